@@ -1,0 +1,1 @@
+"""Learn which rank, step and line broke a PyTorch job."""

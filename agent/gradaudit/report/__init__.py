@@ -1,0 +1,1 @@
+"""Getting findings and progress to the auditor. Nothing here imports torch."""

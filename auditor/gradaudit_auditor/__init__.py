@@ -1,0 +1,1 @@
+"""The auditor: it turns the findings of ranks into incidents, and serves them."""
