@@ -1,0 +1,86 @@
+"""What every source of answers offers. docs/auditor.md lists the fields of each document."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Document = dict[str, Any]
+
+DEFAULT_LIMIT = 100
+MAX_LIMIT = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    incidents: list[Document]
+    # Pass it as `page` to go on. None on the last page.
+    next_page: str | None = None
+
+
+class Queries(ABC):
+    """Every method raises `AuditorError` on failure, and reads afresh on each call."""
+
+    @abstractmethod
+    def runs(
+        self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
+    ) -> list[Document]:
+        """List runs, newest first.
+
+        Keys: id, name, state, ranks, world_size, attempt, attempts, step, global_step, started,
+        updated, exit_status, incidents, errors, warnings, dropped, agent_errors. The state is
+        running, finished, failed, stopped, interrupted or lost.
+        """
+
+    @abstractmethod
+    def incidents(
+        self,
+        *,
+        name: str | None = None,
+        run_id: str | None = None,
+        kind: str | None = None,
+        since: float | None = None,
+        limit: int = DEFAULT_LIMIT,
+        page: str | None = None,
+    ) -> Page:
+        """List incidents, newest first. `since` is in seconds since the epoch."""
+
+    @abstractmethod
+    def incident(self, id: str) -> Document:
+        """Find an incident by its id or a unique prefix, or raise `NotFoundError`."""
+
+    @abstractmethod
+    def hosts(self) -> list[Document]:
+        """Rank hosts by the `not_reproduced` faults born on them.
+
+        Keys: host, faults, runs, last_time, incidents (the latest ids), and devices, a list of
+        objects with device and faults.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def all_incidents(
+        self,
+        *,
+        name: str | None = None,
+        run_id: str | None = None,
+        kind: str | None = None,
+        since: float | None = None,
+    ) -> Iterator[Document]:
+        """Go through every page."""
+        token = None
+        while True:
+            page = self.incidents(
+                name=name, run_id=run_id, kind=kind, since=since, limit=MAX_LIMIT, page=token
+            )
+            yield from page.incidents
+            token = page.next_page
+            if token is None:
+                return
+
+    def __enter__(self) -> "Queries":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

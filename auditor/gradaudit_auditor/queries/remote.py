@@ -1,0 +1,128 @@
+"""Answers from an auditor, over gRPC."""
+
+import json
+from typing import Any
+
+import grpc
+
+from gradaudit_auditor.errors import AuditorError, BadRequestError, NotFoundError
+from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
+from gradaudit_protos.connect import Credentials
+from gradaudit_protos.v1 import query_pb2
+from gradaudit_protos.v1.query_pb2_grpc import QueryStub
+
+_UNANSWERED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+
+class RemoteQueries(Queries):
+    def __init__(self, addresses: str, credentials: Credentials, timeout: float) -> None:
+        self._addresses = [part.strip() for part in addresses.split(",") if part.strip()]
+        if not self._addresses:
+            raise AuditorError("the auditor's address is empty: give HOST:PORT")
+        self._credentials = credentials
+        self._timeout = timeout
+        self._channels: dict[str, grpc.Channel] = {}
+
+    def runs(
+        self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
+    ) -> list[Document]:
+        request = query_pb2.RunsRequest(name=_text(name), run_id=_text(run_id), limit=_limit(limit))
+        return _documents(self._ask("ListRuns", request))
+
+    def incidents(
+        self,
+        *,
+        name: str | None = None,
+        run_id: str | None = None,
+        kind: str | None = None,
+        since: float | None = None,
+        limit: int = DEFAULT_LIMIT,
+        page: str | None = None,
+    ) -> Page:
+        request = query_pb2.IncidentsRequest(
+            name=_text(name),
+            run_id=_text(run_id),
+            kind=_text(kind),
+            since=since,
+            limit=_limit(limit),
+            page=_text(page),
+        )
+        answer = self._ask("ListIncidents", request)
+        return Page(_documents(answer), answer.next_page or None)
+
+    def incident(self, id: str) -> Document:
+        return _documents(self._ask("GetIncident", query_pb2.IncidentRequest(id=_text(id))))[0]
+
+    def hosts(self) -> list[Document]:
+        return _documents(self._ask("ListHosts", query_pb2.HostsRequest()))
+
+    def close(self) -> None:
+        while self._channels:
+            self._channels.popitem()[1].close()
+
+    def _ask(self, method: str, request: Any) -> query_pb2.Documents:
+        failures = []
+        for address in self._addresses:
+            call = getattr(QueryStub(self._channel(address)), method)
+            try:
+                answer: query_pb2.Documents = call(
+                    request, timeout=self._timeout, metadata=self._credentials.metadata()
+                )
+            except grpc.RpcError as error:
+                if error.code() not in _UNANSWERED:
+                    raise self._explain(address, error) from None
+                # The next call starts afresh, without this channel's reconnect backoff.
+                self._channels.pop(address).close()
+                failures.append(str(self._explain(address, error)))
+            else:
+                return answer
+        raise AuditorError("; ".join(failures))
+
+    def _channel(self, address: str) -> grpc.Channel:
+        if address not in self._channels:
+            try:
+                self._channels[address] = self._credentials.open_channel(address)
+            except OSError as error:
+                raise AuditorError(
+                    f"cannot read the TLS authority {self._credentials.tls_ca}: {error.strerror}"
+                ) from None
+        return self._channels[address]
+
+    def _explain(self, address: str, error: grpc.RpcError) -> AuditorError:
+        code, details = error.code(), error.details() or ""
+        if code is grpc.StatusCode.NOT_FOUND:
+            return NotFoundError(details)
+        if code is grpc.StatusCode.INVALID_ARGUMENT:
+            return BadRequestError(details)
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return AuditorError(f"the auditor at {address} did not answer in {self._timeout:g} s")
+        if code is grpc.StatusCode.UNAVAILABLE:
+            return AuditorError(f"cannot reach the auditor at {address}: {self._reason(details)}")
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            return AuditorError(f"the server at {address} is not a gradaudit auditor")
+        return AuditorError(f"the auditor at {address} answered: {details or code.name}")
+
+    def _reason(self, details: str) -> str:
+        text = details.lower()
+        if "connection refused" in text:
+            return "connection refused"
+        if "resolv" in text or "dns" in text:
+            return "its name does not resolve"
+        if self._credentials.tls_ca and ("ssl" in text or "tls" in text or "peer name" in text):
+            return "the TLS handshake failed; check GRADAUDIT_TLS_CA and the host name"
+        if not self._credentials.tls_ca and ("closed" in text or "reset" in text):
+            return "it closed the connection; if it uses TLS, set GRADAUDIT_TLS_CA"
+        return details
+
+
+def _text(value: str | None) -> str:
+    """Command lines may hold bytes that are not UTF-8, which protobuf refuses."""
+    return (value or "").encode(errors="replace").decode()
+
+
+def _limit(limit: int) -> int:
+    return max(1, min(limit, MAX_LIMIT))
+
+
+def _documents(answer: query_pb2.Documents) -> list[Document]:
+    return [json.loads(text) for text in answer.json]
