@@ -1,0 +1,3 @@
+from gradaudit_cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The flags and help of each command. What a command needs is imported when it runs."""

@@ -1,0 +1,149 @@
+"""`gradaudit run` and `gradaudit exec`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import click
+
+from gradaudit.launch import default_run_id, default_run_name
+from gradaudit.options import ACTIONS, OptionError, Options, disabled
+from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.wrapper.job import become, exit_like
+from gradaudit_cli.wrapper.torchrun import find_script, guess_script, torchrun_command
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# The placeholder and the meaning of each field of `Options`.
+_AGENT_HELP = {
+    "auditor": (
+        "HOST:PORT",
+        "Where agents report; of a comma-separated list, each run picks one."
+        " Without it the wrapper starts an embedded auditor.",
+    ),
+    "name": ("RUN", "The run's name. Without it, the scheduler's job, else script and time."),
+    "run_id": (
+        "ID",
+        "Launches with one id are attempts of one run. Without it, the scheduler's job decides,"
+        " else each launch is a new run.",
+    ),
+    "dir": ("PATH", "Holds the embedded store, the spool and capsules. It may be shared."),
+    "on_nonfinite": (
+        "|".join(ACTIONS),
+        "`report` changes nothing, `skip` drops the step on all ranks, and `stop` ends the job"
+        " before the weights change.",
+    ),
+    "max_skips": ("N", "Under `skip`, stop the job after this many skipped steps in a row."),
+    "deep_every": ("N", "Deep-audit the first two steps and every Nth. 1: every step. 0: none."),
+    "stall_seconds": ("S", "How long peers may wait for a rank before that is an incident."),
+    "diagnose_seconds": ("S", "How long a rank may spend on replaying a faulty step."),
+    "capsule_mb": ("MB", "The most that one capsule may hold."),
+    "ignore": (
+        "KIND[:PATTERN]",
+        "Do not report this kind, or only not for the parameters and modules that match."
+        " May be repeated.",
+    ),
+}
+
+
+def _job_options(command: Command) -> Command:
+    options = []
+    for field in dataclasses.fields(Options):
+        metavar, meaning = _AGENT_HELP[field.name]
+        default = f"  [default: {field.default}]" if field.default != "" else ""
+        flag = f"--{field.name.replace('_', '-')}"
+        many = field.name == "ignore"
+        options.append(click.option(flag, metavar=metavar, help=meaning + default, multiple=many))
+    options += [
+        click.option(
+            "--report",
+            metavar="FILE",
+            envvar="GRADAUDIT_REPORT",
+            type=click.Path(dir_okay=False, readable=False, path_type=Path),
+            help="When the job ends, however it ends, write its incidents there as a JSON array.",
+        ),
+        click.option(
+            "--on-incident",
+            metavar="CMD",
+            envvar="GRADAUDIT_ON_INCIDENT",
+            help="A shell command to run once for each error, with its JSON on standard input.",
+        ),
+        click.option(
+            "--metrics",
+            metavar="HOST:PORT",
+            envvar="GRADAUDIT_METRICS",
+            help="Have the embedded auditor serve Prometheus metrics there.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command(
+    context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False},
+    epilog="""\b
+Examples:
+  gradaudit run --standalone --nproc-per-node 8 train.py --lr 3e-4
+  gradaudit run --on-nonfinite stop --report incidents.json --nproc-per-node 8 train.py
+  gradaudit run --auditor auditor:7070 --nnodes 4 --rdzv-endpoint node-0 train.py""",
+)
+@_job_options
+@click.argument(
+    "arguments", metavar="TORCHRUN_ARGUMENTS SCRIPT [ARGUMENTS]", nargs=-1, type=click.UNPROCESSED
+)
+def run(arguments: tuple[str, ...], **flags: Any) -> None:
+    """Run torchrun, with an agent in every rank.
+
+    Options come before torchrun's arguments. Each is also an environment variable:
+    --deep-every is GRADAUDIT_DEEP_EVERY.
+    """
+    if not arguments:
+        raise Failure("give torchrun's arguments and a script; see --help", USAGE_STATUS)
+    script = find_script(arguments, [f"--{name.replace('_', '-')}" for name in flags])
+    _wrap([*torchrun_command(), *arguments], script, **flags)
+
+
+@click.command(
+    "exec",
+    context_settings={"allow_interspersed_args": False},
+    epilog="""\b
+Examples:
+  gradaudit exec -- accelerate launch train.py
+  gradaudit exec --on-nonfinite skip -- python train_with_lightning.py""",
+)
+@_job_options
+@click.argument("command", metavar="-- LAUNCHER [ARGUMENTS]", nargs=-1, type=click.UNPROCESSED)
+def exec_(command: tuple[str, ...], **flags: Any) -> None:
+    """Run any launcher, with an agent in every rank.
+
+    Each option is also an environment variable: --deep-every is GRADAUDIT_DEEP_EVERY.
+    """
+    if not command:
+        raise Failure("give a launcher and its arguments after --; see --help", USAGE_STATUS)
+    _wrap(command, guess_script(command), **flags)
+
+
+def _wrap(
+    command: Sequence[str],
+    script: str,
+    *,
+    report: Path | None,
+    on_incident: str | None,
+    metrics: str | None,
+    ignore: tuple[str, ...],
+    **agent_flags: str | None,
+) -> NoReturn:
+    if disabled():
+        become(command)
+    from gradaudit_cli.wrapper.supervisor import WrapperConfig, supervise
+
+    try:
+        options = Options.from_env(ignore=ignore or None, **agent_flags)
+    except OptionError as error:
+        raise Failure(str(error), USAGE_STATUS) from None
+    name = options.name or default_run_name(script)
+    options = dataclasses.replace(options, name=name, run_id=options.run_id or default_run_id(name))
+    config = WrapperConfig(options=options, report=report, on_incident=on_incident, metrics=metrics)
+    exit_like(supervise(command, config))

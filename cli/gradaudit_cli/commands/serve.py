@@ -1,0 +1,135 @@
+"""`gradaudit serve`."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradaudit.files import write_atomically
+from gradaudit_auditor.config import Limits, ServerConfig
+from gradaudit_cli.client import credentials_from_env
+from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.render.text import say
+
+_DEFAULTS = ServerConfig(db="")
+_LIMIT_NAMES = [field.name.replace("_", "-") for field in dataclasses.fields(Limits)]
+
+
+def _setting(flag: str, **details: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    variable = f"GRADAUDIT_{flag.removeprefix('--').replace('-', '_').upper()}"
+    return click.option(flag, envvar=variable, show_default="default" in details, **details)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  gradaudit serve
+  gradaudit serve --listen 0.0.0.0:7070 --metrics 0.0.0.0:9470 --tls-cert tls.crt --tls-key tls.key
+  gradaudit serve --db postgresql://gradaudit@db/gradaudit --limit runs=1024""",
+)
+@_setting(
+    "--listen",
+    metavar="HOST:PORT",
+    default="127.0.0.1:7070",
+    help="Where agents and queries connect. Port 0 picks a free one.",
+)
+@_setting(
+    "--metrics",
+    metavar="HOST:PORT",
+    default="127.0.0.1:9470",
+    help="Where Prometheus scrapes /metrics, or `off`.",
+)
+@_setting(
+    "--db",
+    metavar="PATH|URL",
+    help="A SQLite file or a postgresql:// URL. Without it, a file of the store under --dir.",
+)
+@_setting(
+    "--dir",
+    metavar="PATH",
+    default=".gradaudit",
+    type=click.Path(path_type=Path),
+    help="Holds the store when there is no --db.",
+)
+@_setting("--tls-cert", metavar="FILE", help="The certificate chain, in PEM.")
+@_setting("--tls-key", metavar="FILE", help="Its private key, in PEM.")
+@_setting("--insecure", is_flag=True, help="Listen off loopback without TLS and both tokens.")
+@_setting(
+    "--retention-days",
+    metavar="DAYS",
+    type=click.FloatRange(min=0),
+    default=_DEFAULTS.retention_days,
+    help="Delete a run this long after it was last heard. 0 keeps runs for ever.",
+)
+@_setting(
+    "--limit",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help=f"Change one of {', '.join(_LIMIT_NAMES)}. May be repeated.",
+)
+@click.option(
+    "--address-file",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write HOST:PORT there once the auditor listens.",
+)
+@click.option("--wrapper-pid", type=int, hidden=True)
+def serve(
+    *,
+    db: str | None,
+    dir: Path,
+    metrics: str,
+    limit: tuple[str, ...],
+    address_file: Path | None,
+    wrapper_pid: int | None,
+    **settings: Any,
+) -> None:
+    """Run an auditor for many jobs.
+
+    Agents must present GRADAUDIT_TOKEN and queries GRADAUDIT_READ_TOKEN, where these are set.
+    Either may be a file instead, named by GRADAUDIT_TOKEN_FILE or GRADAUDIT_READ_TOKEN_FILE.
+    """
+    if wrapper_pid is not None:
+        from gradaudit_cli.wrapper.embedded import end_with_wrapper
+
+        end_with_wrapper(wrapper_pid)
+    limits = _limits(limit)
+    report_token = credentials_from_env(reading=False).token
+    credentials_from_env(reading=True)  # for its one-line errors
+    from gradaudit_auditor import server
+    from gradaudit_cli.store import claim_store_file
+    from gradaudit_protos.connect import read_secret
+
+    config = ServerConfig(
+        db=db or str(claim_store_file(dir)),
+        metrics=None if metrics == "off" else metrics,
+        report_token=report_token,
+        read_token=read_secret("GRADAUDIT_READ_TOKEN"),
+        limits=limits,
+        **settings,
+    )
+
+    def on_ready(addresses: server.Addresses) -> None:
+        scraped = f", metrics on http://{addresses.metrics}/metrics" if addresses.metrics else ""
+        say(f"listening on {addresses.listen}{scraped}")
+        if address_file:
+            write_atomically(address_file, addresses.listen.encode())
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("gradaudit_auditor").setLevel(logging.INFO)
+    server.serve(config, on_ready)
+
+
+def _limits(pairs: tuple[str, ...]) -> Limits:
+    changes: dict[str, Any] = {}
+    for pair in pairs:
+        name, _, text = pair.replace("_", "-").partition("=")
+        if name not in _LIMIT_NAMES:
+            raise Failure(f"--limit takes {', '.join(_LIMIT_NAMES)}, not {name!r}", USAGE_STATUS)
+        if not text.isdecimal() or int(text) == 0:
+            raise Failure(f"--limit {name} must be 1 or more, not {text!r}", USAGE_STATUS)
+        changes[name.replace("-", "_")] = int(text)
+    return Limits(**changes)

@@ -1,0 +1,1 @@
+"""Turning what an auditor answers into text for people."""

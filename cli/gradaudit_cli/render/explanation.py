@@ -1,0 +1,230 @@
+"""`gradaudit show`: one incident, laid out like a compiler's error."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from gradaudit_auditor.queries import Document
+from gradaudit_cli.render import brief
+from gradaudit_cli.render.text import counted, listed, location, numbered, plain, ranges, timestamp
+
+SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
+
+_LABEL_WIDTH = 12
+_GUTTER = "bright_blue"
+_BARS = "▁▂▃▄▅▆▇█"
+_PLOTTED_STEPS = 48
+_VERDICTS = {
+    "reproduced": "a replay of the step made it again, so it comes from the data or the code",
+    "compiled_only": "it recurs compiled and not in eager mode, so suspect the compiler",
+    "not_reproduced": "the same kernels gave finite values the second time, so suspect the"
+    " hardware and see `gradaudit hosts`",
+    "inconclusive": "a replay could not settle whether it recurs",
+}
+_ACTIONS = {"skip": "the step was skipped on all ranks", "stop": "the job was stopped"}
+_SITE_REMARKS = {
+    "version_conflict": "written here",
+    "silent_mutation": "written here",
+    "missing_gradient": "the gradient is cut here",
+    "unregistered_parameter": "built here",
+    "rank_stall": "the rank is here",
+}
+
+# A label, and the lines that stand beside it.
+Row = tuple[str, Sequence[str]]
+
+
+def explain(incident: Document, width: int, source: str = "") -> Text:
+    """`source` holds the flags with which other commands find this incident."""
+    evidence = incident["evidence"]
+    blocks = [_heading(incident)]
+    blocks += [_excerpt(site, remark) for site, remark in _sites(incident)]
+    for rows in (
+        [("why", [evidence["why"]]), ("fix", [evidence["fix"]]), ("note", evidence["notes"])],
+        _cause_rows(incident),
+        _spread_rows(incident),
+        _next_rows(incident, source),
+    ):
+        blocks.append(Text("\n").join(_lay_out(rows, width)))
+    return Text("\n\n").join(block for block in blocks if block)
+
+
+def _heading(incident: Document) -> Text:
+    title = f"{incident['severity']}[{incident['kind']}]"
+    where = " ".join(filter(None, (brief.when(incident), brief.origin(incident))))
+    identity = f"incident {incident['id']} of run {incident['run']}, {incident['time']}"
+    return Text.assemble(
+        (plain(title), SEVERITY_STYLES.get(incident["severity"], "bold")),
+        (plain(f": {incident['summary']}"), "bold"),
+        f"\n  {plain(where)}" if where else "",
+        (f"\n  {plain(identity)}", "dim"),
+    )
+
+
+def _sites(incident: Document) -> Iterator[tuple[Document, str]]:
+    evidence, op = incident["evidence"], incident["cause"]["op"]
+    if evidence["site"]:
+        made = f"{op} made the value" if op else "the value shows here"
+        remark = made if incident["kind"] == "nonfinite" else _SITE_REMARKS.get(incident["kind"])
+        yield evidence["site"], remark or ""
+    if evidence["saved_site"]:
+        yield evidence["saved_site"], "saved for the backward pass here"
+    remarks = ("the write comes after this line", "and before this one")
+    yield from zip(evidence["between"], remarks, strict=False)
+
+
+def _excerpt(site: Document, remark: str) -> Text:
+    lines = textwrap.dedent(
+        "\n".join(plain(line.expandtabs(4).rstrip()) for line in site["source"])
+    )
+    numbers = range(site["source_start"], site["source_start"] + len(site["source"]))
+    digits = len(str(max(numbers, default=0)))
+    text = Text.assemble((f"{'':{digits + 1}}--> ", _GUTTER), plain(_frame(site)))
+    if site["line"] not in numbers:
+        return text.append(plain(f": {remark}") if remark else "")
+    for number, line in zip(numbers, lines.split("\n"), strict=True):
+        text.append(f"\n {number:>{digits}} |", _GUTTER)
+        text.append(f" {line}".rstrip(), "bold" if number == site["line"] else "")
+        if number == site["line"]:
+            code = line.lstrip()
+            text.append(f"\n {'':{digits}} | ", _GUTTER)
+            carets = " " * (len(line) - len(code)) + "^" * Text(code).cell_len
+            text.append(f"{carets} {plain(remark)}".rstrip(), "bold red")
+    return text
+
+
+def _frame(site: Document) -> str:
+    return location(site) + (f" in {site['function']}" if site["function"] else "")
+
+
+def _cause_rows(incident: Document) -> Iterator[Row]:
+    evidence = incident["evidence"]
+    yield "cause", [brief.cause(incident)]
+    yield "operands", [_operand(operand) for operand in evidence["operands"]]
+    batch = [
+        evidence["argument"],
+        evidence["samples"] and numbered("sample", evidence["samples"]),
+        evidence["micro_batch"] is not None and f"micro-batch {evidence['micro_batch']}",
+    ]
+    yield "batch", [", ".join(filter(None, batch))]
+    if evidence["optimizer_state"]:
+        yield "state", [f"the optimizer's {evidence['optimizer_state']}"]
+    saved, current = evidence["saved_version"], evidence["current_version"]
+    if saved is not None and current is not None:
+        yield "version", [f"{saved} when it was saved, {current} when it was needed"]
+    yield "path", [" -> ".join(evidence["path"])]
+    yield "parameters", [listed(evidence["parameters"], evidence["parameter_count"])]
+    yield "stack", [_frame(site) for site in evidence["stack"]]
+
+
+def _operand(operand: Document) -> str:
+    facts = [f"{operand['dtype']}{operand['shape']}"]
+    if operand["min"] is not None and operand["max"] is not None:
+        low, high = f"{operand['min']:.4g}", f"{operand['max']:.4g}"
+        facts.append(f"equal to {low}" if low == high else f"from {low} to {high}")
+    counts = (("zeros", "zero"), ("nans", "NaN"), ("infs", "Inf"))
+    facts += [counted(operand[key], noun) for key, noun in counts if operand[key]]
+    return (f"{operand['name']}: " if operand["name"] else "") + ", ".join(facts)
+
+
+def _spread_rows(incident: Document) -> Iterator[Row]:
+    evidence = incident["evidence"]
+    yield "ranks", [_ranks(incident)]
+    if evidence["waited_seconds"] is not None:
+        outcome = ", and then the collective failed" if evidence["collective_failed"] else ""
+        outcome = ", and then training went on" if incident["resolved"] else outcome
+        yield "waited", [f"{evidence['waited_seconds']:.0f} s{outcome}"]
+    if incident["count"] > 1:
+        yield "steps", [f"{incident['count']:,} touched, up to step {incident['last_step']}"]
+    steps = [again["step"] for again in incident["recurrences"] if again["step"] is not None]
+    if incident["recurrence_count"]:
+        times = counted(incident["recurrence_count"], "more time")
+        yield "recurred", [times + (f", from step {ranges(steps)}" if steps else "")]
+    yield "grad norm", _norms(evidence)
+    if evidence["loss_scale"]:
+        yield "loss scale", [f"{evidence['loss_scale']:g}"]
+    if evidence["local_max"] is not None and incident["cause"]["phase"] == "reduce":
+        yield "largest", [f"{evidence['local_max']:.4g} in this rank's finite gradient"]
+
+
+def _ranks(incident: Document) -> str:
+    origins, others = incident["origin_ranks"], incident["received_ranks"]
+    stall = incident["kind"] == "rank_stall"
+    parts = []
+    if origins:
+        parts.append(f"{'held up by' if stall else 'born on'} {numbered('rank', origins)}")
+    elif incident["kind"] != "scaler_overflow":
+        parts.append("no rank is named as the origin")
+    if others:
+        hidden = incident["received_count"] - len(others)
+        named = counted(incident["received_count"], "rank") if hidden else numbered("rank", others)
+        parts.append(f"{named} {'waited' if stall else 'only received it'}")
+    return "; ".join(parts)
+
+
+def _norms(evidence: Document) -> list[str]:
+    history = evidence["norm_history"][-_PLOTTED_STEPS:]
+    known = [norm for norm in history if norm is not None]
+    lines = []
+    if known:
+        span = f"{min(known):.3g} to {max(known):.3g}"
+        lines.append(f"{sparkline(history)}  {span} in the {counted(len(history), 'step')} before")
+    if evidence["norm"] is not None and evidence["usual_norm"] is not None:
+        lines.append(f"{evidence['norm']:.3g} in this step, {evidence['usual_norm']:.3g} usually")
+    return lines
+
+
+def sparkline(values: Sequence[float | None]) -> str:
+    """Bars on a logarithmic scale, with a dot where a value is unknown."""
+    logs = [math.log(value) for value in values if value is not None and value > 0]
+    low = min(logs, default=0.0)
+    # A flat history must not be stretched to look wild.
+    span = max(max(logs, default=0.0) - low, math.log(2))
+
+    def bar(value: float | None) -> str:
+        if value is None:
+            return "·"
+        return _BARS[round((math.log(value) - low) / span * (len(_BARS) - 1)) if value > 0 else 0]
+
+    return "".join(map(bar, values))
+
+
+def _next_rows(incident: Document, source: str) -> Iterator[Row]:
+    evidence, verdict = incident["evidence"], incident["verdict"]
+    if incident["diagnosing"]:
+        yield "verdict", ["none yet: the diagnosis has not finished"]
+    elif verdict:
+        yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
+    yield "weights", _weights(evidence)
+    if evidence["capsule"]:
+        yield "replay", [f"gradaudit replay {incident['id']}{source}"]
+    yield "job", [", ".join(f"{key} {value}" for key, value in incident["job"].items())]
+
+
+def _weights(evidence: Document) -> list[str]:
+    poisoned = evidence["weights_poisoned"]
+    state = {True: "poisoned", False: "clean", None: ""}[poisoned]
+    lines = ["; ".join(filter(None, (state, _ACTIONS.get(evidence["action"]))))]
+    clean = brief.step_name(evidence["last_clean_step"], evidence["last_clean_global_step"])
+    if clean:
+        at = f", at {timestamp(evidence['last_clean_time'])}" if evidence["last_clean_time"] else ""
+        lines.append(f"last clean after {clean}{at}")
+        if poisoned:
+            lines.append("restart from a checkpoint that is no later than that")
+    return lines
+
+
+def _lay_out(rows: Iterator[Row] | Sequence[Row], width: int) -> Iterator[Text]:
+    room = max(30, width - _LABEL_WIDTH - 2)
+    for label, entries in rows:
+        wrapped = [
+            line
+            for entry in entries
+            for line in textwrap.wrap(
+                plain(entry), room, break_long_words=False, break_on_hyphens=False
+            )
+        ]
+        for index, line in enumerate(wrapped):
+            yield Text.assemble((f"  {'' if index else label:<{_LABEL_WIDTH}}", "bold cyan"), line)

@@ -1,0 +1,68 @@
+"""Small pieces of text. Whatever came from a job goes through `plain` before a terminal sees it."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import Any
+
+_MAX_RANGES = 8
+
+
+def plain(value: object) -> str:
+    """Spell out control characters, so that a name can neither add a line nor move the cursor."""
+    return "".join(
+        character if character.isprintable() else character.encode("unicode_escape").decode()
+        for character in str(value)
+    )
+
+
+def say(*lines: str) -> None:
+    """Write to standard error in one piece, since a job writes there too."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write("".join(f"gradaudit: {plain(line)}\n" for line in lines))
+        sys.stderr.flush()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`0-3, 7` for 0, 1, 2, 3, 7, cut short when there are many pieces."""
+    ordered = sorted(set(numbers))
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ]
+    shown = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:_MAX_RANGES]]
+    hidden = sum(len(run) for run in runs[_MAX_RANGES:])
+    return ", ".join(shown) + (f" and {hidden:,} more" if hidden else "")
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 1`, or `ranks 0-3`."""
+    unique = set(numbers)
+    return f"{noun}{'' if len(unique) == 1 else 's'} {ranges(unique)}"
+
+
+def listed(names: list[str], total: int = 0, limit: int = 5) -> str:
+    hidden = max(total, len(names)) - len(names[:limit])
+    return ", ".join(names[:limit]) + (f" and {hidden:,} more" if hidden else "")
+
+
+def location(site: Mapping[str, Any]) -> str:
+    """`file:line`, relative to the working directory when the file is under it."""
+    file = str(site.get("file") or "?")
+    with contextlib.suppress(OSError):
+        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+    return f"{file}:{site.get('line')}"
+
+
+def timestamp(seconds: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+    except (OverflowError, OSError, ValueError):
+        return "an impossible time"

@@ -1,0 +1,40 @@
+"""The embedded store: SQLite files under `--dir`, each with at most one writer.
+
+A file is named after its node, because locks cannot be trusted between the machines that share a
+network filesystem. Jobs that run on one node at the same time take the next free number.
+"""
+
+import fcntl
+import itertools
+import os
+import re
+import socket
+from pathlib import Path
+
+
+def store_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("store/*.db") if path.stat().st_size)
+
+
+def claim_store_file(folder: Path) -> Path:
+    """Return a file that nobody else writes until this process ends."""
+    store = folder / "store"
+    store.mkdir(parents=True, exist_ok=True)
+    node = re.sub(r"[^\w.-]", "_", socket.gethostname())
+    for number in itertools.count(1):
+        try:
+            lock = os.open(store / f"{node}.{number}.lock", os.O_WRONLY | os.O_CREAT, 0o644)
+        except PermissionError:
+            if os.access(store, os.W_OK):
+                continue  # another user's
+            raise
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(lock)
+            if not isinstance(error, BlockingIOError):
+                break
+        else:
+            return store / f"{node}.{number}.db"
+    # This filesystem has no locks.
+    return store / f"{node}.pid{os.getpid()}.db"

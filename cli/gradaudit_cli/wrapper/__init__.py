@@ -1,0 +1,1 @@
+"""`run` and `exec`: everything that happens around a job."""

@@ -1,0 +1,49 @@
+"""The wrapper's last words."""
+
+from collections.abc import Sequence
+
+from gradaudit.launch import Attached, Launch
+from gradaudit_auditor.queries import Document
+from gradaudit_cli.render.text import counted
+
+
+def why_none_attached(launch: Launch) -> str:
+    if launch.declined():
+        return "the agent declined every model, for the reasons above"
+    if launch.marked("torch"):
+        return "no process built a DistributedDataParallel or FSDP model"
+    if launch.marked("python"):
+        return "no Python process of the job imported torch"
+    return (
+        "no Python process loaded the agent; `python -I`, `-E` and `-S`, a launcher that resets"
+        " PYTHONPATH, a container and another machine all escape it"
+    )
+
+
+def sum_up(
+    attached: Sequence[Attached], incidents: Sequence[Document], source: str, *, complete: bool
+) -> list[str]:
+    """`source` holds the flags with which a query finds this run."""
+    ranks = len({rank.rank for rank in attached})
+    by_severity = {
+        severity: [incident for incident in incidents if incident["severity"] == severity]
+        for severity in ("error", "warning", "info")
+    }
+    alarms = by_severity["error"] + by_severity["warning"]
+    counts = [
+        counted(len(by_severity[severity]), severity)
+        for severity in ("error", "warning")
+        if by_severity[severity]
+    ]
+    outcome = " and ".join(counts) or ("no errors or warnings" if complete else "outcome unknown")
+    line = f"run {attached[-1].run_name}, {counted(ranks, 'rank')} audited: {outcome}"
+    lines = [line + (f"; see `gradaudit show {alarms[0]['id']}{source}`" if alarms else "")]
+    lines += [
+        f"info: {incident['kind']} in {counted(incident['count'], 'step')}: {incident['summary']}"
+        for incident in by_severity["info"]
+    ]
+    if errors := sum(rank.agent_errors for rank in attached):
+        lines.append(
+            f"the agent had {counted(errors, 'internal error')}, and may have missed faults"
+        )
+    return lines

@@ -1,0 +1,160 @@
+"""One launch from start to end: the job, its auditor, and what the user is told."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+
+from gradaudit.files import atomic_file
+from gradaudit.launch import STOPPED_STATUS, Attached, Launch
+from gradaudit.options import Options
+from gradaudit_auditor.queries import Document
+from gradaudit_cli.client import credentials_from_env, quieten_grpc
+from gradaudit_cli.render.text import say
+from gradaudit_cli.wrapper.announcer import Announcer
+from gradaudit_cli.wrapper.embedded import FOREIGN_VARIABLES, EmbeddedAuditor
+from gradaudit_cli.wrapper.job import Job, is_alive, shell_status
+from gradaudit_cli.wrapper.pager import Pager
+from gradaudit_cli.wrapper.summary import sum_up, why_none_attached
+
+_TICK_SECONDS = 0.25
+# Beyond the diagnosis's own deadline: for its finding to arrive, or a stopped rank to exit.
+_GRACE_SECONDS = 10.0
+# After `stop`: how long the launcher may outlast its ranks, and then SIGTERM.
+_LINGER_SECONDS = 3.0
+_KILL_SECONDS = 35.0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WrapperConfig:
+    options: Options
+    report: Path | None = None
+    on_incident: str | None = None
+    # For the embedded auditor.
+    metrics: str | None = None
+
+
+def supervise(command: Sequence[str], config: WrapperConfig) -> int:
+    """Run the job to its end. Return the status to exit with, negative for a signal."""
+    with tempfile.TemporaryDirectory(prefix="gradaudit-", ignore_cleanup_errors=True) as folder:
+        launch = Launch(Path(folder))
+        env = os.environ | config.options.to_env() | launch.to_env()
+        embedded = None
+        if config.options.auditor:
+            credentials_from_env(reading=True)  # A bad token is better refused now.
+        else:
+            embedded = EmbeddedAuditor(config.options.dir, launch, config.metrics)
+            env = {name: value for name, value in env.items() if name not in FOREIGN_VARIABLES}
+            env["GRADAUDIT_TOKEN"] = embedded.report_token
+        with contextlib.closing(Job(command, env, launch.folder)) as job:
+            try:
+                return _accompany(job, launch, embedded, config)
+            finally:
+                if embedded is not None:
+                    embedded.stop()
+
+
+def _accompany(
+    job: Job, launch: Launch, embedded: EmbeddedAuditor | None, config: WrapperConfig
+) -> int:
+    # These are imported only now, while the launcher is starting.
+    quieten_grpc()
+    from gradaudit_cli.wrapper.follower import Follower
+    from gradaudit_cli.wrapper.link import Link
+    from gradaudit_protos.v1.ingest_pb2 import RunEnd
+
+    options = config.options
+    pager = Pager(config.on_incident) if config.on_incident else None
+    announcer = Announcer(
+        diagnosis_seconds=options.diagnose_seconds + _GRACE_SECONDS,
+        embedded=embedded is not None,
+        page=pager.page if pager else None,
+    )
+    follower = Follower(options, launch, Link(options.auditor, embedded, launch), announcer)
+    follower.start()
+    stopper = _Stopper(job, options.diagnose_seconds + _GRACE_SECONDS)
+    status = None
+    while status is None:
+        # Nothing that goes wrong with our own files is a reason to lose the job.
+        try:
+            if embedded is not None:
+                embedded.keep_running()
+            _announce_start(launch, announcer, final=False)
+            if launch.marked("stopped"):
+                stopper.tick(launch.attached(), monotonic())
+        except OSError as error:
+            announcer.once(f"{error}; training goes on", "files")
+        status = job.wait(_TICK_SECONDS)
+
+    _announce_start(launch, announcer, final=True)
+    attached = launch.attached()
+    stopped = launch.marked("stopped")
+    status = STOPPED_STATUS if stopped else status
+    ending = RunEnd(exit_status=shell_status(status), stopped=stopped, interrupted=job.interrupted)
+    complete = follower.finish(ending)
+    incidents = announcer.close()
+    if config.report:
+        _write_report(config.report, incidents)
+    if pager:
+        pager.close()
+    if stopped:
+        say(f"--on-nonfinite {options.on_nonfinite} ended the job, with exit status {status}")
+    if attached:
+        say(*sum_up(attached, incidents, _source_flags(options), complete=complete))
+    else:
+        say(f"no rank attached, so nothing was audited: {why_none_attached(launch)}")
+    return status
+
+
+def _announce_start(launch: Launch, announcer: Announcer, *, final: bool) -> None:
+    for reason in launch.declined():
+        announcer.once(f"not audited: {reason}")
+    announcer.ranks(launch.attached(), monotonic(), final=final)
+
+
+class _Stopper:
+    """Ends a launcher that would restart, or wait for other nodes, after `stop`."""
+
+    def __init__(self, job: Job, rank_seconds: float) -> None:
+        self._job = job
+        self._rank_seconds = rank_seconds
+        self._deadline: float | None = None
+        self._signals = [signal.SIGTERM, signal.SIGKILL]
+
+    def tick(self, attached: Sequence[Attached], now: float) -> None:
+        if self._deadline is None:
+            self._deadline = now + self._rank_seconds
+        if signal.SIGTERM in self._signals and not any(is_alive(rank.pid) for rank in attached):
+            self._deadline = min(self._deadline, now + _LINGER_SECONDS)
+        if self._signals and now >= self._deadline:
+            self._job.send(self._signals.pop(0))
+            self._deadline = now + _KILL_SECONDS
+
+
+def _write_report(path: Path, incidents: list[Document]) -> None:
+    data = json.dumps(incidents, indent=2).encode() + b"\n"
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device
+            path.write_bytes(data)
+            return
+        umask = os.umask(0o077)
+        os.umask(umask)
+        with atomic_file(path.resolve()) as file:
+            os.fchmod(file.fileno(), 0o666 & ~umask)
+            file.write(data)
+    except OSError as error:
+        say(f"cannot write the report {path}: {error.strerror}")
+
+
+def _source_flags(options: Options) -> str:
+    if options.auditor:
+        return f" --auditor {shlex.quote(options.auditor)}"
+    if options.dir == Options().dir.absolute():
+        return ""
+    return f" --dir {shlex.quote(str(options.dir))}"
