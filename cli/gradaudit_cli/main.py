@@ -7,6 +7,10 @@ import sys
 import click
 
 from gradaudit_auditor.errors import AuditorError
+from gradaudit_cli.commands.deliver import deliver
+from gradaudit_cli.commands.doctor import doctor
+from gradaudit_cli.commands.incident import export, replay, show
+from gradaudit_cli.commands.lists import hosts, incidents, runs
 from gradaudit_cli.commands.run import exec_, run
 from gradaudit_cli.commands.serve import serve
 from gradaudit_cli.errors import Failure
@@ -14,7 +18,7 @@ from gradaudit_cli.render.text import say
 
 
 @click.group(
-    commands=[run, exec_, serve],
+    commands=[run, exec_, serve, runs, incidents, show, hosts, export, replay, deliver, doctor],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""\b

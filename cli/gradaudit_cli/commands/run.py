@@ -1,6 +1,7 @@
 """`gradaudit run` and `gradaudit exec`."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -140,7 +141,7 @@ def _wrap(
     from gradaudit_cli.wrapper.supervisor import WrapperConfig, supervise
 
     try:
-        options = Options.from_env(ignore=ignore or None, **agent_flags)
+        options = Options.from_env(os.environ, ignore=ignore or None, **agent_flags)
     except OptionError as error:
         raise Failure(str(error), USAGE_STATUS) from None
     name = options.name or default_run_name(script)

@@ -18,7 +18,8 @@ _PHASES = {
 }
 
 
-def brief(incident: Document) -> list[str]:
+def brief(incident: Document, source: str = "") -> list[str]:
+    """`source` holds the flags with which other commands find this incident."""
     where = " ".join(filter(None, (incident["kind"], when(incident), origin(incident))))
     lines = [f"{incident['severity']}: {where}: {incident['summary']}"]
     if described := cause(incident):
@@ -26,7 +27,7 @@ def brief(incident: Document) -> list[str]:
     for name, prefix in (("site", ""), ("saved_site", "saved at ")):
         if site := incident["evidence"].get(name):
             lines.append(f"  {prefix}{location(site)}: {source_line(site)}".rstrip(": "))
-    return [*lines, f"  more: gradaudit show {incident['id']}"]
+    return [*lines, f"  more: gradaudit show {incident['id']}{source}"]
 
 
 def step_name(step: int | None, global_step: int | None) -> str:

@@ -8,9 +8,8 @@ from rich.text import Text
 
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render import brief
+from gradaudit_cli.render.terminal import SEVERITY_STYLES
 from gradaudit_cli.render.text import counted, listed, location, numbered, plain, ranges, timestamp
-
-SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold blue"}
 
 _LABEL_WIDTH = 12
 _GUTTER = "bright_blue"
@@ -106,7 +105,7 @@ def _cause_rows(incident: Document) -> Iterator[Row]:
     batch = [
         evidence["argument"],
         evidence["samples"] and numbered("sample", evidence["samples"]),
-        evidence["micro_batch"] is not None and f"micro-batch {evidence['micro_batch']}",
+        "" if evidence["micro_batch"] is None else f"micro-batch {evidence['micro_batch']}",
     ]
     yield "batch", [", ".join(filter(None, batch))]
     if evidence["optimizer_state"]:

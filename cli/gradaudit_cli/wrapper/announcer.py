@@ -7,6 +7,7 @@ from gradaudit.launch import Attached
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.brief import brief
 from gradaudit_cli.render.text import counted, numbered, say
+from gradaudit_cli.source import Source
 
 # How long the ranks of a node may take to attach before the first of them are announced alone.
 _ATTACH_SECONDS = 3.0
@@ -19,11 +20,12 @@ class Announcer:
         self,
         *,
         diagnosis_seconds: float,
-        embedded: bool,
+        source: Source,
         page: Callable[[Document], None] | None = None,
     ) -> None:
         self._diagnosis_seconds = diagnosis_seconds
-        self._embedded = embedded
+        self._embedded = not source.auditor
+        self._source_flags = source.flags()
         self._page = page
         self._lock = threading.RLock()
         self._said: set[object] = set()
@@ -91,7 +93,7 @@ class Announcer:
         self, incident: Document, attached: Sequence[Attached], *, partial_view: bool
     ) -> None:
         if self._is_new((incident["id"], incident["severity"])):
-            say(*brief(incident))
+            say(*brief(incident, self._source_flags))
             here = {rank.rank for rank in attached if rank.attempt_id == incident["attempt"]}
             if self._page and _pages_from(here, incident, partial_view=partial_view):
                 self._page(incident)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shlex
 import signal
 import tempfile
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from gradaudit.options import Options
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.client import credentials_from_env, quieten_grpc
 from gradaudit_cli.render.text import say
+from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.embedded import FOREIGN_VARIABLES, EmbeddedAuditor
 from gradaudit_cli.wrapper.job import Job, is_alive, shell_status
@@ -70,10 +70,11 @@ def _accompany(
     from gradaudit_protos.v1.ingest_pb2 import RunEnd
 
     options = config.options
+    source = Source(dir=options.dir, auditor=options.auditor)
     pager = Pager(config.on_incident) if config.on_incident else None
     announcer = Announcer(
         diagnosis_seconds=options.diagnose_seconds + _GRACE_SECONDS,
-        embedded=embedded is not None,
+        source=source,
         page=pager.page if pager else None,
     )
     follower = Follower(options, launch, Link(options.auditor, embedded, launch), announcer)
@@ -106,7 +107,7 @@ def _accompany(
     if stopped:
         say(f"--on-nonfinite {options.on_nonfinite} ended the job, with exit status {status}")
     if attached:
-        say(*sum_up(attached, incidents, _source_flags(options), complete=complete))
+        say(*sum_up(attached, incidents, source.flags(), complete=complete))
     else:
         say(f"no rank attached, so nothing was audited: {why_none_attached(launch)}")
     return status
@@ -150,11 +151,3 @@ def _write_report(path: Path, incidents: list[Document]) -> None:
             file.write(data)
     except OSError as error:
         say(f"cannot write the report {path}: {error.strerror}")
-
-
-def _source_flags(options: Options) -> str:
-    if options.auditor:
-        return f" --auditor {shlex.quote(options.auditor)}"
-    if options.dir == Options().dir.absolute():
-        return ""
-    return f" --dir {shlex.quote(str(options.dir))}"

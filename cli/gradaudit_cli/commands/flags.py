@@ -1,0 +1,67 @@
+"""Flags that several commands share."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from gradaudit.options import OptionError, Options
+from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.source import Source
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `--auditor`, `--db` and `--dir`, which the command receives as `source`."""
+
+    @click.option(
+        "--auditor",
+        metavar="HOST:PORT",
+        envvar="GRADAUDIT_AUDITOR",
+        default="",
+        help="Use this auditor, or one of a comma-separated list.",
+    )
+    @click.option(
+        "--db",
+        metavar="PATH|URL",
+        envvar="GRADAUDIT_DB",
+        default="",
+        help="Use this SQLite file or postgresql:// URL directly.",
+    )
+    @click.option(
+        "--dir",
+        metavar="PATH",
+        envvar="GRADAUDIT_DIR",
+        default=Options().dir,
+        show_default=True,
+        type=click.Path(path_type=Path),
+        help="The job's --dir. Its store is used when neither of the above is given.",
+    )
+    @functools.wraps(command)
+    def with_source(*, auditor: str, db: str, dir: Path, **others: Any) -> Any:
+        context = click.get_current_context()
+        typed = {
+            name
+            for name in ("auditor", "db", "dir")
+            if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
+        }
+        if {"auditor", "db"} <= typed:
+            raise Failure("give --auditor or --db, not both", USAGE_STATUS)
+        if typed:  # What was typed outranks the environment.
+            auditor, db = auditor if "auditor" in typed else "", db if "db" in typed else ""
+        try:
+            Options(auditor=auditor)
+        except OptionError as error:
+            raise Failure(str(error), USAGE_STATUS) from None
+        return command(source=Source(dir=dir, auditor=auditor, db="" if auditor else db), **others)
+
+    return with_source

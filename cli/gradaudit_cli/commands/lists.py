@@ -1,0 +1,198 @@
+"""`gradaudit runs`, `incidents` and `hosts`."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from typing import Any
+
+import click
+
+from gradaudit_auditor.errors import AuditorError
+from gradaudit_auditor.queries import Document, Page, Queries
+from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT
+from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
+from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.render.brief import brief
+from gradaudit_cli.render.text import plain, say
+from gradaudit_cli.source import Source
+
+KINDS = (
+    "nonfinite",
+    "scaler_overflow",
+    "version_conflict",
+    "silent_mutation",
+    "missing_gradient",
+    "unregistered_parameter",
+    "replica_drift",
+    "gradient_spike",
+    "rank_stall",
+)
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_FOLLOW_SECONDS = 1.0
+_DIAGNOSIS_SECONDS = 60.0
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  gradaudit runs
+  gradaudit runs --auditor auditor:7070 --json""",
+)
+@source_flags
+@click.option("--name", metavar="RUN", help="Only runs of this name.")
+@click.option(
+    "--limit",
+    metavar="N",
+    type=click.IntRange(1, MAX_LIMIT),
+    default=DEFAULT_LIMIT,
+    show_default=True,
+    help="List at most this many.",
+)
+@json_flag
+def runs(source: Source, name: str | None, limit: int, as_json: bool) -> None:
+    """List runs, newest first."""
+    with source.open() as queries:
+        found = queries.runs(name=name, limit=limit)
+    _print("runs", found, as_json)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  gradaudit incidents
+  gradaudit incidents --kind nonfinite --since 2h
+  gradaudit incidents --auditor auditor:7070 --name llama-8b --follow""",
+)
+@source_flags
+@click.option("--name", metavar="RUN", help="Only incidents of runs of this name.")
+@click.option("--kind", metavar="KIND", type=click.Choice(KINDS), help="Only this kind.")
+@click.option(
+    "--since",
+    metavar="WHEN",
+    help="An age such as 90s, 15m, 2h, 7d or 1w, or an ISO 8601 time, which is UTC by default.",
+)
+@click.option(
+    "--limit",
+    metavar="N",
+    type=click.IntRange(min=0),
+    default=DEFAULT_LIMIT,
+    show_default=True,
+    help="List at most this many. 0 lists all.",
+)
+@click.option("--page", metavar="TOKEN", help="Go on where an earlier listing stopped.")
+@click.option(
+    "--follow",
+    "-f",
+    is_flag=True,
+    help="List the oldest first, then each new one. With --json, one object a line.",
+)
+@json_flag
+def incidents(
+    source: Source,
+    name: str | None,
+    kind: str | None,
+    since: str | None,
+    limit: int,
+    page: str | None,
+    follow: bool,
+    as_json: bool,
+) -> None:
+    """List incidents, newest first."""
+    filters = {"name": name, "kind": kind, "since": parse_since(since) if since else None}
+    if follow:
+        _follow(source, filters, limit, as_json)
+        return
+    with source.open() as queries:
+        found = _fetch(queries, filters, limit, page)
+    _print("incidents", found.incidents, as_json)
+    if found.next_page:
+        say(f"there are more; add --page {found.next_page}")
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  gradaudit hosts --auditor auditor:7070""",
+)
+@source_flags
+@json_flag
+def hosts(source: Source, as_json: bool) -> None:
+    """Rank hosts by the faults born on them that a replay did not reproduce."""
+    with source.open() as queries:
+        found = queries.hosts()
+    _print("hosts", found, as_json)
+
+
+def parse_since(text: str) -> float:
+    """Return seconds since the epoch."""
+    if age := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhdw])", text.strip()):
+        return max(0.0, time.time() - float(age[1]) * _UNIT_SECONDS[age[2]])
+    try:
+        moment = datetime.fromisoformat(text.strip().replace("Z", "+00:00"))
+    except ValueError:
+        raise Failure(
+            f"--since takes an age such as 2h or a time such as 2026-12-25T05:00, not {text!r}",
+            USAGE_STATUS,
+        ) from None
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+
+
+def _print(what: str, documents: list[Document], as_json: bool) -> None:
+    if as_json:
+        print_json(documents)
+    else:
+        from gradaudit_cli.render.tables import print_table
+
+        print_table(what, documents)
+
+
+def _fetch(queries: Queries, filters: dict[str, Any], limit: int, page: str | None) -> Page:
+    found: list[Document] = []
+    while True:
+        wanted = min(limit - len(found), MAX_LIMIT) if limit else MAX_LIMIT
+        answer = queries.incidents(**filters, limit=wanted, page=page)
+        found += answer.incidents
+        page = answer.next_page
+        if page is None or 0 < limit <= len(found):
+            return Page(found, page)
+
+
+def _follow(source: Source, filters: dict[str, Any], limit: int, as_json: bool) -> None:
+    seen: set[str] = set()
+    first_seen: dict[str, float] = {}
+    for poll, recent in enumerate(_polls(source, filters, limit)):
+        if poll == 0 and limit:
+            seen.update(incident["id"] for incident in recent[limit:])
+        for incident in reversed(recent):
+            if incident["id"] in seen:
+                continue
+            if incident["diagnosing"]:
+                now = time.monotonic()
+                if now - first_seen.setdefault(incident["id"], now) < _DIAGNOSIS_SECONDS:
+                    continue
+            seen.add(incident["id"])
+            headline, *details = brief(incident, source.flags())
+            lines = [f"{incident['time']} {incident['run']} {headline}", *details]
+            click.echo(json.dumps(incident) if as_json else "\n".join(map(plain, lines)))
+
+
+def _polls(source: Source, filters: dict[str, Any], limit: int) -> Iterator[list[Document]]:
+    """A late report may carry an early time, so each poll looks a whole page back."""
+    with source.open() as queries:
+        yield _fetch(queries, filters, limit and max(limit, MAX_LIMIT), None).incidents
+    away = False
+    while True:
+        time.sleep(_FOLLOW_SECONDS)
+        try:
+            # Opened afresh, since another node may have added its file to the store.
+            with source.open() as queries:
+                recent = queries.incidents(**filters, limit=MAX_LIMIT).incidents
+        except AuditorError as error:
+            if not away:
+                say(f"{error}; still trying")
+            away = True
+        else:
+            away = False
+            yield recent

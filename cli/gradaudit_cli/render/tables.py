@@ -1,0 +1,125 @@
+"""Runs, incidents and hosts as tables."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from rich.table import Table
+from rich.text import Text
+
+from gradaudit_auditor.queries import Document
+from gradaudit_cli.render.terminal import SEVERITY_STYLES, console
+from gradaudit_cli.render.text import listed, plain, ranges
+
+_STYLES = SEVERITY_STYLES | {
+    "running": "green",
+    "failed": "red",
+    "stopped": "red",
+    "lost": "yellow",
+}
+# The room that the last column gets before the ones that can be spared are left out.
+_LAST_COLUMN_WIDTH = 24
+_GAP = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    heading: str
+    cell: Callable[[Document], object]
+    styled: bool = False
+    # On a narrow terminal, columns are left out from the highest number down. 0 always stays.
+    spare: int = 0
+
+
+def _site(incident: Document) -> str | None:
+    site = incident["cause"]["site"]
+    return f"{PurePath(site['file']).name}:{site['line']}" if site else None
+
+
+def _step(document: Document) -> str | None:
+    step, global_step = document["step"], document["global_step"]
+    if step is None:
+        return None
+    return f"{step}" if global_step in (None, step) else f"{step} ({global_step})"
+
+
+def _devices(host: Document) -> str:
+    return listed([f"{device['device']} ({device['faults']})" for device in host["devices"]])
+
+
+_TABLES = {
+    "runs": (
+        "No runs.",
+        [
+            Column("NAME", lambda run: run["name"]),
+            Column("STATE", lambda run: run["state"], styled=True),
+            Column("RANKS", lambda run: f"{run['ranks']}/{run['world_size']}"),
+            Column("STEP", _step),
+            Column("ATTEMPTS", lambda run: run["attempts"], spare=1),
+            Column("ERRORS", lambda run: run["errors"]),
+            Column("WARNINGS", lambda run: run["warnings"]),
+            Column("STARTED", lambda run: run["started"], spare=2),
+            Column("UPDATED", lambda run: run["updated"]),
+        ],
+    ),
+    "incidents": (
+        "No incidents.",
+        [
+            Column("ID", lambda incident: incident["id"]),
+            Column("TIME", lambda incident: incident["time"], spare=3),
+            Column("RUN", lambda incident: incident["run"], spare=1),
+            Column("SEVERITY", lambda incident: incident["severity"], styled=True),
+            Column("KIND", lambda incident: incident["kind"]),
+            Column("STEP", _step),
+            Column("RANKS", lambda incident: ranges(incident["origin_ranks"])),
+            Column("LINE", _site, spare=2),
+            Column("SUMMARY", lambda incident: incident["summary"]),
+        ],
+    ),
+    "hosts": (
+        "No host is suspect: there is no fault that a replay did not reproduce.",
+        [
+            Column("HOST", lambda host: host["host"]),
+            Column("FAULTS", lambda host: host["faults"]),
+            Column("RUNS", lambda host: host["runs"]),
+            Column("LATEST", lambda host: host["last_time"], spare=2),
+            Column("INCIDENT", lambda host: next(iter(host["incidents"]), None), spare=1),
+            Column("DEVICES", _devices),
+        ],
+    ),
+}
+
+
+def print_table(what: str, documents: Sequence[Document]) -> None:
+    """`what` is `runs`, `incidents` or `hosts`."""
+    when_empty, columns = _TABLES[what]
+    output = console()
+    if not documents:
+        output.print(when_empty)
+        return
+    cells = {column: [_cell(column, document) for document in documents] for column in columns}
+    while _least_width(cells) > output.width and any(column.spare for column in cells):
+        del cells[max(cells, key=lambda column: column.spare)]
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    fits = _least_width(cells) <= output.width
+    for column in cells:
+        table.add_column(
+            column.heading, no_wrap=fits and column is not columns[-1], overflow="fold"
+        )
+    for row in zip(*cells.values(), strict=True):
+        table.add_row(*row)
+    output.print(table)
+
+
+def _cell(column: Column, document: Document) -> Text:
+    value = column.cell(document)
+    text = "-" if value in (None, "") else plain(value)
+    return Text(text, _STYLES.get(text, "") if column.styled else "")
+
+
+def _least_width(cells: dict[Column, list[Text]]) -> int:
+    *widths, last = [
+        max(len(column.heading), *(cell.cell_len for cell in texts))
+        for column, texts in cells.items()
+    ]
+    return sum(widths) + _GAP * len(widths) + min(last, _LAST_COLUMN_WIDTH)

@@ -1,0 +1,59 @@
+"""Where a query looks: an auditor, a database or the embedded store."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradaudit.options import Options
+from gradaudit_auditor.errors import NotFoundError
+from gradaudit_auditor.queries import Document, Queries, open_auditor, open_database, open_files
+from gradaudit_cli.client import credentials_from_env
+from gradaudit_cli.errors import Failure
+from gradaudit_cli.store import store_files
+
+LATEST = "latest"
+_ANSWER_SECONDS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Source:
+    """At most one of `auditor` and `db` is set."""
+
+    dir: Path
+    auditor: str = ""
+    db: str = field(default="", repr=False)
+
+    def open(self) -> Queries:
+        if self.auditor:
+            credentials = credentials_from_env(reading=True)
+            return open_auditor(self.auditor, credentials, timeout=_ANSWER_SECONDS)
+        if self.db:
+            return open_database(self.db)
+        if not (self.dir / "store").is_dir():
+            raise Failure(
+                f"there is no store in {self.dir}: run a job here first, or give --dir, --db or"
+                " --auditor"
+            )
+        return open_files(store_files(self.dir))
+
+    def incident(self, id: str) -> Document:
+        """Find an incident by a prefix of its id, or the newest error or else anything."""
+        with self.open() as queries:
+            if id != LATEST:
+                return queries.incident(id)
+            recent = queries.incidents().incidents
+        if not recent:
+            raise NotFoundError("there are no incidents")
+        of_run = (found for found in recent if found["run_id"] == recent[0]["run_id"])
+        return next((found for found in of_run if found["severity"] == "error"), recent[0])
+
+    def flags(self) -> str:
+        """What to add to a suggested command so that it looks here too."""
+        if self.auditor:
+            return f" --auditor {shlex.quote(self.auditor)}"
+        if self.db:
+            # A URL may hold a password.
+            return " --db URL" if "://" in self.db else f" --db {shlex.quote(self.db)}"
+        if self.dir.absolute() == Options().dir.absolute():
+            return ""
+        return f" --dir {shlex.quote(str(self.dir))}"
