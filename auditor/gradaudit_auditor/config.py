@@ -14,8 +14,8 @@ class Limits:
     runs: int = 256
     attempts_per_run: int = 1_000
     models_per_attempt: int = 4_096
-    # Findings of one attempt, as stored.
-    finding_bytes: int = 256 << 20
+    # The findings of one attempt, each counted with 400 bytes more than its size.
+    finding_bytes: int = 512 << 20
     # A run may send `rate_per_run` batches a second and `rate_per_rank` more for each connected
     # rank, up to `max_rate`. Every 4 kB of a batch counts as one more.
     rate_per_run: float = 500

@@ -18,3 +18,7 @@ class BadRequestError(AuditorError):
 
 class LimitError(AuditorError):
     """A report would exceed one of the auditor's limits."""
+
+    def __init__(self, limit: str, message: str) -> None:
+        super().__init__(message)
+        self.limit = limit

@@ -1,0 +1,291 @@
+"""Everything that is known about one attempt of a run.
+
+Adding a fact twice, or facts in another order, leaves the same state. That is what lets an
+auditor merge what it holds with what a database or another node's file holds.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradaudit_auditor.correlate.observations import Observations
+from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Progress, Rank, RunEnd
+
+KINDS = (
+    "nonfinite",
+    "scaler_overflow",
+    "version_conflict",
+    "silent_mutation",
+    "missing_gradient",
+    "unregistered_parameter",
+    "replica_drift",
+    "gradient_spike",
+    "rank_stall",
+)
+# The worst first.
+SEVERITIES = ("error", "warning", "info")
+MAX_DROP_REASONS = 16
+MAX_LAST_WORDS = 64
+
+
+class Report:
+    """One rank's finding: the fields that rules compare, and the rest still serialised."""
+
+    __slots__ = (
+        "count",
+        "diagnosing",
+        "failed",
+        "has_cause",
+        "id",
+        "kind",
+        "last_round",
+        "measured",
+        "model",
+        "norm",
+        "payload",
+        "place",
+        "rank",
+        "received",
+        "resolved",
+        "revision",
+        "role",
+        "round",
+        "severity",
+        "share_overflows",
+        "step",
+        "time",
+        "usual_norm",
+        "verdict",
+        "waited",
+    )
+
+    def __init__(self, rank: int, finding: Finding, received: float) -> None:
+        cause, evidence = finding.cause, finding.evidence
+        self.rank = rank
+        # When the first revision arrived, on the auditor's clock.
+        self.received = received
+        self.payload = finding.SerializeToString()
+        self.id = finding.id
+        self.revision = finding.revision
+        self.kind = finding.kind
+        self.severity = finding.severity if finding.severity in SEVERITIES else "error"
+        self.role = finding.role
+        self.model = finding.model
+        self.round = finding.round
+        self.last_round = max(finding.round, finding.last_round)
+        self.step = finding.step if finding.HasField("step") else None
+        self.count = max(1, finding.count)
+        self.time = finding.time if 0 < finding.time < math.inf else received
+        self.diagnosing = finding.diagnosing
+        self.resolved = finding.resolved
+        self.verdict = finding.verdict
+        self.has_cause = cause.ByteSize() > 0
+        self.place = _place(finding) if self.has_cause else None
+        self.measured = evidence.HasField("local_max")
+        self.share_overflows = evidence.share_overflows
+        self.norm = evidence.norm
+        self.usual_norm = evidence.usual_norm
+        self.waited = evidence.waited_seconds if math.isfinite(evidence.waited_seconds) else 0.0
+        self.failed = evidence.collective_failed
+
+    def finding(self) -> Finding:
+        return Finding.FromString(self.payload)
+
+    def precedence(self) -> tuple[float, bool, int, int, str]:
+        """The least of several reports speaks for them all."""
+        step = math.inf if self.step is None else self.step
+        return (step, not self.has_cause, self.rank, self.round, self.id)
+
+
+def _place(finding: Finding) -> str | None:
+    """Where the cause lies: its lines, or failing those its tensor."""
+    cause = finding.cause
+    if cause.HasField("site") or cause.HasField("saved_site"):
+        return repr([(site.file, site.line) for site in (cause.site, cause.saved_site)])
+    return repr(cause.tensor) if cause.HasField("tensor") else None
+
+
+@dataclass(slots=True)
+class Episode:
+    """The reports of one kind about one round of one model."""
+
+    model: str
+    round: int
+    reports: dict[tuple[int, str], Report] = field(default_factory=dict)
+    # A rule's conclusion, kept until the reports change.
+    memo: Any = None
+
+    def first_received(self) -> float:
+        return min(report.received for report in self.reports.values())
+
+    def ranks(self) -> set[int]:
+        return {rank for rank, _ in self.reports}
+
+
+@dataclass(slots=True)
+class Member:
+    """One rank of the attempt."""
+
+    host: str
+    device: str
+    # Its serialised `Rank`.
+    identity: bytes
+    goodbye: bool = False
+    # Where it was as it said goodbye, by model.
+    last_words: dict[str, Progress] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
+    agent_errors: int = 0
+
+    def hear(self, batch: Batch) -> bool:
+        """Take a batch's counters and goodbye. Returns whether anything changed."""
+        changed = batch.agent_errors > self.agent_errors
+        self.agent_errors = max(self.agent_errors, batch.agent_errors)
+        for reason, count in batch.dropped.items():
+            room = reason in self.dropped or len(self.dropped) < MAX_DROP_REASONS
+            if room and count > self.dropped.get(reason, 0):
+                self.dropped[reason] = count
+                changed = True
+        if batch.goodbye:
+            self.goodbye = changed = True
+            for progress in batch.progress[:MAX_LAST_WORDS]:
+                self.last_words[progress.model] = last_words(progress)
+        return changed
+
+
+def last_words(progress: Progress) -> Progress:
+    """A copy of where the rank is, without its history."""
+    return Progress(
+        model=progress.model,
+        step=progress.step,
+        round=progress.round,
+        joined=progress.joined,
+        in_collective=progress.in_collective,
+        stack=progress.stack[:64],
+        activity=progress.activity,
+        skipped_backward_step=progress.skipped_backward_step
+        if progress.HasField("skipped_backward_step")
+        else None,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Ending:
+    """The wrappers' word on how the job ended."""
+
+    exit_status: int = 0
+    stopped: bool = False
+    interrupted: bool = False
+
+    @classmethod
+    def of(cls, end: RunEnd) -> "Ending":
+        return cls(exit_status=end.exit_status, stopped=end.stopped, interrupted=end.interrupted)
+
+    def merged(self, other: "Ending | None") -> "Ending":
+        """Combine two nodes' endings. A failure on either is a failure."""
+        if other is None:
+            return self
+        return Ending(
+            exit_status=max(self.exit_status, other.exit_status, key=lambda s: (abs(s), s)),
+            stopped=self.stopped or other.stopped,
+            interrupted=self.interrupted or other.interrupted,
+        )
+
+
+@dataclass(kw_only=True, slots=True)
+class Facts:
+    run_id: str
+    run_name: str
+    attempt_id: str
+    started: float
+    world_size: int
+    stall_seconds: float
+    report_seconds: float
+    node_only: bool
+    ending: Ending | None = None
+    members: dict[int, Member] = field(default_factory=dict)
+    models: dict[str, Model] = field(default_factory=dict)
+    reports: dict[tuple[int, str], Report] = field(default_factory=dict)
+    observations: Observations = field(default_factory=Observations)
+    finding_bytes: int = 0
+    _episodes: dict[str, dict[tuple[str, int], Episode]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rank: Rank) -> "Facts":
+        """Start from the first rank that is heard."""
+
+        def bounded(value: float, default: float, most: float) -> float:
+            return min(value, most) if value > 0 else default
+
+        return cls(
+            run_id=rank.run_id,
+            run_name=rank.run_name or rank.run_id,
+            attempt_id=rank.attempt_id,
+            started=bounded(rank.attempt_started, 0, 1e11),
+            world_size=rank.world_size,
+            stall_seconds=bounded(rank.stall_seconds, 300, 1e9),
+            report_seconds=bounded(rank.report_seconds, 1, 600),
+            node_only=rank.node_only,
+        )
+
+    @property
+    def settle_seconds(self) -> float:
+        """How long the rest of the ranks may take to report what one of them has reported."""
+        return 2 * self.report_seconds + 2
+
+    def add_member(self, rank: Rank) -> bool:
+        if rank.rank in self.members:
+            return False
+        self.members[rank.rank] = Member(rank.host, rank.device, rank.SerializeToString())
+        return True
+
+    def add_model(self, model: Model) -> bool:
+        known = self.models.get(model.key)
+        if known is None:
+            known = self.models[model.key] = Model()
+            known.CopyFrom(model)
+            known.group_ranks[:] = sorted(set(model.group_ranks))
+            return True
+        changed = False
+        if len(model.parameter_names) > len(known.parameter_names):
+            known.parameter_names[:] = model.parameter_names
+            changed = True
+        if model.custom_reduction and not known.custom_reduction:
+            known.custom_reduction = changed = True
+        return changed
+
+    def add_report(self, report: Report) -> bool:
+        """Keep the highest revision. Returns whether anything changed."""
+        key = (report.rank, report.id)
+        old = self.reports.get(key)
+        if old is not None:
+            if old.revision >= report.revision:
+                return False
+            report.received = min(report.received, old.received)
+            self.finding_bytes -= len(old.payload)
+            episode = self._episodes[old.kind][old.model, old.round]
+            del episode.reports[key]
+            episode.memo = None
+            if not episode.reports:
+                del self._episodes[old.kind][old.model, old.round]
+        self.reports[key] = report
+        self.finding_bytes += len(report.payload)
+        episodes = self._episodes.setdefault(report.kind, {})
+        if (report.model, report.round) not in episodes:
+            episodes[report.model, report.round] = Episode(report.model, report.round)
+        episode = episodes[report.model, report.round]
+        episode.reports[key] = report
+        episode.memo = None
+        return True
+
+    def kinds(self) -> list[str]:
+        return sorted(self._episodes)
+
+    def episodes(self, kind: str) -> list[Episode]:
+        """Earliest first."""
+        return sorted(self._episodes.get(kind, {}).values(), key=lambda e: (e.round, e.model))
+
+    def group(self, model: str) -> Sequence[int]:
+        """The ranks that hold replicas of a model."""
+        known = self.models.get(model)
+        return known.group_ranks if known and known.group_ranks else range(self.world_size)

@@ -1,0 +1,174 @@
+"""An incident, and the JSON document that users see of it."""
+
+import hashlib
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from google.protobuf.message import Message
+
+from gradaudit_auditor.correlate.facts import Facts, Report
+from gradaudit_protos.v1.ingest_pb2 import Cause, Finding, Rank
+
+# Twelve hex digits keep a million incidents apart.
+ID_LENGTH = 12
+MAX_LISTED = 64
+MAX_RECURRENCES = 20
+
+
+@dataclass(kw_only=True, slots=True)
+class Incident:
+    # What the id is made of: nothing that a later finding or revision changes.
+    key: tuple[object, ...]
+    kind: str
+    severity: str
+    model: str
+    round: int
+    last_round: int
+    time: float
+    # The rank whose job is described.
+    rank: int
+    # Holds the step, summary, cause and evidence. It is the incident's own copy.
+    finding: Finding
+    origin_ranks: Sequence[int] = ()
+    received_ranks: Sequence[int] = ()
+    count: int = 1
+    resolved: bool = False
+    diagnosing: bool = False
+    # Reports that are still due may fold it into another, so it is not shown yet.
+    held: bool = False
+    recurrences: list[dict[str, Any]] = field(default_factory=list)
+    recurrence_count: int = 0
+    # The rank of each fault that a replay did not reproduce, and the time of the latest.
+    host_faults: list[int] = field(default_factory=list)
+    last_time: float = 0.0
+
+    @classmethod
+    def led_by(cls, lead: Report, key: tuple[object, ...], **fields: Any) -> "Incident":
+        defaults = {
+            "kind": lead.kind,
+            "severity": lead.severity,
+            "model": lead.model,
+            "round": lead.round,
+            "last_round": lead.last_round,
+            "time": shown_time(lead),
+            "rank": lead.rank,
+            "finding": lead.finding(),
+        }
+        return cls(key=key, **{**defaults, **fields})
+
+    def recur(self, lead: Report, origin_ranks: Sequence[int], count: int, last_round: int) -> None:
+        """Take in a later occurrence of the same fault."""
+        self.count += count
+        self.last_round = max(self.last_round, last_round)
+        self.last_time = max(self.last_time, shown_time(lead))
+        self.recurrence_count += 1
+        if len(self.recurrences) < MAX_RECURRENCES:
+            self.recurrences.append(
+                {
+                    "step": lead.step,
+                    "global_step": _optional(lead.finding(), "global_step"),
+                    "time": timestamp(shown_time(lead)),
+                    "origin_ranks": list(origin_ranks[:MAX_LISTED]),
+                    "count": count,
+                }
+            )
+
+    def id(self, facts: Facts) -> str:
+        text = repr((facts.run_id, facts.attempt_id, self.kind, *self.key))
+        return hashlib.sha256(text.encode()).hexdigest()[:ID_LENGTH]
+
+    def document(self, facts: Facts) -> dict[str, Any]:
+        finding, cause = self.finding, self.finding.cause
+        step = _optional(finding, "step")
+        members = [facts.members[rank] for rank in self.origin_ranks if rank in facts.members]
+        speaker = facts.members.get(self.rank)
+        job = Rank.FromString(speaker.identity).job if speaker else {}
+        model = facts.models.get(self.model)
+        return {
+            "id": self.id(facts),
+            "run": facts.run_name,
+            "kind": self.kind,
+            "severity": self.severity,
+            "step": step,
+            "global_step": _optional(finding, "global_step"),
+            "time": timestamp(self.time),
+            "origin_ranks": list(self.origin_ranks),
+            "origin_hosts": list(dict.fromkeys(member.host for member in members if member.host)),
+            "verdict": finding.verdict or None,
+            "summary": finding.summary or self.kind.replace("_", " "),
+            "cause": {
+                **{
+                    name: _optional(cause, name)
+                    for name in ("phase", "op", "module", "tensor", "writer")
+                },
+                "site": _line(cause, "site"),
+                "saved_site": _line(cause, "saved_site"),
+            },
+            "run_id": facts.run_id,
+            "attempt": facts.attempt_id,
+            "model": (model.class_name or None) if model else None,
+            "count": self.count,
+            "last_step": max(step or 0, self.last_round) if self.count > 1 else step,
+            "resolved": self.resolved,
+            "diagnosing": self.diagnosing,
+            "received_ranks": list(self.received_ranks[:MAX_LISTED]),
+            "received_count": len(self.received_ranks),
+            "job": dict(sorted(job.items())),
+            "evidence": {
+                **as_document(finding.evidence),
+                **{
+                    name: as_document(getattr(cause, name)) if _line(cause, name) else None
+                    for name in ("site", "saved_site")
+                },
+            },
+            "recurrences": self.recurrences,
+            "recurrence_count": self.recurrence_count,
+        }
+
+
+def shown_time(report: Report) -> float:
+    """The rank's own time, unless its clock runs ahead of the auditor's."""
+    return min(report.time, report.received)
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """`rank 3`, `ranks 1 and 2`, or the first few and a count."""
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) <= 5:
+        return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
+    return f"ranks {', '.join(map(str, ranks[:4]))} and {len(ranks) - 4:,} more"
+
+
+def as_document(message: Message) -> dict[str, Any]:
+    """Every field by its proto name. Unset optional fields and non-finite numbers are null."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Message):
+            return as_document(value)
+        if isinstance(value, float):
+            return value if math.isfinite(value) else None
+        return value if isinstance(value, str | int) else [plain(item) for item in value]
+
+    return {
+        entry.name: None
+        if entry.has_presence and not message.HasField(entry.name)
+        else plain(getattr(message, entry.name))
+        for entry in message.DESCRIPTOR.fields
+    }
+
+
+def _optional(message: Message, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def _line(cause: Cause, name: str) -> dict[str, Any] | None:
+    site = getattr(cause, name)
+    return {"file": site.file, "line": site.line} if site.file else None

@@ -1,0 +1,93 @@
+"""Decides which of the ranks that left their own history of gradient norms are an incident."""
+
+from gradaudit_auditor.correlate.facts import Episode, Facts, Report
+from gradaudit_auditor.correlate.incident import Incident, name_ranks
+from gradaudit_auditor.correlate.nonfinite import INCIDENTS_PER_CAUSE
+from gradaudit_auditor.correlate.patience import Patience
+
+# A rank stands out when its norm is this many times its peers' median.
+PEER_RATIO = 20
+# All ranks together stand out when each is this many times its own usual norm.
+SHARED_RATIO = 1000
+
+
+def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
+    incidents: list[Incident] = []
+    by_ranks: dict[tuple[int, ...], Incident] = {}
+    # The rounds that each incident has counted, so that two models' spikes count once.
+    counted: set[tuple[tuple[object, ...], int]] = set()
+    for episode in facts.episodes("gradient_spike"):
+        spikes, peer_norm = _spikes(facts, episode, patience)
+        if not spikes:
+            continue
+        ranks = tuple(sorted({report.rank for report in spikes}))
+        lead = min(spikes, key=Report.precedence)
+        count = max(report.count for report in spikes)
+        last_round = max(report.last_round for report in spikes)
+        incident = by_ranks.get(ranks)
+        if incident is None and peer_norm is not None and len(incidents) >= INCIDENTS_PER_CAUSE:
+            incident = incidents[0]
+        if incident is None:
+            incident = by_ranks[ranks] = Incident.led_by(
+                lead,
+                (episode.model, episode.round),
+                severity="warning",
+                origin_ranks=ranks,
+                count=count,
+                last_round=last_round,
+            )
+            _explain(incident, lead, peer_norm)
+            incidents.append(incident)
+        elif (incident.key, episode.round) not in counted:
+            incident.recur(lead, ranks, count, last_round)
+        counted.add((incident.key, episode.round))
+    return incidents
+
+
+def _spikes(
+    facts: Facts, episode: Episode, patience: Patience
+) -> tuple[list[Report], float | None]:
+    """The reports that stand out, and the peers' norm unless all ranks stand out together."""
+    reports = [report for report in episode.reports.values() if report.norm > 0]
+    group_size = len(facts.group(episode.model))
+    if len({report.rank for report in reports}) >= group_size:
+        if all(report.norm >= SHARED_RATIO * report.usual_norm for report in reports):
+            return reports, None
+        median = sorted(report.norm for report in reports)[(len(reports) - 1) // 2]
+    else:
+        peers = facts.observations.peer_norms.get((episode.model, episode.round))
+        if peers is None:
+            return [], None
+        if not peers.complete and patience.waits(episode.first_received(), facts.settle_seconds):
+            return [], None
+        median = peers.median
+    return [report for report in reports if report.norm >= PEER_RATIO * median], median
+
+
+def _explain(incident: Incident, lead: Report, peer_norm: float | None) -> None:
+    finding = incident.finding
+    if peer_norm is None:
+        finding.summary = (
+            f"the gradient norm of every rank jumped, on rank {lead.rank} from"
+            f" {lead.usual_norm:.3g} to {lead.norm:.3g}"
+        )
+        finding.evidence.why = (
+            "All ranks left their recent history by three orders of magnitude in one step, which"
+            " often comes just before training diverges."
+        )
+        finding.evidence.fix = (
+            "Check the learning rate and the previous update, and clip gradients if you do not."
+        )
+        return
+    finding.summary = (
+        f"the gradient norm of {name_ranks(incident.origin_ranks)} is {lead.norm:.3g} where the"
+        f" peers' is {peer_norm:.3g}"
+    )
+    finding.evidence.why = (
+        f"The local gradient of rank {lead.rank} is finite, but far above both its peers' and its"
+        f" own usual {lead.usual_norm:.3g}. Averaging hides this in the logged norm."
+    )
+    finding.evidence.fix = (
+        "Look at that rank's batch for this step: an outlier or a sentinel value in the inputs or"
+        " targets is the usual cause."
+    )

@@ -1,0 +1,167 @@
+"""Ranks that wait in a collective, and the rank they wait for."""
+
+from pathlib import PurePath
+
+from gradaudit_auditor.correlate.facts import Episode, Facts, Report
+from gradaudit_auditor.correlate.incident import Incident, name_ranks
+from gradaudit_auditor.correlate.nonfinite import INCIDENTS_PER_CAUSE
+from gradaudit_auditor.correlate.observations import Blame, Culprit
+from gradaudit_auditor.correlate.patience import Patience
+from gradaudit_protos.v1.ingest_pb2 import Site
+
+# How long to wait for the wrapper to say whether a preemption broke the collective.
+ENDING_SECONDS = 45
+
+_ACTIVITIES = {
+    "checkpoint": "It is saving a checkpoint.",
+    "compile": "It is compiling.",
+    "diagnosis": "It is diagnosing a fault.",
+}
+
+
+def stall_incidents(facts: Facts, patience: Patience) -> list[Incident]:
+    incidents: list[Incident] = []
+    for episode in facts.episodes("rank_stall"):
+        incident = _incident(facts, episode, patience)
+        if incident is None:
+            continue
+        alike = [other for other in incidents if other.origin_ranks == incident.origin_ranks]
+        # Ranks may wait in several models' collectives for one culprit.
+        if not incident.resolved and any(
+            not other.resolved and other.model != incident.model for other in alike
+        ):
+            continue
+        if len(alike) < INCIDENTS_PER_CAUSE:
+            incidents.append(incident)
+        else:
+            lead = min(episode.reports.values(), key=Report.precedence)
+            alike[-1].recur(lead, incident.origin_ranks, 1, episode.round)
+            alike[-1].resolved = incident.resolved
+    return incidents
+
+
+def waited_in_full(facts: Facts, episode: Episode) -> bool:
+    """Whether a rank waited out the limit, as opposed to having its collective fail sooner."""
+    return any(
+        not report.failed or report.waited >= facts.stall_seconds
+        for report in episode.reports.values()
+    )
+
+
+def _incident(facts: Facts, episode: Episode, patience: Patience) -> Incident | None:
+    reports = list(episode.reports.values())
+    waiters = episode.ranks()
+    resolved = any(report.resolved for report in reports)
+    failed = any(report.failed for report in reports)
+    interrupted = facts.ending is not None and facts.ending.interrupted
+    blame = facts.observations.blames.get((episode.model, episode.round))
+    held = False
+    if not waited_in_full(facts, episode):
+        blame = Blame(culprits=_skipped_and_left(facts, episode))
+        if interrupted or not blame.culprits:
+            return None
+        if facts.ending is None:
+            # All ranks may have said goodbye, and the wrapper's word is still to come.
+            held = patience.waits_even_if_closed(episode.first_received(), ENDING_SECONDS)
+    elif blame is None:
+        if resolved or interrupted or not patience.closed:
+            return None
+        blame = Blame()
+    elif blame.excused and (resolved or interrupted or not failed):
+        return None
+
+    culprits = [culprit for culprit in blame.culprits if culprit.rank not in waiters]
+    lead = min(reports, key=Report.precedence)
+    incident = Incident.led_by(
+        lead,
+        (episode.model, episode.round),
+        severity="error",
+        origin_ranks=[culprit.rank for culprit in culprits],
+        received_ranks=sorted(waiters),
+        resolved=resolved,
+        held=held,
+    )
+    evidence = incident.finding.evidence
+    evidence.waited_seconds = max(report.waited for report in reports)
+    evidence.collective_failed = failed
+    incident.finding.ClearField("cause")
+    evidence.ClearField("stack")
+    if culprits:
+        _explain(incident, culprits[0])
+    else:
+        _explain_unknown(facts, incident, [rank for rank in blame.unheard if rank not in waiters])
+    return incident
+
+
+def _skipped_and_left(facts: Facts, episode: Episode) -> list[Culprit]:
+    culprits = []
+    waiters = episode.ranks()
+    for rank, member in sorted(facts.members.items()):
+        last = member.last_words.get(episode.model)
+        if (
+            last is not None
+            and last.HasField("skipped_backward_step")
+            and last.round <= episode.round
+            and not (last.joined or last.in_collective or rank in waiters)
+        ):
+            skipped = last.skipped_backward_step
+            culprits.append(Culprit(rank=rank, state="exited", skipped_backward_step=skipped))
+    return culprits
+
+
+def _explain(incident: Incident, culprit: Culprit) -> None:
+    finding, evidence = incident.finding, incident.finding.evidence
+    evidence.stack.extend(Site(**site) for site in culprit.stack)
+    own = next((site for site in evidence.stack if not site.library), None)
+    summary = f"the other ranks wait for {name_ranks(incident.origin_ranks)}"
+    subject = ", which" if len(incident.origin_ranks) == 1 else f"; rank {culprit.rank}"
+    evidence.why = (
+        f"Every rank must take part in each reduction. After {evidence.waited_seconds:.0f} s,"
+        f" rank {culprit.rank} had not reached the one that {name_ranks(incident.received_ranks)}"
+        " had entered."
+    )
+    if culprit.state == "silent":
+        summary += f"{subject} has stopped reporting"
+        evidence.why += " Every other rank is known to wait, so it is named by elimination."
+        evidence.fix = "Check whether its process was killed or frozen, or its host went down."
+    elif culprit.state == "exited":
+        summary += f"{subject} has exited"
+        evidence.fix = (
+            "Read that rank's output for an error. If it ran out of data, give every rank the"
+            " same number of batches or use DDP's join()."
+        )
+    else:
+        if own is not None:
+            finding.cause.site.CopyFrom(own)
+            summary += f"{subject} is at {PurePath(own.file).name}:{own.line}"
+        evidence.fix = "Its stack shows what it is doing instead."
+    if culprit.activity in _ACTIVITIES:
+        evidence.why += f" {_ACTIVITIES[culprit.activity]}"
+    if culprit.skipped_backward_step is not None:
+        summary += f" (it ran no backward at step {culprit.skipped_backward_step})"
+        evidence.why += (
+            f" Its forward at step {culprit.skipped_backward_step} had no backward, which leaves"
+            " it one reduction short."
+        )
+        evidence.fix = (
+            "Skip a batch on all ranks or on none: agree on it with an all-reduce, or multiply"
+            " the loss by zero and run the backward anyway."
+        )
+    finding.summary = summary
+
+
+def _explain_unknown(facts: Facts, incident: Incident, unheard: list[int]) -> None:
+    finding, evidence = incident.finding, incident.finding.evidence
+    finding.summary = "ranks wait in a collective, and it is not known for whom"
+    if facts.node_only:
+        evidence.why = "No rank on this node holds the others up, and this auditor hears no other."
+        evidence.fix = "Report to one auditor from all nodes with --auditor."
+    elif unheard:
+        evidence.why = f"Nothing recent was heard from {name_ranks(unheard)}."
+        evidence.fix = "Check those processes, their hosts and the network between them."
+        hosts = {facts.members[rank].host if rank in facts.members else "" for rank in unheard}
+        if len(hosts) == 1 and "" not in hosts:
+            evidence.notes.append(f"All ranks that went silent run on {hosts.pop()}.")
+    else:
+        evidence.why = "No rank was seen outside a collective while they waited."
+        evidence.fix = "Check the network, and that all ranks issue collectives in the same order."

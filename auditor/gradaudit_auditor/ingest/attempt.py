@@ -1,0 +1,303 @@
+"""One attempt as an auditor holds it: its facts, its live ranks, and what is not stored yet."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from gradaudit_auditor.config import Limits
+from gradaudit_auditor.correlate import correlate
+from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, Ending, Facts, Report
+from gradaudit_auditor.correlate.patience import Patience
+from gradaudit_auditor.errors import BadRequestError, LimitError
+from gradaudit_auditor.ingest.blame import RECONNECT_SECONDS
+from gradaudit_auditor.ingest.checks import check_batch
+from gradaudit_auditor.ingest.observer import Observer
+from gradaudit_auditor.store.records import (
+    Change,
+    IncidentRecord,
+    StoredAttempt,
+    Summary,
+    dump_member,
+    dump_settings,
+)
+from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Progress, Rank
+
+# The stored step is at most this old, and the stored sign of life at most the second.
+PROGRESS_SECONDS = 1
+HEARTBEAT_SECONDS = 15
+# What a finding costs in memory beside its own bytes.
+_FINDING_OVERHEAD = 400
+
+
+@dataclass(slots=True)
+class _Unsaved:
+    """The keys of rows that differ from the database."""
+
+    ranks: set[int] = field(default_factory=set)
+    models: set[str] = field(default_factory=set)
+    findings: set[tuple[int, str]] = field(default_factory=set)
+    observations: set[tuple[str, str, int]] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.ranks or self.models or self.findings or self.observations)
+
+
+class Attempt:
+    """Does no I/O: `change` hands out what to write, and `saved` or `unsaved` says how it went."""
+
+    def __init__(self, facts: Facts, limits: Limits, *, auditor: str, now: float) -> None:
+        self.facts = facts
+        self.observer = Observer(facts)
+        self.summary = Summary()
+        self.heard = now
+        self.listening_since = now
+        # Open streams by rank.
+        self.streams: dict[int, int] = {}
+        # How many errors and warnings name each rank as their origin.
+        self.suspects: Counter[int] = Counter()
+        self.unresolved_stalls = 0
+        self._limits = limits
+        self._auditor = self._owner = auditor
+        self._version = 0
+        self._unsaved = _Unsaved()
+        self._incident_hashes: dict[str, int] = {}
+        self._saved_summary: Summary | None = None
+        self._saved_at = 0.0
+        self._exited = 0
+        self._streamed = False
+        self._delivered = False
+        # When correlation is next due, if ever.
+        self._correlate_at: float | None = 0.0
+        self._was_closed = False
+
+    @classmethod
+    def resume(
+        cls, stored: StoredAttempt, limits: Limits, *, auditor: str, now: float
+    ) -> "Attempt":
+        attempt = cls(stored.new_facts(), limits, auditor=auditor, now=now)
+        attempt.heard = stored.heard
+        attempt.reconcile(stored)
+        return attempt
+
+    def reconcile(self, stored: StoredAttempt | None) -> None:
+        """Take in what another writer stored, or prepare to store everything if it is all gone."""
+        facts = self.facts
+        self._correlate_at = 0.0
+        if stored is None or stored.version < self._version:
+            self._unsaved = _Unsaved(
+                set(facts.members),
+                set(facts.models),
+                set(facts.reports),
+                set(facts.observations.keys()),
+            )
+        self._version = stored.version if stored else 0
+        self._incident_hashes = stored.incident_hashes if stored else {}
+        self._saved_summary = stored.summary if stored else None
+        if stored is None:
+            return
+        stored.merge_into(facts)
+        self.heard = max(self.heard, stored.heard)
+        if not self._streamed:
+            self._owner = stored.auditor
+            self.summary.state = stored.summary.state
+        self._advance(stored.summary.step, stored.summary.global_step)
+        self.summary.totals = dict(Counter(self.summary.totals) | Counter(stored.summary.totals))
+        self._count_members()
+
+    def connect(self, rank: Rank) -> None:
+        self.streams[rank.rank] = self.streams.get(rank.rank, 0) + 1
+        self._streamed, self._delivered, self._owner = True, False, self._auditor
+        member = self.facts.members.get(rank.rank)
+        if member is not None and member.goodbye:
+            member.goodbye = False
+            self._unsaved.ranks.add(rank.rank)
+
+    def disconnect(self, rank: Rank) -> None:
+        self.streams[rank.rank] -= 1
+        if not self.streams[rank.rank]:
+            del self.streams[rank.rank]
+
+    def add(self, rank: Rank, batch: Batch, now: float, *, spooled: bool = False) -> dict[str, int]:
+        """Take all of a batch or none. Returns the revisions to acknowledge once saved."""
+        facts, number = self.facts, rank.rank
+        self._check(number, batch)
+        self.heard = max(self.heard, now)
+        self._delivered |= spooled
+        if facts.add_member(rank) | facts.members[number].hear(batch):
+            self._unsaved.ranks.add(number)
+        for model in batch.models:
+            if facts.add_model(model):
+                self._unsaved.models.add(model.key)
+        revisions = {}
+        for finding in batch.findings:
+            if facts.add_report(Report(number, finding, now)):
+                self._unsaved.findings.add((number, finding.id))
+            revisions[finding.id] = facts.reports[number, finding.id].revision
+            if finding.HasField("step"):
+                self._advance(finding.step, _global_step(finding))
+        for progress in batch.progress:
+            self._advance(progress.step, _global_step(progress))
+            self.observer.add(number, progress, now)
+        return revisions
+
+    def end(self, ending: Ending) -> None:
+        self.facts.ending = ending.merged(self.facts.ending)
+        self._correlate_at = 0.0
+
+    @property
+    def settled(self) -> bool:
+        """Nothing waits to be stored or decided."""
+        return not self._unsaved and self._correlate_at is None
+
+    def change(self, now: float, label: str, *, wanted: bool = False) -> Change | None:
+        """What to write now. With `wanted`, somebody waits for it and there always is one."""
+        facts, summary = self.facts, self.summary
+        if self._unsaved.ranks:
+            self._count_members()
+        summary.state = self._state(now)
+        summary.ending = facts.ending
+        closed = self._closed()
+        self._unsaved.observations |= self.observer.observe(
+            now, listening_since=self.listening_since, closed=closed
+        )
+        unsaved = self._unsaved
+        records = None
+        due = self._correlate_at is not None and now >= self._correlate_at
+        if unsaved or due or closed != self._was_closed:
+            records = self._correlate(Patience(now, closed))
+            self._was_closed = closed
+        changed = [r for r in records or () if self._incident_hashes.get(r.id) != hash(r.body)]
+        withdrawn = (
+            []
+            if records is None
+            else sorted(self._incident_hashes.keys() - {r.id for r in records})
+        )
+        saved = self._saved_summary
+        news = (
+            bool(unsaved or changed or withdrawn) or saved is None or saved.ending != facts.ending
+        )
+        if not (news or wanted or self._heartbeat_due(now)):
+            return None
+
+        self._unsaved = _Unsaved()
+        reports = (facts.reports[key] for key in unsaved.findings)
+        rows = StoredAttempt(
+            run_id=facts.run_id,
+            run_name=facts.run_name,
+            attempt_id=facts.attempt_id,
+            version=self._version,
+            auditor=self._owner,
+            heard=now if self.streams else self.heard,
+            settings=dump_settings(facts),
+            summary=replace(summary),
+            ranks=[(rank, dump_member(facts.members[rank])) for rank in unsaved.ranks],
+            models=[(key, facts.models[key].SerializeToString()) for key in unsaved.models],
+            findings=[(r.rank, r.id, r.revision, r.received, r.payload) for r in reports],
+            observations=[(*key, facts.observations.dump(*key)) for key in unsaved.observations],
+        )
+        return Change(
+            rows=rows, label=label, incidents=changed, withdrawn=withdrawn, heartbeat=not news
+        )
+
+    def saved(self, change: Change, version: int, now: float) -> None:
+        self._version = version
+        self._saved_summary, self._saved_at = change.rows.summary, now
+        self._incident_hashes.update({one.id: hash(one.body) for one in change.incidents})
+        for id in change.withdrawn:
+            del self._incident_hashes[id]
+
+    def unsaved(self, change: Change) -> None:
+        rows = change.rows
+        self._unsaved.ranks.update(row[0] for row in rows.ranks)
+        self._unsaved.models.update(row[0] for row in rows.models)
+        self._unsaved.findings.update(row[:2] for row in rows.findings)
+        self._unsaved.observations.update(row[:3] for row in rows.observations)
+        self._correlate_at = 0.0
+
+    def _check(self, rank: int, batch: Batch) -> None:
+        facts, limits = self.facts, self._limits
+        if rank >= facts.world_size:
+            raise BadRequestError(f"rank {rank} is outside this attempt's {facts.world_size} ranks")
+        check_batch(batch, facts.world_size)
+        if batch.models:
+            new = {model.key for model in batch.models if model.key not in facts.models}
+            if len(facts.models) + len(new) > limits.models_per_attempt:
+                raise LimitError(
+                    "models", f"an attempt may have {limits.models_per_attempt} models"
+                )
+        if batch.findings:
+            size = facts.finding_bytes + _FINDING_OVERHEAD * len(facts.reports)
+            for finding in batch.findings:
+                old = facts.reports.get((rank, finding.id))
+                size += finding.ByteSize() + (-len(old.payload) if old else _FINDING_OVERHEAD)
+            if size > limits.finding_bytes:
+                raise LimitError(
+                    "findings", f"an attempt may have {limits.finding_bytes} bytes of findings"
+                )
+
+    def _advance(self, step: int | None, global_step: int | None) -> None:
+        summary = self.summary
+        if step is not None and (summary.step is None or step >= summary.step):
+            summary.step = step
+            if global_step is not None:
+                summary.global_step = global_step
+
+    def _count_members(self) -> None:
+        members, summary = self.facts.members.values(), self.summary
+        dropped: Counter[str] = Counter()
+        for member in members:
+            if member.dropped:
+                dropped.update(member.dropped)
+        self._exited = sum(member.goodbye for member in members)
+        summary.ranks = len(members)
+        summary.dropped = dict(sorted(dropped.items())[:MAX_DROP_REASONS])
+        summary.agent_errors = sum(member.agent_errors for member in members)
+
+    def _state(self, now: float) -> str:
+        if self.facts.members and self._exited == len(self.facts.members):
+            return "finished"
+        if self.streams:
+            return "running"
+        if self.facts.ending is not None:
+            return "lost"
+        if self._streamed:
+            grace = 3 * self.facts.report_seconds + 5
+        elif self._owner != self._auditor:
+            return self.summary.state
+        else:
+            grace = RECONNECT_SECONDS
+        alive = self.summary.state == "running" or self._streamed
+        return (
+            "running" if alive and now - max(self.heard, self.listening_since) < grace else "lost"
+        )
+
+    def _closed(self) -> bool:
+        """Whether no more reports are expected."""
+        if self.facts.ending is not None or self._exited >= self.facts.world_size:
+            return True
+        elsewhere = self._owner != self._auditor and self.summary.state == "running"
+        if self.streams or elsewhere:
+            return False
+        return self._delivered or self.summary.state == "lost"
+
+    def _correlate(self, patience: Patience) -> list[IncidentRecord]:
+        incidents = correlate(self.facts, patience)
+        self._correlate_at = patience.deadline
+        counts = Counter(f"{incident.kind}/{incident.severity}" for incident in incidents)
+        self.summary.incidents = dict(counts)
+        self.summary.totals = dict(Counter(self.summary.totals) | counts)
+        self.suspects = Counter()
+        for incident in incidents:
+            if incident.severity != "info" and not incident.resolved:
+                self.suspects.update(incident.origin_ranks)
+        self.unresolved_stalls = sum(i.kind == "rank_stall" and not i.resolved for i in incidents)
+        return [IncidentRecord.of(incident, self.facts) for incident in incidents]
+
+    def _heartbeat_due(self, now: float) -> bool:
+        age = abs(now - self._saved_at)
+        if self.summary != self._saved_summary:
+            return age >= PROGRESS_SECONDS
+        return bool(self.streams) and age >= HEARTBEAT_SECONDS
+
+
+def _global_step(message: Finding | Progress) -> int | None:
+    return message.global_step if message.HasField("global_step") else None

@@ -1,0 +1,284 @@
+"""One model's recent digests and norms, side by side for all ranks of its group."""
+
+import math
+import statistics
+from array import array
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from gradaudit_auditor.correlate.facts import last_words
+from gradaudit_auditor.correlate.observations import DigestSample, Drift, PeerNorms
+from gradaudit_protos.v1.ingest_pb2 import Progress
+
+# The window holds about this many rank-rounds, within the bounds below.
+_WINDOW_CELLS = 4 << 20
+_WINDOW_ROUNDS = (128, 4096)
+# Rounds whose digests of single parameters are kept, and distinct digests in each.
+_PARAMETER_ROUNDS = 48
+_PARAMETER_VARIANTS = 16
+# A node that cannot see its peers keeps the first and the latest rounds for a later comparison.
+_SAMPLE_ROUNDS = 32
+
+
+class _Round:
+    __slots__ = ("digests", "holders", "norms", "reduced")
+
+    def __init__(self, size: int) -> None:
+        # Both by place in the group.
+        self.norms = array("f", [math.nan]) * size
+        self.digests = array("I", [0]) * size
+        # How many ranks have each digest.
+        self.holders: dict[int, int] = {}
+        self.reduced = math.nan
+
+
+@dataclass(slots=True)
+class Position:
+    """A rank's latest word on a model."""
+
+    round: int
+    step: int
+    global_step: int | None
+    # Its global step has always moved with its step, so earlier ones can be inferred.
+    in_step: bool
+    local_norm: float
+    joined: bool
+    in_collective: bool
+    idle_seconds: float
+    heard: float
+    # Kept only while it has a stack or names a skipped backward.
+    detail: Progress | None
+
+
+class Ledger:
+    """Costs a few array writes for each rank and round, and a bounded amount of memory."""
+
+    def __init__(self, group: Sequence[int], *, node_only: bool) -> None:
+        self.size = len(group)
+        self.positions: dict[int, Position] = {}
+        self.reduced_norm = math.nan
+        self.loss_scale = 0.0
+        # Set when `drift` may have a new answer.
+        self.drift_changed = False
+        self._group = group if isinstance(group, range) else list(group)
+        self._places = None if isinstance(group, range) else {r: i for i, r in enumerate(group)}
+        self._node_only = node_only
+        fewest, most = _WINDOW_ROUNDS
+        self._window = max(fewest, min(most, _WINDOW_CELLS // len(group)))
+        self._rounds: dict[int, _Round] = {}
+        self._forgotten = -1
+        self._last_clean: int | None = None
+        self._differing: int | None = None
+        self._parameters: dict[int, set[bytes]] = {}
+        self._reduced_norms_differ = False
+        self._bypassed = False
+        self._joined: set[int] = set()
+        self.heard = 0.0
+        self._first_rounds: dict[int, _Round] = {}
+
+    def add(self, rank: int, progress: Progress, now: float) -> None:
+        place = self._place(rank)
+        if place is None:
+            return
+        numbers = progress.rounds[:]
+        # A list of another length than `rounds` says nothing.
+        norms, reduced, digests = (
+            values[:] if len(values) == len(numbers) else [unknown] * len(numbers)
+            for values, unknown in (
+                (progress.local_norms, math.nan),
+                (progress.reduced_norms, math.nan),
+                (progress.weight_digests, 0),
+            )
+        )
+        rounds = self._rounds
+        for number, norm, total, digest in zip(numbers, norms, reduced, digests, strict=True):
+            entry = rounds.get(number) or self._open(number)
+            if entry is None:
+                continue
+            entry.norms[place] = norm if norm < 3e38 or norm != norm else 3e38
+            if total != entry.reduced and total == total:
+                self._compare_reduced(entry, total)
+            if digest and not entry.digests[place]:
+                entry.digests[place] = int(digest)
+                entry.holders[int(digest)] = entry.holders.get(int(digest), 0) + 1
+                if len(entry.holders) > 1 and (self._differing is None or number < self._differing):
+                    self._differing = number
+        for digests_of in progress.parameter_digests:
+            self._add_parameters(digests_of.round, digests_of.parameters)
+        self._bypassed |= progress.bypassed
+        if self._differing is not None:
+            self.drift_changed = True
+        if numbers:
+            self.reduced_norm = reduced[-1]
+        self.loss_scale = progress.loss_scale
+        self.heard = now
+        self._move(rank, progress, norms[-1] if numbers else None, now)
+
+    def drift(self, now: float) -> Drift | None:
+        """The first round in which digests differ, as far as it is known by now."""
+        self.drift_changed = False
+        number = self._differing
+        if number is None:
+            return None
+        entry = self._rounds[number]
+        clean = self._last_clean
+        for earlier in sorted((n for n in self._rounds if n < number), reverse=True):
+            if self._all_known(earlier):
+                clean = earlier
+                break
+
+        usual, holders = max(entry.holders.items(), key=lambda item: item[1])
+        compared = sum(entry.holders.values())
+        odd = []
+        if 2 * holders > max(compared, len(self._group) - len(self._joined_by(number))):
+            pairs = zip(self._group, entry.digests, strict=True)
+            odd = [rank for rank, digest in pairs if digest and digest != usual]
+        step = global_step = None
+        if number == 0 or clean == number - 1:
+            pairs = zip(self._group, entry.digests, strict=True)
+            witness = odd[0] if odd else next(rank for rank, digest in pairs if digest)
+            step, global_step = self._steps(witness, max(0, number - 1))
+        parameters_round, parameters = self._differing_parameters(number)
+        return Drift(
+            round=number,
+            time=now,
+            clean_round=clean,
+            step=step,
+            global_step=global_step,
+            odd_ranks=odd,
+            compared=compared,
+            complete=self._all_known(number),
+            parameters=parameters,
+            parameters_round=parameters_round,
+            reduced_norms_differ=self._reduced_norms_differ,
+            bypassed=self._bypassed,
+        )
+
+    def peer_norms(self, number: int, suspects: Collection[int]) -> PeerNorms | None:
+        entry = self._rounds.get(number)
+        if entry is None:
+            return None
+        pairs = zip(self._group, entry.norms, strict=True)
+        norms = [norm for rank, norm in pairs if norm >= 0 and rank not in suspects]
+        if not norms:
+            return None
+        expected = len(self._group) - len(suspects) - len(self._joined_by(number))
+        return PeerNorms(
+            median=statistics.median(norms), compared=len(norms), complete=len(norms) >= expected
+        )
+
+    def sample(self, now: float) -> DigestSample | None:
+        """Digests of rounds that every node picks alike: the first ones, and powers of two."""
+        latest = sorted(self._rounds)[-_SAMPLE_ROUNDS:]
+        chosen = self._first_rounds | {number: self._rounds[number] for number in latest}
+        ranks: dict[tuple[int, int], list[int]] = {}
+        for rank in sorted(self.positions):
+            for number, entry in chosen.items():
+                if digest := entry.digests[self._place(rank) or 0]:
+                    ranks.setdefault((number, digest), []).append(rank)
+        if not ranks:
+            return None
+        digests = [(*key, ranks[key]) for key in sorted(ranks)]
+        return DigestSample(digests=digests, time=now, bypassed=self._bypassed)
+
+    def _place(self, rank: int) -> int | None:
+        if self._places is not None:
+            return self._places.get(rank)
+        return rank if rank < len(self._group) else None
+
+    def _open(self, number: int) -> _Round | None:
+        if number <= self._forgotten:
+            return None
+        if len(self._rounds) >= self._window:
+            self._forget()
+            if number <= self._forgotten:
+                return None
+        entry = self._rounds[number] = _Round(len(self._group))
+        if self._node_only and (number < _SAMPLE_ROUNDS or number.bit_count() == 1):
+            self._first_rounds[number] = entry
+        return entry
+
+    def _forget(self) -> None:
+        """Drop the oldest quarter of the window, except the round in which drift began."""
+        oldest = [n for n in sorted(self._rounds)[: self._window // 4] if n != self._differing]
+        before = [n for n in oldest if self._differing is None or n < self._differing]
+        self._last_clean = next(filter(self._all_known, reversed(before)), self._last_clean)
+        for number in oldest:
+            del self._rounds[number]
+        self._forgotten = max(self._forgotten, oldest[-1])
+
+    def _all_known(self, number: int) -> bool:
+        known = sum(self._rounds[number].holders.values())
+        if known >= len(self._group):
+            return True
+        return known > 0 and known + len(self._joined_by(number)) >= len(self._group)
+
+    def _joined_by(self, number: int) -> list[int]:
+        """Ranks that have run out of inputs and took no part in this round."""
+        digests = self._rounds[number].digests
+        return [rank for rank in self._joined if not digests[self._place(rank) or 0]]
+
+    def _compare_reduced(self, entry: _Round, total: float) -> None:
+        if math.isnan(entry.reduced):
+            entry.reduced = total
+        elif not math.isclose(total, entry.reduced, rel_tol=1e-6):
+            self._reduced_norms_differ = True
+
+    def _add_parameters(self, number: int, digests: bytes) -> None:
+        variants = self._parameters.setdefault(number, set())
+        if len(variants) < _PARAMETER_VARIANTS:
+            variants.add(digests)
+        if len(self._parameters) > _PARAMETER_ROUNDS:
+            telling = self._differing_parameters(self._differing or 0)[0]
+            del self._parameters[min(n for n in self._parameters if n != telling)]
+
+    def _differing_parameters(self, since: int) -> tuple[int | None, list[int]]:
+        for number, variants in sorted(self._parameters.items()):
+            if number >= since and len(variants) > 1:
+                first, *others = variants
+                differing = {
+                    offset // 2
+                    for other in others
+                    for offset, (ours, theirs) in enumerate(zip(first, other, strict=False))
+                    if ours != theirs
+                }
+                return number, sorted(differing)
+        return None, []
+
+    def _steps(self, rank: int, number: int) -> tuple[int, int | None]:
+        """A rank's step and global step in a past round."""
+        position = self.positions[rank]
+        behind = 0 if position.joined else position.round - position.step
+        step = max(0, number - behind)
+        if position.global_step is None or not position.in_step:
+            return step, None
+        global_step = position.global_step - position.step + step
+        return step, global_step if 0 <= global_step < 1 << 63 else None
+
+    def _move(self, rank: int, progress: Progress, norm: float | None, now: float) -> None:
+        old = self.positions.get(rank)
+        if old is not None and progress.round < old.round:
+            return
+        global_step = progress.global_step if progress.HasField("global_step") else None
+        in_step = old is None or old.in_step
+        if old is not None and old.global_step is not None and global_step is not None:
+            in_step = in_step and global_step - old.global_step == progress.step - old.step
+        if progress.joined:
+            self._joined.add(rank)
+        elif self._joined:
+            self._joined.discard(rank)
+        detail = None
+        if progress.stack or progress.activity or progress.HasField("skipped_backward_step"):
+            detail = last_words(progress)
+        self.positions[rank] = Position(
+            progress.round,
+            progress.step,
+            global_step,
+            in_step,
+            norm if norm is not None else old.local_norm if old else math.nan,
+            progress.joined,
+            progress.in_collective,
+            progress.idle_seconds,
+            now,
+            detail,
+        )

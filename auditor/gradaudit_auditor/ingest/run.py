@@ -1,0 +1,52 @@
+"""A run as an auditor holds it: its attempts, its label in metrics, and its share of the rate."""
+
+from collections import Counter
+
+from gradaudit_auditor.config import Limits
+from gradaudit_auditor.correlate.facts import Ending
+from gradaudit_auditor.errors import LimitError
+from gradaudit_auditor.ingest.attempt import Attempt
+from gradaudit_auditor.store.records import Summary
+
+_BYTES_PER_BATCH = 4096
+
+
+class Run:
+    def __init__(self, id: str, label: str, limits: Limits, now: float) -> None:
+        self.id = id
+        self.label = label
+        self.attempts: dict[str, Attempt] = {}
+        # Attempts that are only in the database.
+        self.earlier: dict[str, Summary] = {}
+        # For an attempt whose only reports come from a spool, after the job ended.
+        self.ending: Ending | None = None
+        self.streams = 0
+        self._limits = limits
+        self._allowance = limits.max_rate * limits.burst_seconds
+        self._charged = now
+
+    @property
+    def latest(self) -> Attempt:
+        return max(self.attempts.values(), key=lambda a: (a.facts.started, a.facts.attempt_id))
+
+    def summaries(self) -> list[Summary]:
+        held = {id: attempt.summary for id, attempt in self.attempts.items()}
+        return list((self.earlier | held).values())
+
+    def totals(self) -> Counter[str]:
+        return sum((Counter(summary.totals) for summary in self.summaries()), Counter())
+
+    def charge(self, size: int, now: float) -> None:
+        """Count a batch against this run's rate, which no other run shares."""
+        limits = self._limits
+        rate = min(limits.rate_per_run + limits.rate_per_rank * self.streams, limits.max_rate)
+        earned = rate * max(0, now - self._charged)
+        self._allowance = min(self._allowance + earned, rate * limits.burst_seconds)
+        self._charged = now
+        if self._allowance <= 0:
+            raise LimitError("rate", f"this run may send {rate:g} batches a second")
+        self._allowance -= 1 + size // _BYTES_PER_BATCH
+
+    def welcome(self) -> None:
+        """A new rank brings its own allowance, so that a whole world can attach at once."""
+        self._allowance += self._limits.rate_per_rank * self._limits.burst_seconds

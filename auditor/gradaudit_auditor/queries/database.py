@@ -1,0 +1,171 @@
+"""Answers from a database."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Generator, Iterable, Iterator
+
+from sqlalchemy import ColumnElement, Connection, select, tuple_
+
+from gradaudit_auditor.errors import AuditorError, BadRequestError
+from gradaudit_auditor.ingest.checks import clean_name
+from gradaudit_auditor.queries import documents
+from gradaudit_auditor.queries.documents import AttemptRow, HostFault, RunRow
+from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
+from gradaudit_auditor.store import schema
+from gradaudit_auditor.store.database import Database
+from gradaudit_auditor.store.reading import read_attempt
+from gradaudit_auditor.store.records import StoredAttempt, Summary
+
+# A page ends early once it is this large.
+PAGE_BYTES = 16 << 20
+
+
+class NotAStoreError(AuditorError):
+    """The database holds no tables of ours."""
+
+
+class DatabaseQueries(Queries):
+    def __init__(self, target: str) -> None:
+        self._database = Database(target, writing=False)
+
+    def runs(
+        self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
+    ) -> list[Document]:
+        rows = self.run_rows(name=name, run_id=run_id, limit=max(1, min(limit, MAX_LIMIT)))
+        return [documents.run_document(row, time.time()) for row in rows]
+
+    def incidents(
+        self,
+        *,
+        name: str | None = None,
+        run_id: str | None = None,
+        kind: str | None = None,
+        since: float | None = None,
+        limit: int = DEFAULT_LIMIT,
+        page: str | None = None,
+    ) -> Page:
+        rows = self.incident_rows(
+            name=name, run_id=run_id, kind=kind, since=since, limit=limit, page=page
+        )
+        with contextlib.closing(rows):
+            return make_page(rows, limit)
+
+    def incident(self, id: str) -> Document:
+        prefix = documents.id_prefix(id)
+        return documents.only_match(prefix, self.matches(prefix))
+
+    def hosts(self) -> list[Document]:
+        return documents.host_documents(self.host_faults())
+
+    def close(self) -> None:
+        self._database.close()
+
+    def run_rows(
+        self, *, name: str | None = None, run_id: str | None = None, limit: int | None = None
+    ) -> list[RunRow]:
+        runs, attempts = schema.runs, schema.attempts
+        chosen = (
+            select(runs.c.id, runs.c.name, runs.c.started)
+            .where(runs.c.name != "", *_equal((runs.c.name, name), (runs.c.id, run_id)))
+            .order_by(runs.c.started.desc(), runs.c.id)
+            .limit(limit)
+            .subquery()
+        )
+        query = (
+            select(attempts, chosen.c.name, chosen.c.started)
+            .join(chosen, chosen.c.id == attempts.c.run_id)
+            .order_by(chosen.c.started.desc(), chosen.c.id)
+        )
+        found: dict[str, RunRow] = {}
+        with self._reading() as connection:
+            for row in connection.execute(query):
+                run = RunRow(id=row.run_id, name=row.name, started=row.started, attempts=[])
+                settings = json.loads(row.settings)
+                found.setdefault(row.run_id, run).attempts.append(
+                    AttemptRow(
+                        id=row.id,
+                        started=settings["started"],
+                        heard=row.heard,
+                        world_size=settings["world_size"],
+                        summary=Summary.load(row.summary),
+                    )
+                )
+        return list(found.values())
+
+    def incident_rows(
+        self,
+        *,
+        name: str | None,
+        run_id: str | None,
+        kind: str | None,
+        since: float | None,
+        limit: int | None,
+        page: str | None,
+    ) -> Generator[tuple[float, int, Document], None, None]:
+        """Each incident's time, size and document, with one more than `limit` if there is one."""
+        table = schema.incidents
+        query = (
+            select(table.c.time, table.c.body)
+            .where(
+                *_equal((table.c.run_name, name), (table.c.run_id, run_id), (table.c.kind, kind))
+            )
+            .order_by(table.c.time.desc(), table.c.id.desc())
+        )
+        if limit is not None:
+            query = query.limit(max(1, min(limit, MAX_LIMIT)) + 1)
+        if since is not None:
+            if math.isnan(since):
+                raise BadRequestError("since must be a number")
+            query = query.where(table.c.time >= since)
+        if page:
+            query = query.where(tuple_(table.c.time, table.c.id) < documents.parse_page_token(page))
+        with self._reading() as connection:
+            for row in connection.execute(query):
+                yield row.time, len(row.body), json.loads(row.body)
+
+    def matches(self, prefix: str) -> list[Document]:
+        table = schema.incidents
+        query = select(table.c.body).where(table.c.id >= prefix, table.c.id < prefix + "g")
+        with self._reading() as connection:
+            return list(map(json.loads, connection.scalars(query.order_by(table.c.id).limit(3))))
+
+    def host_faults(self) -> list[HostFault]:
+        with self._reading() as connection:
+            return [HostFault(*row) for row in connection.execute(select(schema.host_faults))]
+
+    def stored_attempt(self, run_id: str, attempt_id: str) -> StoredAttempt | None:
+        with self._reading() as connection:
+            return read_attempt(connection, run_id, attempt_id)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Connection]:
+        name = self._database.name
+        with self._database.transaction() as connection:
+            revision = self._database.revision(connection)
+            if revision is None:
+                raise NotAStoreError(f"{name} is empty, or is not a gradaudit database")
+            if revision != schema.REVISION:
+                raise AuditorError(f"{name} has an older schema: serve it once to upgrade it")
+            yield connection
+
+
+def make_page(rows: Iterable[tuple[float, int, Document]], limit: int) -> Page:
+    incidents: list[Document] = []
+    total, token = 0, None
+    for when, size, document in rows:
+        if len(incidents) >= max(1, min(limit, MAX_LIMIT)) or total > PAGE_BYTES:
+            return Page(incidents, token)
+        incidents.append(document)
+        total += size
+        token = documents.page_token(when, document["id"])
+    return Page(incidents)
+
+
+def _equal(*filters: tuple[ColumnElement[str], str | None]) -> list[ColumnElement[bool]]:
+    return [column == stored_form(value) for column, value in filters if value]
+
+
+def stored_form(name: str) -> str:
+    return clean_name(name.encode(errors="replace").decode())

@@ -1,0 +1,127 @@
+"""The documents of runs and hosts, and page tokens. Every local source builds them alike."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from gradaudit_auditor.correlate.incident import timestamp
+from gradaudit_auditor.errors import BadRequestError, NotFoundError
+from gradaudit_auditor.queries.interface import Document
+from gradaudit_auditor.store.records import Summary
+
+# A running attempt whose auditor has not vouched for it in this long is lost.
+LOST_SECONDS = 120
+_LISTED_INCIDENTS = 10
+
+
+@dataclass(kw_only=True, slots=True)
+class AttemptRow:
+    id: str
+    started: float
+    heard: float
+    world_size: int
+    summary: Summary
+
+    def running(self, now: float) -> bool:
+        summary = self.summary
+        return summary.state == "running" and not summary.ending and now - self.heard < LOST_SECONDS
+
+
+@dataclass(kw_only=True, slots=True)
+class RunRow:
+    id: str
+    name: str
+    started: float
+    attempts: list[AttemptRow]
+
+
+@dataclass(frozen=True, slots=True)
+class HostFault:
+    run_id: str
+    incident_id: str
+    host: str
+    device: str
+    faults: int
+    time: float
+
+
+def run_document(run: RunRow, now: float) -> Document:
+    latest = max(run.attempts, key=lambda attempt: (attempt.started, attempt.id))
+    summary = latest.summary
+    severities: Counter[str] = Counter()
+    for attempt in run.attempts:
+        for key, count in attempt.summary.incidents.items():
+            severities[key.partition("/")[2]] += count
+    state = summary.outcome()
+    return {
+        "id": run.id,
+        "name": run.name,
+        "state": "lost" if state == "running" and not latest.running(now) else state,
+        "ranks": summary.ranks,
+        "world_size": latest.world_size,
+        "attempt": latest.id,
+        "attempts": len(run.attempts),
+        "step": summary.step,
+        "global_step": summary.global_step,
+        "started": timestamp(run.started),
+        "updated": timestamp(max(attempt.heard for attempt in run.attempts)),
+        "exit_status": summary.ending.exit_status if summary.ending else None,
+        "incidents": severities.total(),
+        "errors": severities["error"],
+        "warnings": severities["warning"],
+        "dropped": sum(sum(attempt.summary.dropped.values()) for attempt in run.attempts),
+        "agent_errors": sum(attempt.summary.agent_errors for attempt in run.attempts),
+    }
+
+
+def host_documents(faults: Iterable[HostFault]) -> list[Document]:
+    by_host = defaultdict(list)
+    for fault in sorted(faults, key=lambda fault: (-fault.time, fault.incident_id, fault.device)):
+        by_host[fault.host].append(fault)
+    documents: list[Document] = []
+    for host, own in by_host.items():
+        devices: Counter[str] = Counter()
+        for fault in own:
+            devices[fault.device] += fault.faults
+        documents.append(
+            {
+                "host": host,
+                "faults": devices.total(),
+                "runs": len({fault.run_id for fault in own}),
+                "last_time": timestamp(own[0].time),
+                "incidents": list(dict.fromkeys(f.incident_id for f in own))[:_LISTED_INCIDENTS],
+                "devices": [{"device": name, "faults": n} for name, n in devices.most_common()],
+            }
+        )
+    return sorted(documents, key=lambda host: (-host["faults"], -host["runs"], host["host"]))
+
+
+def page_token(time: float, id: str) -> str:
+    return f"{time!r}:{id}"
+
+
+def parse_page_token(token: str) -> tuple[float, str]:
+    time, _, id = token.partition(":")
+    try:
+        if math.isfinite(float(time)) and re.fullmatch("[0-9a-f]+", id):
+            return float(time), id
+    except ValueError:
+        pass
+    raise BadRequestError("the page token is not one that a previous answer gave")
+
+
+def id_prefix(id: str) -> str:
+    if not re.fullmatch("[0-9a-f]{1,64}", id.lower()):
+        raise NotFoundError(f"no incident has the id {id[:64]!r}")
+    return id.lower()
+
+
+def only_match(prefix: str, matches: Sequence[Document]) -> Document:
+    if not matches:
+        raise NotFoundError(f"no incident has the id {prefix!r}")
+    if len(matches) > 1:
+        ids = ", ".join(match["id"] for match in matches[:3])
+        raise BadRequestError(f"several incidents have ids that start with {prefix!r}: {ids}")
+    return matches[0]

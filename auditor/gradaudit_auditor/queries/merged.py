@@ -1,0 +1,159 @@
+"""Answers from the files of several nodes, each of which heard only its own ranks."""
+
+import json
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradaudit_auditor.correlate import correlate
+from gradaudit_auditor.correlate.patience import Patience
+from gradaudit_auditor.queries import documents
+from gradaudit_auditor.queries.database import DatabaseQueries, NotAStoreError, make_page
+from gradaudit_auditor.queries.documents import AttemptRow, HostFault, RunRow
+from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
+from gradaudit_auditor.store.records import IncidentRecord, Summary
+
+
+@dataclass(slots=True)
+class _View:
+    """The chosen runs, with the attempts that span files correlated afresh."""
+
+    files: list[DatabaseQueries] = field(default_factory=list)
+    runs: dict[str, RunRow] = field(default_factory=dict)
+    # By run and attempt id. What single files hold for these attempts is passed over.
+    shared: dict[tuple[str, str], list[IncidentRecord]] = field(default_factory=dict)
+    superseded: set[tuple[str, str]] = field(default_factory=set)
+
+    def stands(self, incident: Document) -> bool:
+        return (incident["run_id"], incident["attempt"]) not in self.shared
+
+    def records(self) -> list[tuple[str, IncidentRecord]]:
+        return [(run_id, one) for (run_id, _), records in self.shared.items() for one in records]
+
+
+class MergedQueries(Queries):
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files = [DatabaseQueries(str(path)) for path in sorted(paths)]
+
+    def runs(
+        self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
+    ) -> list[Document]:
+        runs = sorted(self._view(name, run_id).runs.values(), key=lambda r: (-r.started, r.id))
+        return [documents.run_document(run, time.time()) for run in runs[: max(1, limit)]]
+
+    def incidents(
+        self,
+        *,
+        name: str | None = None,
+        run_id: str | None = None,
+        kind: str | None = None,
+        since: float | None = None,
+        limit: int = DEFAULT_LIMIT,
+        page: str | None = None,
+    ) -> Page:
+        view = self._view(name, run_id)
+        rows = [
+            row
+            for file in view.files
+            for row in file.incident_rows(
+                name=name, run_id=run_id, kind=kind, since=since, limit=None, page=page
+            )
+            if view.stands(row[2])
+        ]
+        before = documents.parse_page_token(page) if page else None
+        rows += [
+            (record.time, len(record.body), json.loads(record.body))
+            for _, record in view.records()
+            if (not kind or record.kind == kind)
+            and (since is None or record.time >= since)
+            and (before is None or (record.time, record.id) < before)
+        ]
+        return make_page(sorted(rows, key=lambda row: (row[0], row[2]["id"]), reverse=True), limit)
+
+    def incident(self, id: str) -> Document:
+        prefix, view = documents.id_prefix(id), self._view(None, None)
+        merged = [json.loads(one.body) for _, one in view.records() if one.id.startswith(prefix)]
+        stored = [match for file in view.files for match in file.matches(prefix)]
+        # An id that one node printed stays good, even if the whole picture has folded it away.
+        matches = merged + list(filter(view.stands, stored)) or stored[:1]
+        return documents.only_match(prefix, matches)
+
+    def hosts(self) -> list[Document]:
+        view = self._view(None, None)
+        faults = [
+            fault
+            for file in view.files
+            for fault in file.host_faults()
+            if (fault.run_id, fault.incident_id) not in view.superseded
+        ]
+        for run_id, record in view.records():
+            faults += [
+                HostFault(run_id, record.id, *at, record.last_time) for at in record.host_faults
+            ]
+        return documents.host_documents(faults)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def _view(self, name: str | None, run_id: str | None) -> _View:
+        view = _View()
+        parts: dict[tuple[str, str], list[tuple[DatabaseQueries, AttemptRow]]] = defaultdict(list)
+        for file in self._files:
+            try:
+                rows = file.run_rows(name=name, run_id=run_id)
+            except NotAStoreError:
+                # Its node is only now starting.
+                continue
+            view.files.append(file)
+            for row in rows:
+                run = RunRow(id=row.id, name=row.name, started=row.started, attempts=[])
+                run = view.runs.setdefault(row.id, run)
+                run.started = min(run.started, row.started)
+                for attempt in row.attempts:
+                    parts[row.id, attempt.id].append((file, attempt))
+        for key, held in parts.items():
+            attempt = held[0][1] if len(held) == 1 else _merge(view, key, held)
+            view.runs[key[0]].attempts.append(attempt)
+        return view
+
+
+def _merge(
+    view: _View, key: tuple[str, str], held: list[tuple[DatabaseQueries, AttemptRow]]
+) -> AttemptRow:
+    rows = [row for _, row in held]
+    stored = [part for file, _ in held if (part := file.stored_attempt(*key))]
+    if not stored:
+        return rows[0]
+    facts = stored[0].new_facts()
+    for part in stored:
+        part.merge_into(facts)
+        view.superseded.update((key[0], id) for id in part.incident_hashes)
+    now = time.time()
+    running = any(row.running(now) for row in rows)
+    records = [
+        IncidentRecord.of(one, facts) for one in correlate(facts, Patience(now, not running))
+    ]
+    view.shared[key] = records
+
+    members = facts.members.values()
+    furthest = max((row.summary for row in rows), key=lambda summary: summary.step or 0)
+    finished = all(member.goodbye for member in members)
+    return AttemptRow(
+        id=key[1],
+        started=facts.started,
+        heard=max(row.heard for row in rows),
+        world_size=facts.world_size,
+        summary=Summary(
+            state="running" if running else "finished" if finished else "lost",
+            ending=None if running else facts.ending,
+            ranks=len(members),
+            step=furthest.step,
+            global_step=furthest.global_step,
+            incidents=Counter(f"{record.kind}/{record.severity}" for record in records),
+            dropped=sum((Counter(member.dropped) for member in members), Counter()),
+            agent_errors=sum(member.agent_errors for member in members),
+        ),
+    )

@@ -1,0 +1,160 @@
+"""What goes into the store and comes out of it, apart from any SQL."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from gradaudit_auditor.correlate.facts import Ending, Facts, Member, Report
+from gradaudit_auditor.correlate.incident import Incident
+from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Rank
+
+_SETTINGS = ("started", "world_size", "stall_seconds", "report_seconds", "node_only")
+
+
+@dataclass(kw_only=True, slots=True)
+class Summary:
+    """An attempt in a few numbers, for `runs` and for metrics."""
+
+    # `running`, `finished` or `lost`, as far as the ranks themselves show.
+    state: str = "lost"
+    ending: Ending | None = None
+    ranks: int = 0
+    step: int | None = None
+    global_step: int | None = None
+    # Both by `kind/severity`: the incidents that there are, and the most that there ever were.
+    incidents: dict[str, int] = field(default_factory=dict)
+    totals: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
+    agent_errors: int = 0
+
+    def outcome(self) -> str:
+        """The state that users see, in which the wrapper's word counts for more."""
+        ending = self.ending
+        if ending is None:
+            return self.state
+        if ending.stopped:
+            return "stopped"
+        if ending.interrupted:
+            return "interrupted"
+        return "failed" if ending.exit_status else "finished"
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def load(cls, text: str) -> "Summary":
+        fields = json.loads(text)
+        return cls(**{**fields, "ending": fields["ending"] and Ending(**fields["ending"])})
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class IncidentRecord:
+    id: str
+    kind: str
+    severity: str
+    time: float
+    body: str
+    # Host, device and how many faults.
+    host_faults: tuple[tuple[str, str, int], ...]
+    last_time: float
+
+    @classmethod
+    def of(cls, incident: Incident, facts: Facts) -> "IncidentRecord":
+        document = incident.document(facts)
+        members = (facts.members.get(rank) for rank in incident.host_faults)
+        faults = Counter((member.host, member.device) for member in members if member)
+        return cls(
+            id=document["id"],
+            kind=incident.kind,
+            severity=incident.severity,
+            time=incident.time,
+            body=json.dumps(document, allow_nan=False, separators=(",", ":")),
+            host_faults=tuple((*place, count) for place, count in sorted(faults.items())),
+            last_time=incident.last_time,
+        )
+
+
+@dataclass(kw_only=True, slots=True)
+class StoredAttempt:
+    """An attempt's rows."""
+
+    run_id: str
+    run_name: str
+    attempt_id: str
+    version: int
+    auditor: str
+    heard: float
+    settings: str
+    summary: Summary
+    ranks: list[tuple[int, bytes]] = field(default_factory=list)
+    models: list[tuple[str, bytes]] = field(default_factory=list)
+    # Rank, id, revision, when it was received, and the `Finding`.
+    findings: list[tuple[int, str, int, float, bytes]] = field(default_factory=list)
+    # Subject, model, round and JSON.
+    observations: list[tuple[str, str, int, str]] = field(default_factory=list)
+    # A hash of each incident's body, by id.
+    incident_hashes: dict[str, int] = field(default_factory=dict)
+
+    def new_facts(self) -> Facts:
+        return Facts(
+            run_id=self.run_id,
+            run_name=self.run_name,
+            attempt_id=self.attempt_id,
+            **json.loads(self.settings),
+        )
+
+    def merge_into(self, facts: Facts) -> None:
+        for _, payload in self.ranks:
+            batch = Batch.FromString(payload)
+            facts.add_member(batch.rank)
+            facts.members[batch.rank.rank].hear(batch)
+        for _, payload in self.models:
+            facts.add_model(Model.FromString(payload))
+        for rank, id, revision, received, payload in self.findings:
+            known = facts.reports.get((rank, id))
+            if known is None or known.revision < revision:
+                facts.add_report(Report(rank, Finding.FromString(payload), received))
+        for row in self.observations:
+            facts.observations.load(*row)
+        if self.summary.ending is not None:
+            facts.ending = self.summary.ending.merged(facts.ending)
+
+
+@dataclass(kw_only=True, slots=True)
+class Change:
+    """The rows of an attempt that are new or different. `rows.version` is the one last read."""
+
+    rows: StoredAttempt
+    label: str
+    incidents: list[IncidentRecord] = field(default_factory=list)
+    withdrawn: list[str] = field(default_factory=list)
+    # Only the summary changed, which no other writer needs to know.
+    heartbeat: bool = False
+
+
+@dataclass(kw_only=True, slots=True)
+class StoredRun:
+    label: str
+    ending: Ending | None
+    # By attempt id: when it started, and its summary.
+    attempts: dict[str, tuple[float, Summary]]
+
+
+def dump_settings(facts: Facts) -> str:
+    return json.dumps({name: getattr(facts, name) for name in _SETTINGS})
+
+
+def dump_member(member: Member) -> bytes:
+    batch = Batch(
+        rank=Rank.FromString(member.identity),
+        progress=member.last_words.values(),
+        dropped=member.dropped,
+        agent_errors=member.agent_errors,
+        goodbye=member.goodbye,
+    )
+    return batch.SerializeToString()
+
+
+def load_ending(text: Any) -> Ending | None:
+    return Ending(**json.loads(text)) if text else None
