@@ -1,0 +1,103 @@
+"""When an incident is printed, and which node pages."""
+
+from pathlib import Path
+
+import psutil
+import pytest
+
+from cli.harness import has_ended, wait_until
+from gradaudit.launch import Attached
+from gradaudit_cli.source import Source
+from gradaudit_cli.wrapper.announcer import Announcer
+from gradaudit_cli.wrapper.pager import Pager
+
+
+def node(*ranks: int) -> list[Attached]:
+    names = {"run_id": "id", "run_name": "tv", "attempt_id": "first", "process_id": "p"}
+    return [Attached(rank=rank, world_size=4, pid=1, **names) for rank in ranks]
+
+
+def incident(**fields):
+    return {
+        "id": "7f3a9c21",
+        "attempt": "first",
+        "kind": "nonfinite",
+        "severity": "error",
+        "step": 3,
+        "global_step": 3,
+        "origin_ranks": [2],
+        "origin_hosts": [],
+        "received_ranks": [],
+        "summary": "a gradient is not finite",
+        "cause": dict.fromkeys(("phase", "op", "module", "tensor", "writer")),
+        "evidence": {},
+        "diagnosing": False,
+        "resolved": False,
+    } | fields
+
+
+def announcer(auditor: str = "auditor:7070", page=None) -> Announcer:
+    source = Source(dir=Path(".gradaudit"), auditor=auditor)
+    return Announcer(diagnosis_seconds=30, source=source, page=page)
+
+
+def test_it_waits_for_the_diagnosis(capsys):
+    subject = announcer()
+    subject.incidents([incident(diagnosing=True)], node(0), now=0)
+    subject.incidents([incident(diagnosing=True)], node(0), now=29)
+    assert capsys.readouterr().err == ""
+    subject.incidents([incident(summary="log of 0")], node(0), now=29.5)
+    assert "log of 0" in capsys.readouterr().err
+    subject.incidents([incident(summary="log of 0")], node(0), now=60, final=True)
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("now", "final"), [(30, False), (1, True)])
+def test_it_waits_no_longer_than_the_deadline_or_the_job(capsys, now, final):
+    subject = announcer()
+    subject.incidents([incident(diagnosing=True)], node(0), now=0)
+    subject.incidents([incident(diagnosing=True)], node(0), now=now, final=final)
+    assert "a gradient is not finite" in capsys.readouterr().err
+
+
+def test_a_partial_view_does_not_replace_what_the_auditor_said():
+    subject = announcer()
+    subject.incidents([incident()], node(0), now=0)
+    subject.incidents([incident(origin_ranks=[])], node(0), now=1, final=True, from_spool=True)
+    assert [found["origin_ranks"] for found in subject.close()] == [[2]]
+
+
+@pytest.mark.parametrize(
+    ("auditor", "fields", "paging_nodes"),
+    [
+        ("auditor:7070", {}, [(0, 1)]),
+        ("auditor:7070", {"severity": "warning"}, []),
+        ("auditor:7070", {"kind": "rank_stall", "received_ranks": [2, 3]}, [(2, 3)]),
+        ("", {}, [(2, 3)]),
+        ("", {"origin_ranks": []}, [(0, 1)]),
+    ],
+)
+def test_one_node_pages(auditor, fields, paging_nodes):
+    def pages(ranks) -> bool:
+        paged = []
+        announcer(auditor, paged.append).incidents([incident(**fields)], node(*ranks), now=0)
+        return bool(paged)
+
+    assert list(filter(pages, [(0, 1), (2, 3)])) == paging_nodes
+
+
+def test_a_pager_that_hangs_is_ended_with_its_children(tmp_path, capfd):
+    pid_file = tmp_path / "pid"
+    pager = Pager(f"sleep 600 & echo $! > {pid_file}; wait", seconds=1)
+    pager.page(incident())
+    pager.close()
+    assert "--on-incident for 7f3a9c21 was ended after 1 s" in capfd.readouterr().err
+    pid = int(pid_file.read_text())
+    wait_until(lambda: not psutil.pid_exists(pid) or has_ended(psutil.Process(pid)), "the child")
+
+
+def test_a_pager_that_fails_is_reported(capfd):
+    pager = Pager("exit 9")
+    pager.page(incident())
+    pager.close()
+    assert "exited with status 9" in capfd.readouterr().err
