@@ -1,1 +1,33 @@
-"""Learn which rank, step and line broke a PyTorch job."""
+"""Learn which rank, step and line broke a PyTorch job.
+
+Importing this package patches nothing and does not import torch.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from gradaudit.stopping import TrainingStopped
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from gradaudit.handle import Handle
+
+__all__ = ["TrainingStopped", "attach", "set_step"]
+
+
+def attach(model: "nn.Module", **options: Any) -> "Handle":
+    """Audit a DDP or `fully_shard` model in a script that was launched without the wrapper.
+
+    Call it on every rank. Options override the `GRADAUDIT_*` variables; the first call in a
+    process sets them for all its models.
+    """
+    from gradaudit import handle
+
+    return handle.attach(model, options)
+
+
+def set_step(step: int) -> None:
+    """Give the script's own number for the current step. Optimizer steps count on from it."""
+    from gradaudit.watch.user_steps import USER_STEPS
+
+    USER_STEPS.set(int(step))

@@ -13,9 +13,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from gradaudit.files import write_atomically
+from gradaudit.stopping import STOPPED_STATUS as STOPPED_STATUS
 
 LAUNCH_VARIABLE = "GRADAUDIT_LAUNCH"
-STOPPED_STATUS = 86
 BOOT_FOLDER = Path(__file__).parent / "boot"
 
 

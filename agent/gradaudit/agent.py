@@ -1,0 +1,462 @@
+"""The agent of one process. It hears the training loop, and tells each of its parts in turn."""
+
+import dataclasses
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradaudit import nested, sites, torch_internals
+from gradaudit.deep.audit import DeepAudits
+from gradaudit.diagnose.conflicts import Conflicts
+from gradaudit.diagnose.context import Context
+from gradaudit.diagnose.lost_loss import LostLoss
+from gradaudit.diagnose.nonfinite import NonFinite
+from gradaudit.diagnose.unfinished import UnfinishedReductions
+from gradaudit.events import Finish, Reaction, Receiver
+from gradaudit.guard import ERRORS, guard
+from gradaudit.identity import RunIdentity
+from gradaudit.launch import Attached, Launch
+from gradaudit.options import Options
+from gradaudit.report.reporter import Reporter
+from gradaudit.watch import calls
+from gradaudit.watch.listener import Listener
+from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.recorder import Recorder
+from gradaudit.watch.skipped import SkippedBackwards
+from gradaudit.watch.spikes import report_spike
+from gradaudit.watch.tape import CALL, MODEL, Entry
+from gradaudit.watch.updates import Updates
+from gradaudit.watch.user_steps import USER_STEPS
+from gradaudit_protos.connect import Credentials
+
+
+class Agent(Receiver):
+    def __init__(
+        self,
+        options: Options,
+        identity: RunIdentity,
+        device: torch.device,
+        optimizers: "weakref.WeakSet[Optimizer]",
+    ) -> None:
+        launch = Launch.from_env()
+        rank = identity.describe_rank(device, embedded=not options.auditor)
+        self.models: dict[int, AuditedModel] = {}
+        self.listener = Listener(self._operation)
+        self._reporter = Reporter(rank, options, Credentials.from_env(), launch)
+        self._recorder = Recorder(device)
+        self._context = Context(
+            options, self._reporter, self._recorder, self.models, optimizers, launch
+        )
+        self._deep = DeepAudits(self._context)
+        self._nonfinite = NonFinite(self._context)
+        self._lost_loss = LostLoss(self._context, self._nonfinite)
+        self._conflicts = Conflicts(self._context)
+        self._unfinished = UnfinishedReductions(self._context, self._deep)
+        self._skipped = SkippedBackwards()
+        self._updates = Updates()
+        self._records = torch_internals.has(torch_internals.REPLAY)
+        self._thread = threading.get_ident()
+        # How many calls under way must not be heard: backward, compiled code, the data loader.
+        self._quiet = 0
+        self._in_backward = self._updating = False
+        self._loss_scale: Tensor | None = None
+        self._without_models: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+        ERRORS.on_first = self._announce
+        self._announce()
+
+    def add(self, wrapper: nn.Module, model: AuditedModel) -> None:
+        self._remove_dropped_models()
+        self.models[id(wrapper)] = model
+        self._updates.models_changed()
+        self._reporter.follow(model.pulse)
+
+    def remove(self, model: AuditedModel) -> None:
+        self._nonfinite.last_look(model)
+        model.send_parameter_digests()
+        model.close()
+        for key in [key for key, each in self.models.items() if each is model]:
+            del self.models[key]
+        self._recorder.forget(model)
+        self._updates.models_changed(model)
+        self._deep.end()
+        self._recorder.listening = False
+        self._listen()
+
+    def model_of(self, wrapper: object) -> AuditedModel | None:
+        model = self.models.get(id(wrapper))
+        return model if model is not None and model.wrapper() is wrapper else None
+
+    def adopt_policy(self, options: Options) -> None:
+        """Take what can change once a run has begun."""
+        now = self._context.options
+        fixed = ("auditor", "name", "run_id", "dir", "stall_seconds")
+        self._context.options = dataclasses.replace(options, **{f: getattr(now, f) for f in fixed})
+
+    def close(self) -> None:
+        self._recorder.listening = False
+        guard(self._deep.end)
+        if self._on_training_thread():
+            self.listener.switch(False)
+        guard(self._lost_loss.before_exit)
+        for model in list(self.models.values()):
+            if getattr(sys, "last_value", None) is not None:
+                model.pulse.skipped_backward_step = None  # The traceback tells that story.
+            guard(self.remove, model)
+        self._reporter.close()
+        if ERRORS.count:
+            guard(self._announce)
+
+    def _announce(self) -> None:
+        rank, launch = self._reporter.rank, self._context.launch
+        if launch is not None and launch.folder.exists():
+            names = (field.name for field in dataclasses.fields(Attached))
+            facts = {name: getattr(rank, name) for name in names if name != "agent_errors"}
+            launch.announce(Attached(**facts, agent_errors=ERRORS.count))
+
+    def _remove_dropped_models(self) -> None:
+        for model in [each for each in self.models.values() if each.wrapper() is None]:
+            self.remove(model)
+
+    # Who is heard
+
+    def _on_training_thread(self) -> bool:
+        return threading.get_ident() == self._thread and os.getpid() == self._reporter.rank.pid
+
+    def _hears(self) -> bool:
+        return threading.get_ident() == self._thread and not self.listener.handling
+
+    def _taping(self) -> bool:
+        return self._recorder.listening and self._recorder.open is None
+
+    def _listen(self) -> None:
+        wanted = self._taping() or self._deep.running
+        if threading.get_ident() == self._thread:
+            self.listener.switch(wanted and not self._quiet and not self._updating)
+
+    def _span(
+        self, *, quiet: bool, entry: Entry | None = None, then: Finish | None = None
+    ) -> Finish:
+        """Stop hearing, or only taping, until a call ends."""
+        self._quiet += quiet
+        self._listen()
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            try:
+                self.listener.switch(False)
+                if entry is not None:
+                    self._recorder.end_call(entry, result)
+                if then is not None:
+                    then(result, error)
+            finally:
+                self._quiet -= quiet
+                self._listen()
+
+        return finish
+
+    def _opaque(self, target: Any, args: Any, kwargs: Any, *, quiet: bool) -> Reaction:
+        """A call that the tape takes whole. With `quiet`, so does a deep audit."""
+        if not self._hears() or not self.listener.on or not (quiet or self._taping()):
+            return None
+        self.listener.switch(False)
+        try:
+            taped = self._taping() and not torch_internals.in_func_transform()
+            entry = self._recorder.begin_call(CALL, target, args, kwargs) if taped else None
+            then = self._deep.opaque_call(target, args, kwargs)
+        except Exception:
+            self._listen()
+            raise
+        return self._span(quiet=quiet, entry=entry, then=then)
+
+    def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
+        return self._span(quiet=True) if self.listener.on and self._hears() else None
+
+    def _operation(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
+        name = calls.name_of(function)
+        if name is None or threading.get_ident() != self._thread:
+            return None
+        if torch_internals.in_func_transform():
+            return None
+        deep = self._deep.operation(function, name, args, kwargs) if self._deep.running else None
+        taped = None
+        if self._taping():
+            self._lost_loss.operation(name, args)
+            taped = self._recorder.begin_operation(function, name, args, kwargs)
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            if error is None and deep is not None:
+                deep(result)
+            if error is None and taped is not None:
+                taped(result)
+
+        return finish
+
+    # Forward
+
+    def model_call(self, args: Any, kwargs: Any) -> Reaction:
+        model = self.model_of(args[0])
+        if model is None or self._in_backward or self.listener.handling:
+            return None
+        recorder = self._recorder
+        if threading.get_ident() != self._thread and recorder.open is None:
+            self._thread = self._reporter.training_thread = threading.get_ident()
+            self.listener.on = False
+        self.listener.switch(False)
+        self._updating = False
+        model.note_forward()
+        self._updates.note_forward(model)
+        training = torch.is_grad_enabled()
+        if training:
+            self._before_training_forward(model)
+        entry = None
+        if self._records and (training or recorder.listening):
+            if recorder.open is None:
+                recorder.before_model_call(model)
+                entry = recorder.begin_call(MODEL, model, args[1:], kwargs)
+            recorder.note_model(model)
+        compiled = self._deep.model_call(model, training)
+        then = functools.partial(self._after_forward, model, training)
+        return self._span(
+            quiet=compiled or not (training or self._deep.running), entry=entry, then=then
+        )
+
+    def _before_training_forward(self, model: AuditedModel) -> None:
+        if len(self.models) > 1:
+            self._remove_dropped_models()
+        model.pulse.global_step = USER_STEPS.now(model.pulse.model.key, model.updates)
+        self._lost_loss.confirm()
+        self._unfinished.confirm(model)
+        if self._context.options.on_nonfinite != "report" and model.before_update is None:
+            model.before_update = model.buffers.copy(everything=True)
+
+    def _after_forward(
+        self, model: AuditedModel, training: bool, result: Any, error: BaseException | None
+    ) -> None:
+        self._deep.model_returned()
+        if error is not None:
+            self._recorder.listening = False
+            self._lost_loss.forward_raised(model, error)
+            self._conflicts.backward_raised(error, [])
+        elif training:
+            self._skipped.note_forward(model)
+
+    def collectives_before_forward(self, model: AuditedModel) -> Reaction:
+        model.pulse.begin_waiting()
+
+        def finish(_result: Any, error: BaseException | None) -> None:
+            self._stop_waiting(model, error)
+
+        return self._span(quiet=True, then=finish) if self.listener.on else finish
+
+    def buffer_sync(self, model: AuditedModel) -> Reaction:
+        deep = self._deep.buffer_sync(model)
+
+        def finish(_result: Any, error: BaseException | None) -> None:
+            self._recorder.note_buffer_sync(model)
+            if deep is not None and error is None:
+                deep()
+
+        return finish
+
+    def module_call(self, args: Any, kwargs: Any) -> Reaction:
+        module = args[0]
+        if self.model_of(module):
+            return None
+        compiled = torch_internals.is_compiled(module)
+        if compiled and self.model_of(torch_internals.compiled_inside(module)):
+            return self.unheard_call(args, kwargs)
+        quiet = compiled or isinstance(module, torch.jit.ScriptModule)
+        return self._opaque(module, args[1:], kwargs, quiet=quiet)
+
+    def fast_path_call(self, args: Any, kwargs: Any) -> Reaction:
+        module = args[0]
+        return self._opaque(module.forward, args[1:], kwargs, quiet=not module.training)
+
+    def function_apply(self, args: Any, kwargs: Any) -> Reaction:
+        if self._taping() or not self._hears():
+            return self._opaque(args[0].apply, args[1:], kwargs, quiet=False)
+        with torch_internals.no_function_modes():
+            then = self._deep.opaque_call(args[0], args[1:], kwargs)
+        return self._span(quiet=False, then=then)
+
+    def compiled_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
+        recorder = self._recorder
+        if self.listener.on:
+            return self._opaque(function, args, kwargs, quiet=True)
+        idle = recorder.open is None and not self._quiet and not self._updating
+        if not (idle and self._hears() and self._records and torch.is_grad_enabled()):
+            return None
+        if function in self._without_models:
+            return None
+        # A compiled function may hold the call of the model, the loss, or the whole step.
+        recorder.drop_spent()
+        entry = recorder.begin_call(CALL, function, args, kwargs)
+
+        def finish(_result: Any, _error: BaseException | None) -> None:
+            if not entry.models:
+                self._without_models.add(function)
+
+        return self._span(quiet=True, entry=entry, then=finish)
+
+    def enter_saving_hooks(self, args: Any, kwargs: Any) -> Reaction:
+        return self._deep.saving_hooks(args[0]) if self.listener.on and self._hears() else None
+
+    # Backward
+
+    def scale_loss(self, args: Any, kwargs: Any) -> Reaction:
+        scaler, loss = args[0], args[1] if len(args) > 1 else kwargs["outputs"]
+        if not scaler.is_enabled() or not self._hears():
+            return None
+
+        def finish(scaled: Any, error: BaseException | None) -> None:
+            self._loss_scale = torch_internals.scale_of(scaler)
+            if error is None and self._taping():
+                self._recorder.note_scaled(loss, scaled)
+            if deep is not None:
+                deep(scaled, error)
+
+        with torch_internals.no_function_modes():
+            deep = self._deep.opaque_call(None, (loss,), {})
+        return self._span(quiet=True, then=finish)
+
+    def grad(self, args: Any, kwargs: Any) -> Reaction:
+        if self._in_backward or not self._hears():
+            return None
+        inner = self._opaque(torch.autograd.grad, args, kwargs, quiet=True)
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            if error is not None:
+                outputs = args[0] if args else kwargs.get("outputs")
+                guard(self._conflicts.backward_raised, error, nested.find(outputs))
+            if callable(inner):
+                inner(result, error)
+
+        return finish
+
+    def backward(self, args: Any, kwargs: Any) -> Reaction:
+        if self._in_backward or self.listener.handling or torch_internals.in_backward():
+            return None
+        self.listener.switch(False)
+        roots = nested.find(args[0] if args else kwargs.get("tensors"))
+        options = dict(zip(("retain_graph", "create_graph"), args[2:], strict=False)) | kwargs
+        keeps_graph = bool(options.get("retain_graph") or options.get("create_graph"))
+        for model in self.models.values():
+            model.before_backward()
+        if self._records and self._recorder.unreduced:
+            guard(self._recorder.note_backward, args, kwargs)
+        guard(self._deep.before_backward, roots, keeps_graph)
+        guard(self._lost_loss.backward_began)
+        self._skipped.note_backward()
+        self._updates.note_backward()
+        self._in_backward = True
+
+        def finish(_result: Any, error: BaseException | None) -> None:
+            self._in_backward = False
+            reduced = [model for model in self.models.values() if model.reduced()]
+            try:
+                if error is None:
+                    self._after_backward(reduced, roots)
+                else:
+                    self._after_failed_backward(error, roots)
+            finally:
+                self._recorder.end_backward(reduced, keeps_graph and self._records)
+                self._deep.after_backward(reduced, keeps_graph)
+
+        return self._span(quiet=True, then=finish)
+
+    def _after_backward(self, reduced: list[AuditedModel], roots: list[Tensor]) -> None:
+        scale, self._loss_scale = self._loss_scale, None
+        for model in reduced:
+            self._unfinished.withdraw(model)
+            self._finish_step(model, scale)
+        for model in self.models.values():
+            if model.syncing:
+                self._unfinished.check(model, roots)
+
+    def _finish_step(self, model: AuditedModel, scale: Tensor | None) -> None:
+        reading = model.take_reading(scale)
+        try:
+            if self._nonfinite.check(model, reading):
+                report_spike(self._context, model, reading)
+            else:
+                self._lost_loss.note_faulty_gradient()
+        finally:
+            model.syncing = False
+            model.finish_step(reading)
+
+    def _after_failed_backward(self, error: BaseException, roots: list[Tensor]) -> None:
+        for model in self.models.values():
+            self._stop_waiting(model, error)
+            model.parts.clear()
+        self._conflicts.backward_raised(error, roots)
+        if not any(root.requires_grad for root in roots):
+            self._deep.report_cuts(None)
+            self._reporter.wait_until_spooled()
+
+    def _stop_waiting(self, model: AuditedModel, error: BaseException | None) -> None:
+        lost = isinstance(error, RuntimeError) and any(
+            word in str(error).lower() for word in ("gloo", "nccl", "timed out", "connection")
+        )
+        if lost and model.pulse.waiting_since is not None:
+            self._reporter.stalls.collective_failed(model.pulse)
+        model.pulse.end_waiting()
+
+    # The update
+
+    def zero_grad(self, args: Any, kwargs: Any) -> Reaction:
+        if isinstance(args[0], Optimizer):
+            self._context.optimizers.add(args[0])
+        for model in self.models.values():
+            if model.dropping:
+                model.dropping, model.before_update = False, None
+        return self.unheard_call(args, kwargs)
+
+    def scaler_step(self, args: Any, kwargs: Any) -> Reaction:
+        """The optimizer's hooks do not run when the scaler skips it."""
+        optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
+
+        def finish(_result: Any, _error: BaseException | None) -> None:
+            self._deep.report_cuts(optimizer)
+            for model, _ in self._updates.touched_by(optimizer, self.models.values()):
+                model.dropping, model.before_update = False, None
+
+        return self._span(quiet=True, then=finish) if self._hears() else None
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._in_backward or not self._hears():
+            return
+        self._updating = True
+        self._listen()
+        self._context.optimizers.add(optimizer)
+        self._deep.before_update(optimizer)
+        for model, _ in self._updates.touched_by(optimizer, self.models.values()):
+            self._unfinished.confirm(model)
+            model.pulse.bypassed = self._updates.bypasses_wrapper(model)
+            if model.pulse.bypassed and model.scan_gradients():
+                self._finish_step(model, self._loss_scale)
+            elif model.accumulating and model in self._recorder.unreduced:
+                model.compare_weights = False  # Local SGD: the replicas part on purpose.
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self._in_backward or not self._hears():
+            return
+        self.listener.switch(False)
+        try:
+            stack = sites.current_stack()
+            if self._records:
+                self._recorder.note_update(optimizer, stack)
+            self._deep.after_update(optimizer)
+            for model, parameters in self._updates.touched_by(optimizer, self.models.values()):
+                model.note_update(optimizer, stack)
+                model.finiteness.scan(parameters, id(optimizer))
+                self._nonfinite.after_update(model)
+        finally:
+            self._updating = False
+            self._listen()

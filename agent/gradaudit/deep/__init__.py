@@ -1,0 +1,1 @@
+"""What runs on a few steps, to find faults that have no symptom. It only reads."""

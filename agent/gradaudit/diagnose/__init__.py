@@ -1,0 +1,1 @@
+"""What runs on a fault, in the step that failed."""

@@ -1,0 +1,75 @@
+"""A diagnosis has a deadline, and until then it is not cut short."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_INTERRUPT = getattr(signal, "SIGRTMAX", None)
+
+
+class ReplayStopped(BaseException):
+    """Ends a replay. It is no `Exception`, so that the script's own handlers let it by."""
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._end = time.monotonic() + seconds
+
+    @property
+    def left(self) -> float:
+        return self._end - time.monotonic()
+
+    def check(self) -> None:
+        if self.left <= 0:
+            raise ReplayStopped(f"it ran out of its {self.seconds:g} s")
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Also interrupt Python code that runs no tensor operation, and sleeps."""
+        self.check()
+        if _INTERRUPT is None or not _is_default(_INTERRUPT) or self.left > 86_400:
+            yield
+            return
+        target = (threading.get_ident(), _INTERRUPT)
+        timer = threading.Timer(self.left + 0.05, signal.pthread_kill, target)
+        timer.daemon = True
+        armed = True
+
+        def interrupt(_number: int, _frame: FrameType | None) -> None:
+            if armed:
+                self.check()
+
+        signal.signal(_INTERRUPT, interrupt)
+        timer.start()
+        try:
+            yield
+        finally:
+            armed = False
+            timer.cancel()
+            timer.join()
+            signal.signal(_INTERRUPT, signal.SIG_DFL)
+
+
+@contextmanager
+def termination_deferred() -> Iterator[None]:
+    """When a peer crashes, torchrun sends SIGTERM and allows 30 s. Use them, then obey."""
+    if not _is_default(signal.SIGTERM):
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def _is_default(number: int) -> bool:
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    return on_main_thread and signal.getsignal(number) is signal.SIG_DFL

@@ -1,0 +1,150 @@
+"""A non-finite loss that never reaches backward, because the script skips it or raises."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+
+from gradaudit import sites, torch_internals
+from gradaudit.diagnose import capsule, origin
+from gradaudit.diagnose.context import Context
+from gradaudit.diagnose.deadline import Deadline, termination_deferred
+from gradaudit.diagnose.huddle import Huddle
+from gradaudit.diagnose.nonfinite import NonFinite
+from gradaudit.diagnose.origin import Diagnosis
+from gradaudit.diagnose.steps import can_replay_alone, step_of
+from gradaudit.values import has_nan, is_finite
+from gradaudit.watch import calls
+from gradaudit.watch.allowance import Allowance
+from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.tape import OP, Entry, Slot, needed_for
+from gradaudit_protos.v1.ingest_pb2 import Finding
+
+_CHECKS = frozenset({"isnan", "isinf", "isfinite", "ne", "__ne__"})
+_READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
+_ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit[ey]|finite|invalid values)\b", re.IGNORECASE)
+
+
+class LostLoss:
+    """It looks only where the script itself reads a value, so it adds no wait for the device.
+
+    The finding is held back until it is clear that no backward follows. A backward has its own
+    check, which knows whether the value mattered.
+    """
+
+    def __init__(self, context: Context, nonfinite: NonFinite) -> None:
+        self._context = context
+        self._nonfinite = nonfinite
+        self._checked: list[tuple[str, Tensor, Slot]] = []
+        self._held: tuple[Finding, sites.Line | None] | None = None
+        self._seen = False
+        self._latest: Finding | None = None
+        # Lines that read a non-finite value and then trained on, finitely.
+        self._harmless: set[sites.Line | None] = set()
+        self._allowance = Allowance(burst=8, rounds_per_token=100)
+        self._forwards = 0
+        self._huddle = Huddle(f"{context.reporter.rank.attempt_id}/loss", 1)
+
+    def operation(self, name: str, args: Any) -> None:
+        reads = name in _READS
+        if (reads or name in _CHECKS) and args and isinstance(tensor := args[0], Tensor):
+            slot = self._context.recorder.tape.slot_of(tensor)
+            wanted = tensor.numel() == 1 or name.startswith("is")
+            if slot is not None and slot.from_model and wanted:
+                self._checked = [*self._checked[-7:], (name, tensor.detach(), slot)]
+        if self._checked and (reads or name == "__bool__"):
+            checked, self._checked = self._checked, []
+            for check, value, slot in checked:
+                if has_nan(value) or (check != "isnan" and not is_finite(value)):
+                    self._look_into(slot)
+
+    def forward_raised(self, model: AuditedModel, error: BaseException) -> None:
+        entries = self._context.recorder.tape.entries
+        about_nan = isinstance(error, FloatingPointError) or _ABOUT_NAN.search(str(error))
+        if about_nan and entries and entries[-1].target is model:
+            self._diagnose(needed_for(entries, entries[-1:]), None)
+            self.confirm()
+
+    def _look_into(self, slot: Slot) -> None:
+        entries = self._context.recorder.tape.entries
+        makers = [entry for entry in entries if slot in entry.outputs]
+        self._diagnose(needed_for(entries, makers), slot)
+
+    def _diagnose(self, entries: list[Entry], loss: Slot | None) -> None:
+        line = sites.user_line(sites.current_stack())
+        model = next((each for entry in reversed(entries) for each in entry.models), None)
+        if self._seen or model is None or line in self._harmless or self._nonfinite.poisoned:
+            return
+        self._seen = True
+        if not self._allowance.take(self._forwards):
+            return
+        with termination_deferred():
+            self._huddle.arrive(diagnosing=True)
+            try:
+                self._find_cause(model, entries, loss, line)
+            finally:
+                self._huddle.done()
+
+    def _find_cause(
+        self, model: AuditedModel, entries: list[Entry], loss: Slot | None, line: sites.Line | None
+    ) -> None:
+        context = self._context
+        if bad_weights := self._nonfinite.finding_for_weights(model):
+            context.reporter.publish(bad_weights)
+            context.reporter.wait_until_spooled()
+            return
+        deadline = Deadline(context.options.diagnose_seconds)
+        step = step_of(context, model, entries)
+        step.loss, step.raised = loss, loss is None
+        if can_replay_alone(entries):
+            diagnosis = origin.diagnose(step, deadline, judge_clean=False)
+        else:
+            diagnosis = Diagnosis(notes=["This rank cannot replay the step alone."])
+        shared = diagnosis.met_collective or any(
+            entry.kind == OP
+            and calls.is_collective(entry.target, calls.name_of(entry.target) or "")
+            for entry in entries
+        )
+        if diagnosis.origin is None and (shared or loss is None):
+            return  # It may be a peer's value, or an error about something else.
+        if diagnosis.origin is not None and diagnosis.origin.deliberate:
+            return
+        finding = self._nonfinite.finding_without_backward(model)
+        finding.summary = "the loss was not finite"
+        origin.write_into(finding, diagnosis)
+        finding.evidence.notes.append("No backward followed, so no gradient was affected.")
+        self._held = (finding, line)
+        seconds = min(30.0, context.options.stall_seconds / 2)
+        capsule.publish_with_capsule(context, finding, step, diagnosis, deadline, seconds)
+        context.reporter.wait_until_spooled()
+
+    def backward_began(self) -> None:
+        self._checked.clear()
+        held, self._held, self._seen = self._held, None, False
+        if held is not None:
+            self._context.reporter.withdraw(held[0])
+            capsule.discard(held[0])
+            self._harmless.add(held[1])
+
+    def note_faulty_gradient(self) -> None:
+        """The value did matter, so the line that read it is worth listening to again."""
+        self._harmless.clear()
+
+    def confirm(self) -> None:
+        """A new forward begins, so the last one will have no backward."""
+        self._forwards += 1
+        self._checked.clear()
+        held, seen, latest = self._held, self._seen, self._latest
+        self._held, self._seen = None, False
+        if held is not None:
+            self._latest = held[0]
+            self._context.reporter.publish(held[0])
+        elif seen and latest is not None:
+            latest.count += 1
+            self._context.reporter.publish(latest, at_once=False)
+
+    def before_exit(self) -> None:
+        """A peer may be diagnosing the value that made this rank give up."""
+        if self._seen and torch_internals.has(torch_internals.REPLAY):
+            self._huddle.wait(self._context.options.diagnose_seconds, for_all=False)
+        self.confirm()

@@ -1,0 +1,369 @@
+"""What happens on a step whose gradients or weights are not finite.
+
+Every rank of a group sees the same reduced gradient, so each comes to the same decisions alone:
+whether a new fault begins, and whether to skip or stop.
+"""
+
+import math
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+
+from gradaudit.diagnose import capsule, origin
+from gradaudit.diagnose.bad_weights import bad_weights_finding
+from gradaudit.diagnose.context import Context, name_parameters
+from gradaudit.diagnose.deadline import Deadline, termination_deferred
+from gradaudit.diagnose.huddle import Huddle
+from gradaudit.diagnose.origin import Diagnosis, Step
+from gradaudit.diagnose.steps import step_behind_gradient
+from gradaudit.guard import guard, log
+from gradaudit.stopping import TrainingStopped
+from gradaudit.values import is_finite
+from gradaudit.watch import buffers
+from gradaudit.watch.allowance import Allowance
+from gradaudit.watch.model import AuditedModel, Trouble, Update
+from gradaudit.watch.reading import Reading
+from gradaudit.watch.tape import SCALE
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT, Finding
+
+# After this many faulty steps in a row, further ones are counted and not diagnosed.
+_DIAGNOSED_IN_A_ROW = 3
+_CAPSULES_PER_FAULT = 2
+
+
+@dataclass(slots=True)
+class _History:
+    allowance: Allowance = field(default_factory=lambda: Allowance(32, rounds_per_token=100))
+    finding: Finding | None = None
+    overflows: Finding | None = None
+    faulty_in_a_row: int = 0
+    skipped_in_a_row: int = 0
+    poisoned: bool = False
+    last_clean: Update | None = None
+
+
+class NonFinite:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._histories: weakref.WeakKeyDictionary[AuditedModel, _History] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    @property
+    def poisoned(self) -> bool:
+        return any(history.poisoned for history in self._histories.values())
+
+    def check(self, model: AuditedModel, reading: Reading) -> bool:
+        """Return whether the step was healthy. Raises `TrainingStopped` if the job is to end."""
+        history = self._histories.get(model) or self._histories.setdefault(model, _History())
+        if math.isfinite(reading.reduced_norm + reading.weights_norm) and not reading.suspects:
+            model.finiteness.note_finite()
+            return self._healthy(model, history)
+        earlier = next((each for each in self._histories.values() if each.poisoned), None)
+        if earlier is not None and self._context.options.on_nonfinite == "report":
+            if earlier.finding is not None:
+                self._context.count_again(earlier.finding, model)
+            return False
+        trouble, bad_weights = _look_closely(model, reading)
+        if not any(trouble) and not reading.suspects:
+            return self._healthy(model, history)
+        with termination_deferred():
+            self._faulty(model, history, reading, trouble, bad_weights)
+        return False
+
+    def _healthy(self, model: AuditedModel, history: _History) -> bool:
+        if history.finding is not None:
+            self._set_poisoned(history, False)
+        history.faulty_in_a_row, history.poisoned = 0, False
+        history.last_clean = model.last_update
+        if model.dropping:
+            self._drop(model, scaled=False)
+        return True
+
+    def _faulty(
+        self,
+        model: AuditedModel,
+        history: _History,
+        reading: Reading,
+        trouble: Trouble,
+        bad_weights: list[str],
+    ) -> None:
+        scale = reading.loss_scale
+        # Below 1 a scaler no longer undoes its own work: the scale has collapsed.
+        excused = scale is not None and scale >= 1 and not trouble.weights
+        follows = history.faulty_in_a_row > 0 and history.finding is not None
+        if not trouble.weights and not history.faulty_in_a_row:
+            history.last_clean = model.last_update
+        collapsed = scale is not None and not excused
+        if follows and (trouble.weights or history.faulty_in_a_row >= _DIAGNOSED_IN_A_ROW):
+            new = False
+        else:
+            new = history.allowance.take(model.pulse.round) or trouble.weights
+            new |= collapsed and not follows
+        real, fatal = not excused or follows, trouble.weights
+        if new:
+            real, fatal = self._new_fault(model, history, reading, trouble, bad_weights, excused)
+        elif real and history.finding is not None:
+            self._context.count_again(history.finding, model)
+        if trouble.weights and history.finding is not None:
+            self._set_poisoned(history, True)
+        history.poisoned = trouble.weights
+        history.faulty_in_a_row = history.faulty_in_a_row + 1 if real else 0
+        if not real:
+            self._count_overflow(model, history, reading)
+        if scale is not None:
+            model.skipped_updates += 1
+        if real and (any(trouble) or fatal) and not model.pulse.bypassed:
+            self._act(model, history, fatal, scaled=scale is not None)
+
+    def _new_fault(
+        self,
+        model: AuditedModel,
+        history: _History,
+        reading: Reading,
+        trouble: Trouble,
+        bad_weights: list[str],
+        excused: bool,
+    ) -> tuple[bool, bool]:
+        """Return whether some rank has a real fault, and whether its weights are bad already."""
+        context, pulse = self._context, model.pulse
+        shared = any(trouble) and not pulse.bypassed
+        key = f"{context.reporter.rank.attempt_id}/{pulse.model.key}/{pulse.round}"
+        huddle = Huddle(key, pulse.model.group_size if shared else 1)
+        replays = bool(reading.suspects) and not trouble.weights
+        if bad_weights:
+            after_update = not math.isfinite(reading.weights_norm)
+            finding = bad_weights_finding(
+                context, model, bad_weights, seen_after_update=after_update
+            )
+        else:
+            finding = _gradient_finding(context, model, reading, replays)
+        _add_last_clean(finding, history.last_clean, model)
+        finding.evidence.action = context.options.on_nonfinite
+        real = not excused or (replays and self._loss_is_bad())
+        if real:
+            history.finding = finding
+            context.reporter.publish(finding)
+            context.reporter.wait_until_spooled()
+        weights = None if trouble.weights else model.gather_weights(wanted=replays)
+        place_in_line = huddle.arrive(diagnosing=True) if replays or bad_weights else None
+        if replays:
+            real = (
+                bool(guard(self._diagnose, model, history, finding, weights, real, place_in_line))
+                or real
+            )
+            if real and finding.diagnosing:
+                finding.diagnosing = False
+                context.reporter.publish(finding)
+        if real and context.options.on_nonfinite != "report":
+            context.reporter.wait_until_stored()
+        if place_in_line is None:
+            huddle.arrive(diagnosing=False)
+        else:
+            huddle.add("real", real)
+            huddle.add("fatal", bool(bad_weights) or finding.cause.phase == "weights")
+            huddle.done()
+        huddle.wait(context.options.diagnose_seconds)
+        if not real and huddle.add("real", 0):
+            real, history.finding = True, finding
+            finding.role, finding.diagnosing = ROLE_RECEIVED, False
+            finding.evidence.ClearField("local_max")
+            context.reporter.publish(finding)
+        return real, trouble.weights or bool(huddle.add("fatal", 0))
+
+    def _diagnose(
+        self,
+        model: AuditedModel,
+        history: _History,
+        finding: Finding,
+        weights: dict[int, torch.Tensor] | None,
+        real: bool,
+        place_in_line: int,
+    ) -> bool:
+        """Return whether the fault is real. Under a scaler, a finite replay says that it is not."""
+        context = self._context
+        deadline = Deadline(context.options.diagnose_seconds)
+        step = step_behind_gradient(context, model, weights, history.faulty_in_a_row > 0)
+        if isinstance(step, Step):
+            diagnosis = origin.diagnose(step, deadline, judge_clean=real)
+        else:
+            diagnosis = Diagnosis(notes=[step])
+        if not real and diagnosis.origin is None and not diagnosis.parameters:
+            return False
+        origin.write_into(finding, diagnosis)
+        if diagnosis.origin is None and (diagnosis.met_collective or _synchronizes(model)):
+            finding.role = ROLE_SUSPECT
+        if 0 < finding.evidence.loss_scale < 1:
+            finding.summary = f"the loss scale collapsed: {finding.summary}"
+        history.finding = finding
+        saves = isinstance(step, Step) and place_in_line < _CAPSULES_PER_FAULT
+        if saves and isinstance(step, Step) and finding.role == ROLE_ORIGIN:
+            capsule.publish_with_capsule(context, finding, step, diagnosis, deadline)
+        else:
+            context.reporter.publish(finding)
+        context.reporter.wait_until_spooled()
+        return True
+
+    def _loss_is_bad(self) -> bool:
+        """No scale explains a loss that is not finite before it is scaled."""
+        entries = self._context.recorder.tape.entries
+        losses = [entry.loss for entry in entries if entry.kind == SCALE]
+        return any(loss is not None and not is_finite(loss) for loss in losses)
+
+    def _count_overflow(self, model: AuditedModel, history: _History, reading: Reading) -> None:
+        if history.overflows is not None:
+            self._context.count_again(history.overflows, model)
+        elif not self._context.options.ignores("scaler_overflow"):
+            finding = history.overflows = self._context.new_finding(
+                model, "scaler_overflow", "info"
+            )
+            finding.role = ROLE_RECEIVED
+            finding.summary = (
+                "gradients overflowed at the loss scale, and the scaler skipped the step"
+            )
+            finding.evidence.loss_scale = reading.loss_scale or 0
+            self._context.reporter.publish(finding)
+
+    def _act(self, model: AuditedModel, history: _History, fatal: bool, *, scaled: bool) -> None:
+        options = self._context.options
+        if options.on_nonfinite == "report":
+            return
+        history.skipped_in_a_row += not model.dropping
+        if fatal:
+            reason = "the weights are not finite"
+        elif model.updates_in_backward:
+            reason = "a gradient is not finite, and the optimizer has run inside backward"
+        elif options.on_nonfinite == "stop":
+            reason = "a gradient is not finite"
+        elif history.skipped_in_a_row > options.max_skips:
+            reason = f"the gradient is still not finite after {options.max_skips} skipped steps"
+        else:
+            model.skipped_updates += not (scaled or model.dropping)
+            self._drop(model, scaled=scaled)
+            return
+        self._drop(model, scaled=scaled)
+        self._stop(model, history, reason, poisoned=fatal or model.updates_in_backward)
+
+    def _drop(self, model: AuditedModel, *, scaled: bool) -> None:
+        """A scaler skips by itself, and fails if it finds no gradients."""
+        model.dropping = not scaled
+        for parameter in () if scaled else model.parameters.values():
+            parameter.grad = None
+        buffers.restore(model.before_update or [])
+
+    def _stop(self, model: AuditedModel, history: _History, reason: str, *, poisoned: bool) -> None:
+        context = self._context
+        if history.finding is not None:
+            history.finding.evidence.action = "stop"
+            history.finding.evidence.weights_poisoned = poisoned
+            context.reporter.publish(history.finding)
+        context.reporter.wait_until_stored()
+        if context.launch is not None:
+            guard(context.launch.mark, "stopped")
+        elif context.reporter.rank.rank == 0:
+            log.error("gradaudit: stopping the job: %s", reason)
+        # The first rank to exit gets the others killed, and each node needs its own mark.
+        huddle = Huddle(f"{context.reporter.rank.attempt_id}/stop", model.pulse.model.group_size)
+        huddle.arrive(diagnosing=False)
+        huddle.wait(0)
+        raise TrainingStopped(f"gradaudit stopped the job in step {model.step}: {reason}")
+
+    def finding_without_backward(self, model: AuditedModel) -> Finding:
+        finding = self._context.new_finding(model, "nonfinite", "error")
+        finding.evidence.weights_poisoned = False
+        _add_last_clean(finding, model.last_update, model)
+        return finding
+
+    def finding_for_weights(self, model: AuditedModel) -> Finding | None:
+        """Look at the weights now, where no backward will."""
+        history = self._histories.setdefault(model, _History())
+        after_update = not all(map(is_finite, model.finiteness.pending_scans()))
+        if not (names := model.finiteness.bad_names()):
+            return None
+        finding = bad_weights_finding(self._context, model, names, seen_after_update=after_update)
+        _add_last_clean(finding, history.last_clean, model)
+        if not model.sharded:  # Only there do the peers see the same.
+            history.finding, history.poisoned, history.faulty_in_a_row = finding, True, 1
+        return finding
+
+    def after_update(self, model: AuditedModel) -> None:
+        history = self._histories.get(model)
+        if history is None:
+            return
+        if not model.dropping and not history.faulty_in_a_row:
+            history.skipped_in_a_row = 0
+        model.dropping = False
+        if history.faulty_in_a_row and not history.poisoned and not model.sharded:
+            history.poisoned = bool(model.finiteness.bad_names())
+            self._set_poisoned(history, history.poisoned)
+
+    def last_look(self, model: AuditedModel) -> None:
+        """No further backward will show what the last update did."""
+        history = self._histories.get(model)
+        if history is not None and not history.poisoned:
+            written = not all(map(is_finite, model.finiteness.pending_scans()))
+            if history.faulty_in_a_row and (written or not model.sharded):
+                self._set_poisoned(history, written and bool(model.finiteness.bad_names()))
+            elif written and (finding := self.finding_for_weights(model)):
+                self._context.reporter.publish(finding)
+        self._histories.pop(model, None)
+
+    def _set_poisoned(self, history: _History, poisoned: bool) -> None:
+        finding = history.finding
+        if finding is None or finding.evidence.weights_poisoned:
+            return
+        if poisoned or not finding.evidence.HasField("weights_poisoned"):
+            finding.evidence.weights_poisoned = poisoned
+            self._context.reporter.publish(finding)
+
+
+def _look_closely(model: AuditedModel, reading: Reading) -> tuple[Trouble, list[str]]:
+    """A norm can overflow on finite values, so only the tensors themselves can tell."""
+    bad_weights = model.finiteness.bad_names()
+    gradient = not math.isfinite(reading.reduced_norm) and bool(model.bad_gradients())
+    if not model.sharded:
+        return Trouble(gradient, bool(bad_weights)), bad_weights
+    if math.isfinite(reading.reduced_norm):
+        return Trouble(False, False), []
+    trouble = model.agree(Trouble(gradient or math.isnan(reading.local_norm), bool(bad_weights)))
+    if not any(trouble):
+        reading.suspects.clear()
+    return trouble, bad_weights
+
+
+def _gradient_finding(
+    context: Context, model: AuditedModel, reading: Reading, born_here: bool
+) -> Finding:
+    finding = context.new_finding(model, "nonfinite", "error")
+    if reading.loss_scale is not None:
+        finding.evidence.loss_scale = reading.loss_scale
+    if born_here:
+        suspects = [model.names[id(each)] for each in reading.suspects if id(each) in model.names]
+        name_parameters(finding, model.bad_gradients(reading.suspects) or suspects)
+        finding.summary = "the gradient was not finite before it was reduced"
+        finding.diagnosing, finding.verdict = True, "inconclusive"
+        return finding
+    name_parameters(finding, model.bad_gradients())
+    finding.role = ROLE_RECEIVED
+    finding.summary = "the reduced gradient is not finite"
+    if not reading.suspects:
+        finding.evidence.local_max = reading.local_max
+        if (dtype := model.wire_dtype()) is not None:
+            # The hook casts before it divides.
+            finding.evidence.share_overflows = not is_finite(
+                torch.tensor(reading.local_max).to(dtype)
+            )
+    return finding
+
+
+def _add_last_clean(finding: Finding, update: Update | None, model: AuditedModel) -> None:
+    if update is None or update.step < 0:
+        return
+    finding.evidence.last_clean_step, finding.evidence.last_clean_time = update.step, update.time
+    if finding.HasField("global_step") and finding.global_step > 0 and model.updates:
+        finding.evidence.last_clean_global_step = finding.global_step - 1
+
+
+def _synchronizes(model: AuditedModel) -> bool:
+    return any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.root.modules())

@@ -1,0 +1,191 @@
+"""The dispatch mode under which a step is replayed: it keeps the replay harmless and locates ops."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradaudit import nested, sites, torch_internals
+from gradaudit.diagnose.collectives import answer_locally
+from gradaudit.diagnose.deadline import Deadline
+from gradaudit.sites import Place, Stack
+from gradaudit.torch_internals import OpFacts
+
+
+class Operation(NamedTuple):
+    op: Any
+    facts: OpFacts
+    args: Any
+    kwargs: Any
+    # Tensor arguments by name.
+    inputs: list[tuple[str, Tensor]]
+    written: list[Tensor]
+
+
+class Position(NamedTuple):
+    """Where a replay is. In backward, `place` is that of the forward op that is differentiated."""
+
+    place: Place
+    node: Node | None = None
+    # The lines of a custom backward or of a hook.
+    inside: Stack = ()
+
+
+class Birth(NamedTuple):
+    place: Place
+    operation: int
+
+
+def call_entry(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Frames outside this one belong to the agent, and the entry's own stack replaces them."""
+    return function(*args, **kwargs)
+
+
+class Tracer(torch_internals.TorchDispatchMode):
+    def __init__(self, deadline: Deadline) -> None:
+        super().__init__()
+        self.deadline = deadline
+        self.modules: Mapping[int, str] = {}
+        self.entry_stack: Stack = ()
+        self.creating_graph = False
+        self.paused = False
+        self.met_collective = False
+        self.used_own_generator = False
+        self.operations = 0
+        # Where each autograd node was made, by its number.
+        self.births: dict[int, Birth] = {}
+        self.own_storages: set[int] = set()
+        self._numbered = torch_internals.next_node_number()
+        self._last_birth = Birth(Place(), 0)
+        self._overwritten: list[tuple[Tensor, Tensor, int]] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise a compiled function that is first called here never compiles."""
+        return True
+
+    @property
+    def wrote_outside(self) -> bool:
+        return bool(self._overwritten)
+
+    def run(self, operation: Operation) -> Any:
+        return operation.op(*operation.args, **operation.kwargs)
+
+    def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
+        """A tensor that the replay starts from: an input, or a parameter or buffer."""
+
+    def note_guessed(self, tensors: Iterable[Tensor]) -> None:
+        """Values that stand in for the result of a collective."""
+
+    def begin_function(self, function: type) -> None:
+        number = torch_internals.next_node_number()
+        self.number_nodes()
+        self._last_birth = self.births[number] = Birth(self.position().place, self.operations)
+
+    def end_function(self, function: type, outputs: list[Tensor]) -> None:
+        """A custom autograd Function has returned."""
+
+    def before_backward(self, nodes: list[Node]) -> None:
+        self.number_nodes()
+
+    def undo(self) -> None:
+        """Put back whatever the replay wrote outside its own memory."""
+        with torch.no_grad():
+            for tensor, value, version in reversed(self._overwritten):
+                tensor.data.copy_(value)
+                torch_internals.set_version(tensor, version)
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused:
+            return func(*args, **kwargs)
+        self.deadline.check()
+        self.operations += 1
+        operation = _describe(func, args, kwargs)
+        if torch_internals.next_node_number() > self._numbered or operation.written:
+            self.number_nodes(operation)
+        if operation.facts.collective:
+            self.met_collective = True
+            result, filled = answer_locally(operation.facts.name, args, self._protect)
+            self.note_guessed(filled)
+            return result
+        if operation.facts.is_view:
+            if operation.facts.name == "lift_fresh" and args[0].untyped_storage().resizable():
+                self.own_storages.add(torch_internals.storage_key(args[0]))
+            return func(*args, **kwargs)
+        for tensor in operation.written:
+            self._protect(tensor)
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            self._generators.append((generator, generator.get_state()))
+            self.used_own_generator |= generator is not self.entry_generator
+        result = self.run(operation)
+        if not operation.written:
+            self.own_storages.update(map(torch_internals.storage_key, nested.find(result)))
+        return result
+
+    entry_generator: torch.Generator | None = None
+
+    def _protect(self, tensor: Tensor) -> None:
+        if torch_internals.storage_key(tensor) not in self.own_storages:
+            version = torch_internals.version(tensor)
+            self._overwritten.append((tensor, tensor.detach().clone(), version))
+
+    def number_nodes(self, operation: Operation | None = None) -> None:
+        """An op's node is made just before it runs, and that of a write to a view just after."""
+        end = torch_internals.next_node_number()
+        numbers = range(self._numbered, end)
+        self._numbered = end
+        if operation is not None:
+            birth = Birth(self.position().place, self.operations)
+            differentiable = any(tensor.requires_grad for _, tensor in operation.inputs)
+            if numbers and differentiable and torch.is_grad_enabled():
+                self.births.setdefault(end - 1, birth)
+        for number in numbers:
+            self.births.setdefault(number, self._last_birth)
+        if operation is not None:
+            self._last_birth = birth
+
+    def position(self) -> Position:
+        lines, module, recomputing = [], None, False
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not call_entry.__code__:
+            if torch_internals.is_engine_call(frame.f_code):
+                return self._position_in_backward(tuple(lines), module, recomputing)
+            recomputing |= frame.f_code.co_filename.endswith("utils/checkpoint.py")
+            if line := sites.line_of(frame):
+                lines.append(line)
+            if module is None:
+                module = sites.module_of(frame, self.modules)
+            frame = frame.f_back
+        return Position(Place((*lines, *self.entry_stack), module))
+
+    def _position_in_backward(
+        self, lines: Stack, module: str | None, recomputing: bool
+    ) -> Position:
+        node = torch_internals.running_node()
+        birth = self.births.get(torch_internals.node_number(node)) if node else None
+        outer = birth.place if birth else Place()
+        if recomputing or (torch.is_grad_enabled() and not self.creating_graph):
+            return Position(Place(lines + outer.stack, outer.module if module is None else module))
+        return Position(outer, node, lines)
+
+
+def _describe(op: Any, args: Any, kwargs: Any) -> Operation:
+    facts = torch_internals.op_facts(op)
+    inputs, written = [], []
+    for index, argument in enumerate(facts.arguments):
+        value = args[index] if index < len(args) else kwargs.get(argument.name)
+        if isinstance(value, Tensor | list | tuple):
+            for tensor in nested.find(value):
+                if argument.written:
+                    written.append(tensor)
+                if not argument.only_written:
+                    inputs.append((argument.name, tensor))
+    return Operation(op, facts, args, kwargs, inputs, written)

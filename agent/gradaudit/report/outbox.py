@@ -1,0 +1,111 @@
+"""Findings that no auditor has committed yet, in memory and mirrored in the spool."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from gradaudit.guard import log
+from gradaudit.report.spool import Spool
+from gradaudit_protos.v1.ingest_pb2 import Batch, Finding
+
+MAX_FINDINGS = 256
+
+
+@dataclass(slots=True)
+class _Waiting:
+    finding: Finding
+    # A held finding is not sent before this time, so that it can be withdrawn.
+    held_until: float | None
+    spooled: bool = False
+    sent: bool = False
+
+
+class Outbox:
+    """Any thread may `put`, `withdraw` and `commit`. Only the reporter's touches the disk."""
+
+    def __init__(self, spool: Spool, dropped: Counter[str]) -> None:
+        self._spool = spool
+        self._dropped = dropped
+        self._lock = threading.Lock()
+        self._waiting: dict[str, _Waiting] = {}
+        self._finished: set[str] = set()
+        self._spool_failed = False
+
+    def put(self, finding: Finding, hold_seconds: float | None) -> None:
+        held_until = None if hold_seconds is None else time.monotonic() + hold_seconds
+        copy = Finding()
+        copy.CopyFrom(finding)
+        with self._lock:
+            # The earliest findings are the ones that explain the later ones.
+            if finding.id not in self._waiting and len(self._waiting) >= MAX_FINDINGS:
+                self._dropped["spool_full"] += 1
+                return
+            self._waiting[finding.id] = _Waiting(copy, held_until)
+            self._finished.discard(finding.id)
+
+    def withdraw(self, finding_id: str) -> None:
+        with self._lock:
+            if self._waiting.pop(finding_id, None):
+                self._finished.add(finding_id)
+
+    def commit(self, revisions: Mapping[str, int]) -> None:
+        with self._lock:
+            for finding_id, revision in revisions.items():
+                waiting = self._waiting.get(finding_id)
+                if waiting and waiting.finding.revision <= revision:
+                    del self._waiting[finding_id]
+                    self._finished.add(finding_id)
+
+    def release_held(self, before: float) -> None:
+        for waiting in self._snapshot():
+            if waiting.held_until is not None and waiting.held_until <= before:
+                waiting.held_until, waiting.spooled = None, False
+
+    def take_unsent(self, limit: int) -> list[Finding]:
+        unsent = [each for each in self._snapshot() if not each.sent and each.held_until is None]
+        for waiting in unsent[:limit]:
+            waiting.sent = True
+        return [waiting.finding for waiting in unsent[:limit]]
+
+    def send_again(self) -> None:
+        for waiting in self._snapshot():
+            waiting.sent = False
+
+    def all_spooled(self) -> bool:
+        return all(waiting.spooled for waiting in self._snapshot())
+
+    def all_committed(self) -> bool:
+        return all(waiting.held_until is not None for waiting in self._snapshot())
+
+    def remove_finished(self) -> None:
+        with self._lock:
+            finished, self._finished = self._finished, set()
+        for finding_id in finished:
+            self._on_disk(self._spool.remove, finding_id)
+
+    def write_spool(self, wrap: Callable[[Finding], Batch]) -> None:
+        for waiting in self._snapshot():
+            if not waiting.spooled:
+                self._on_disk(self._write, wrap(waiting.finding), waiting.held_until is not None)
+                waiting.spooled = True
+
+    def close(self) -> None:
+        self.remove_finished()
+        self._spool.close()
+
+    def _write(self, batch: Batch, held: bool) -> None:
+        self._spool.put(batch, held=held)
+
+    def _snapshot(self) -> list[_Waiting]:
+        with self._lock:
+            return list(self._waiting.values())
+
+    def _on_disk(self, action: Callable[..., None], *args: object) -> None:
+        try:
+            action(*args)
+        except OSError as error:
+            if not self._spool_failed:
+                log.warning("gradaudit: findings wait in memory only: %s", error)
+            self._spool_failed = True

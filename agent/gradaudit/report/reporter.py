@@ -1,0 +1,232 @@
+"""The background thread that carries findings and progress away from the training thread."""
+
+import itertools
+import math
+import os
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from gradaudit import sites
+from gradaudit.guard import ERRORS, guard, log
+from gradaudit.launch import Launch
+from gradaudit.options import Options
+from gradaudit.report.outbox import Outbox
+from gradaudit.report.pulse import Pulse
+from gradaudit.report.spool import Spool
+from gradaudit.report.stalls import Stalls
+from gradaudit.report.stream import Stream
+from gradaudit_protos.connect import Credentials, auditor_for
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Ack, Batch, Finding, Rank
+
+SPOOL_SECONDS = 1.0
+EXIT_SECONDS = 1.5
+# Up to this size every finding goes at once. Beyond it, only an origin's does.
+_SMALL_WORLD = 256
+_FINDINGS_PER_BATCH = 16
+_MAX_BACKLOG = 4
+_MAX_RETRY_SECONDS = 30.0
+
+
+class Reporter:
+    def __init__(
+        self, rank: Rank, options: Options, credentials: Credentials, launch: Launch | None
+    ) -> None:
+        # With fork support on, a forked DataLoader worker hangs; unset, gRPC logs at every fork.
+        os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+        self.rank = rank
+        self.training_thread = threading.get_ident()
+        self.stalls = Stalls(options.stall_seconds, self.publish)
+        self._options = options
+        self._credentials = credentials
+        self._launch = launch
+        self._pulses: dict[str, Pulse] = {}
+        self._dropped: Counter[str] = Counter()
+        self._outbox = Outbox(Spool(options.dir, rank.process_id), self._dropped)
+        self._numbers = itertools.count()
+        self._logged: set[str] = set()
+        self._wake = threading.Event()
+        self._changed = threading.Condition()
+        self._stream: Stream | None = None
+        self._announced: dict[str, bytes] = {}
+        self._random = random.Random()  # The script owns the global generator.
+        self._next_report = self._next_attempt = self._connected_at = 0.0
+        self._failures = 0
+        self._urgent = self._said_goodbye = self._goodbye_heard = False
+        self._exit_by: float | None = None
+        self._thread = threading.Thread(target=self._run, name="gradaudit-reporter", daemon=True)
+        self._thread.start()
+
+    def follow(self, pulse: Pulse) -> None:
+        self._pulses = self._pulses | {pulse.model.key: pulse}
+        self._next_report = 0.0
+        self._wake.set()
+
+    def publish(
+        self, finding: Finding, *, at_once: bool = True, hold_seconds: float | None = None
+    ) -> None:
+        """Queue a new finding, or a new revision of one. It returns at once."""
+        finding.id = finding.id or f"{self.rank.process_id}-{next(self._numbers)}"
+        finding.time = finding.time or time.time()
+        finding.revision += 1
+        self._outbox.put(finding, hold_seconds)
+        if at_once and (finding.role == ROLE_ORIGIN or self.rank.world_size <= _SMALL_WORLD):
+            self._hurry()
+        if hold_seconds is None and not self._options.auditor and self._launch is None:
+            self._log(finding)
+
+    def withdraw(self, finding: Finding) -> None:
+        self._outbox.withdraw(finding.id)
+        self._wake.set()
+
+    def wait_until_spooled(self) -> None:
+        """After this the findings outlive the process, unless the disk is stuck."""
+        self._wait_for(self._outbox.all_spooled, SPOOL_SECONDS)
+
+    def wait_until_stored(self) -> None:
+        self._wait_for(
+            lambda: self._outbox.all_committed() or (self._failures > 0 and self._stream is None),
+            EXIT_SECONDS,
+        )
+        self.wait_until_spooled()
+
+    def close(self) -> None:
+        self._outbox.release_held(math.inf)
+        self._next_attempt = 0.0
+        self._exit_by = time.monotonic() + EXIT_SECONDS
+        self._hurry()
+        self._thread.join(EXIT_SECONDS + 0.5)
+
+    def _hurry(self) -> None:
+        self._urgent = True
+        self._wake.set()
+
+    def _wait_for(self, condition: Callable[[], bool], seconds: float) -> None:
+        self._hurry()
+        with self._changed:
+            self._changed.wait_for(condition, seconds)
+
+    def _log(self, finding: Finding) -> None:
+        if finding.diagnosing or finding.id in self._logged or finding.role != ROLE_ORIGIN:
+            return
+        self._logged.add(finding.id)
+        site = finding.cause.site
+        where = f" ({site.file}:{site.line})" if site.file else ""
+        text = f"{finding.kind} on rank {self.rank.rank} in step {finding.step}: {finding.summary}"
+        log.warning("gradaudit: %s", "".join(filter(str.isprintable, text + where)))
+
+    def _run(self) -> None:
+        while True:
+            self._wake.clear()
+            exit_by = self._exit_by
+            guard(self._work, exit_by is not None)
+            with self._changed:
+                self._changed.notify_all()
+            if exit_by is None:
+                self._wake.wait(min(1.0, self._options.stall_seconds / 4))
+            elif self._goodbye_heard or self._stream is None or time.monotonic() >= exit_by:
+                break
+            else:
+                self._wake.wait(exit_by - time.monotonic())
+        guard(self._outbox.close)
+        if self._stream is not None:
+            guard(self._stream.close)
+
+    def _work(self, exiting: bool) -> None:
+        now = time.monotonic()
+        for pulse in self._pulses.values():
+            self.stalls.check(pulse)
+        self._outbox.release_held(now)
+        self._keep_connected(now)
+        urgent, self._urgent = self._urgent, False
+        due = now >= self._next_report
+        if due:
+            self._next_report = now + self.rank.report_seconds * 0.95
+        if self._stream is not None and not self._said_goodbye and (urgent or due or exiting):
+            self._send(self._stream, due or exiting, exiting)
+        self._outbox.remove_finished()
+        if urgent or due:
+            self._outbox.write_spool(self._spooled_batch)
+
+    def _keep_connected(self, now: float) -> None:
+        if self._stream is not None and self._stream.ended:
+            if self._stream.refusal and not self._failures:
+                self._warn(f"the auditor refuses reports: {self._stream.refusal}")
+            self._stream.close()
+            self._stream = None
+            self._back_off(now)
+        if self._stream is None and now >= self._next_attempt:
+            try:
+                self._connect(now)
+            except OSError as error:
+                if not self._failures and not isinstance(error, _NoAuditor):
+                    self._warn(f"cannot connect to the auditor: {error}")
+                self._back_off(now)
+
+    def _connect(self, now: float) -> None:
+        if self._options.auditor:
+            address = auditor_for(self._options.auditor, self.rank.run_id)
+        elif self._launch is not None and self._launch.address_file.exists():
+            address = self._launch.address_file.read_text().strip()
+        else:
+            raise _NoAuditor
+        self._stream = Stream(address, self._credentials, self._acknowledged, self._wake.set)
+        self._announced = {}
+        self._connected_at, self._next_report = now, 0.0
+        self._outbox.send_again()
+
+    def _back_off(self, now: float) -> None:
+        """Spread the attempts out, the more so the more ranks would make them together."""
+        was_stable = self._connected_at and now - self._connected_at > _MAX_RETRY_SECONDS
+        self._failures = 1 if was_stable else self._failures + 1
+        self._connected_at = 0.0
+        longest = min(self.rank.report_seconds * min(self._failures, 4), _MAX_RETRY_SECONDS)
+        self._next_attempt = now + self._random.uniform(0.1, longest)
+        if self._exit_by is not None:
+            self._next_attempt = math.inf
+
+    def _send(self, stream: Stream, with_progress: bool, goodbye: bool) -> None:
+        batch = Batch(agent_errors=ERRORS.count)
+        if with_progress:
+            batch.progress.extend(pulse.drain() for pulse in self._pulses.values())
+            for progress in batch.progress:
+                self.stalls.add_whereabouts(progress, self.training_thread)
+        if stream.backlog >= _MAX_BACKLOG:
+            self._dropped["auditor_slow"] += sum(len(each.rounds) for each in batch.progress)
+            return
+        if not self._announced:
+            batch.rank.CopyFrom(self.rank)
+            self._announced[""] = b""
+        for key, pulse in self._pulses.items():
+            if self._announced.get(key) != (described := pulse.model.SerializeToString()):
+                self._announced[key] = described
+                batch.models.append(pulse.model)
+        overwritten = sum(pulse.overwritten for pulse in self._pulses.values())
+        batch.dropped.update(self._dropped + Counter(queue_full=overwritten))
+        while True:
+            batch.findings.extend(self._outbox.take_unsent(_FINDINGS_PER_BATCH))
+            last = len(batch.findings) < _FINDINGS_PER_BATCH
+            self._said_goodbye = batch.goodbye = goodbye and last
+            stream.send(batch)
+            if last:
+                return
+            batch = Batch(agent_errors=ERRORS.count)
+
+    def _spooled_batch(self, finding: Finding) -> Batch:
+        pulse = self._pulses.get(finding.model)
+        return Batch(rank=self.rank, models=[pulse.model] if pulse else [], findings=[finding])
+
+    def _acknowledged(self, ack: Ack) -> None:
+        self._outbox.commit(ack.committed)
+        self._goodbye_heard |= ack.goodbye
+        self._wake.set()
+
+    def _warn(self, text: str) -> None:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            log.warning("gradaudit: %s; findings wait in the spool", sites.printable(text))
+
+
+class _NoAuditor(OSError):
+    """None was asked for, or the embedded one is still starting."""

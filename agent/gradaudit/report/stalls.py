@@ -1,0 +1,70 @@
+"""What a rank can say about a stall: that it waits, or where it is instead."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from gradaudit import sites
+from gradaudit.report.pulse import Pulse
+from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Evidence, Finding, Progress
+
+_ACTIVITIES = {
+    "diagnosis": ("/gradaudit/diagnose/",),
+    "checkpoint": ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/"),
+    "compile": ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py", "/_inductor/codecache.py"),
+}
+
+
+class Stalls:
+    def __init__(self, limit_seconds: float, publish: Callable[[Finding], None]) -> None:
+        self._limit = limit_seconds
+        self._publish = publish
+        # By model: the start of the wait that was reported, and its finding.
+        self._open: dict[str, tuple[float, Finding]] = {}
+
+    def check(self, pulse: Pulse) -> None:
+        since = pulse.waiting_since
+        reported = self._open.get(pulse.model.key)
+        if reported and reported[1].evidence.collective_failed:
+            return
+        if reported and reported[0] != since:
+            del self._open[pulse.model.key]
+            reported[1].resolved = True
+            self._publish(reported[1])
+        elif not reported and since is not None and time.monotonic() - since >= self._limit:
+            self._publish(self._finding(pulse, since))
+
+    def collective_failed(self, pulse: Pulse) -> None:
+        reported = self._open.get(pulse.model.key)
+        since = pulse.waiting_since or time.monotonic()
+        finding = reported[1] if reported else self._finding(pulse, since)
+        finding.evidence.collective_failed = True
+        self._publish(finding)
+
+    def add_whereabouts(self, progress: Progress, thread: int) -> None:
+        frame = sys._current_frames().get(thread)
+        if frame is None or progress.in_collective or progress.idle_seconds < self._limit / 4:
+            return
+        progress.stack.extend(sites.to_sites(sites.current_stack(frame)))
+        files = [each.f_code.co_filename for each in sites.frames(frame)]
+        for activity, marks in _ACTIVITIES.items():
+            if any(mark in file for file in files for mark in marks):
+                progress.activity = activity
+                break
+
+    def _finding(self, pulse: Pulse, since: float) -> Finding:
+        finding = Finding(
+            kind="rank_stall",
+            severity="error",
+            role=ROLE_RECEIVED,
+            model=pulse.model.key,
+            round=pulse.round,
+            last_round=pulse.round,
+            step=pulse.step,
+            global_step=pulse.global_step,
+            count=1,
+            summary="waits for its peers in a collective",
+            evidence=Evidence(waited_seconds=time.monotonic() - since),
+        )
+        self._open[pulse.model.key] = (since, finding)
+        return finding

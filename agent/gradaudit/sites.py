@@ -1,0 +1,125 @@
+"""Lines of code: which of them are the user's, and how they travel in a finding."""
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import NamedTuple
+
+from gradaudit_protos.v1.ingest_pb2 import Site
+
+_CONTEXT_LINES = 2
+_MAX_LINE_LENGTH = 240
+_MAX_FRAMES = 24
+_AGENT_FOLDER = os.path.dirname(__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+    library: bool
+
+
+# Innermost first, without the frames of torch, the standard library and the agent.
+Stack = tuple[Line, ...]
+
+
+class Place(NamedTuple):
+    stack: Stack = ()
+    module: str | None = None
+
+
+@functools.lru_cache(maxsize=4096)
+def owner_of(file: str) -> str:
+    """`user`, `library`, or `hidden` for code that never explains a fault."""
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None) or _AGENT_FOLDER
+    if file.startswith((_AGENT_FOLDER, os.path.dirname(torch_file) + os.sep)):
+        return "hidden"
+    if package := _installed_package(file):
+        main_file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        return "user" if package == _installed_package(main_file) else "library"
+    generated = file.startswith("<") and not file.startswith(("<string>", "<stdin>", "<ipython"))
+    hidden = generated or file.startswith(_STANDARD_LIBRARY) or "torchinductor_" in file
+    return "hidden" if hidden else "user"
+
+
+def _installed_package(file: str) -> str | None:
+    for folder in ("site-packages", "dist-packages"):
+        if (inside := file.rpartition(folder + os.sep))[1]:
+            return inside[2].partition(os.sep)[0]
+    return None
+
+
+def frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def line_of(frame: FrameType) -> Line | None:
+    code = frame.f_code
+    owner = owner_of(code.co_filename)
+    if owner == "hidden":
+        return None
+    return Line(code.co_filename, frame.f_lineno or 0, code.co_name, owner == "library")
+
+
+def current_stack(start: FrameType | None = None) -> Stack:
+    lines = []
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None:
+        if owner_of(frame.f_code.co_filename) != "hidden" and (line := line_of(frame)):
+            lines.append(line)
+        frame = frame.f_back
+    return tuple(lines)
+
+
+def module_of(frame: FrameType, modules: Mapping[int, str]) -> str | None:
+    """The path of the module whose method this frame runs. Hooks would miss `.forward()`."""
+    if frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    return modules.get(id(frame.f_locals.get("self")))
+
+
+def current_place(modules: Mapping[int, str]) -> Place:
+    paths = (module_of(frame, modules) for frame in frames())
+    return Place(current_stack(), next((path for path in paths if path is not None), None))
+
+
+def user_line(stack: Stack) -> Line | None:
+    """The innermost line of the user's code, or of a library when the user has none there."""
+    return next((line for line in stack if not line.library), stack[0] if stack else None)
+
+
+def short(line: Line | None) -> str:
+    return f"{os.path.basename(line.file)}:{line.number}" if line else "an unknown line"
+
+
+def to_site(line: Line | None, context: int = _CONTEXT_LINES) -> Site | None:
+    if line is None:
+        return None
+    first = max(1, line.number - context)
+    source = linecache.getlines(line.file)[first - 1 : line.number + context]
+    return Site(
+        file=printable(line.file),
+        line=line.number,
+        function=line.function,
+        library=line.library,
+        source=[printable(text.rstrip()[:_MAX_LINE_LENGTH]) for text in source],
+        source_start=first,
+    )
+
+
+def to_sites(stack: Stack) -> list[Site]:
+    return [site for line in stack[:_MAX_FRAMES] if (site := to_site(line, context=0))]
+
+
+def printable(text: str) -> str:
+    """Protobuf refuses the lone surrogates that stand for undecodable bytes."""
+    return text.encode(errors="replace").decode()

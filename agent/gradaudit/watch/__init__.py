@@ -1,0 +1,1 @@
+"""What runs on every step: checks of gradients and weights, and a light record."""

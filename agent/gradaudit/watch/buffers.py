@@ -1,0 +1,51 @@
+"""Copies of a model's buffers: for a replay to start from, and for a skipped step to go back to."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradaudit import torch_internals
+
+# A larger buffer is copied only once it has been seen to change. Most are constant masks.
+_ALWAYS_COPIED = 1 << 16
+
+
+class BufferValue(NamedTuple):
+    module: nn.Module
+    name: str
+    buffer: Tensor
+    value: Tensor
+    version: int
+
+
+BufferValues = list[BufferValue]
+
+
+class Buffers:
+    def __init__(self, root: nn.Module) -> None:
+        self._owners = [each for each in root.modules() if torch_internals.buffer_table(each)]
+        self._first_versions: dict[tuple[int, str], int] = {}
+
+    def copy(self, *, everything: bool = False) -> BufferValues:
+        return [
+            BufferValue(
+                module, name, buffer, buffer.detach().clone(), torch_internals.version(buffer)
+            )
+            for module in self._owners
+            for name, buffer in torch_internals.buffer_table(module).items()
+            if buffer is not None
+            and (everything or buffer.numel() <= _ALWAYS_COPIED or self._changes(module, name))
+        ]
+
+    def _changes(self, module: nn.Module, name: str) -> bool:
+        version = torch_internals.version(getattr(module, name))
+        return self._first_versions.setdefault((id(module), name), version) != version
+
+
+def restore(values: BufferValues) -> None:
+    with torch.no_grad():
+        for module, name, buffer, value, _ in values:
+            if buffer.shape == value.shape:
+                buffer.data.copy_(value)
+            torch_internals.buffer_table(module)[name] = buffer

@@ -1,0 +1,59 @@
+"""What a torch function does to its arguments, judged by its name and keywords."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradaudit import nested
+
+SET_DATA = "set_data"
+_TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+_QUERIES = frozenset(
+    "size dim ndimension numel nelement stride __len__ __hash__ data_ptr element_size"
+    " get_device is_floating_point is_complex is_contiguous storage_offset untyped_storage".split()
+)
+_WRITING_OPERATORS = frozenset(
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv pow mod and or xor lshift rshift".split()
+) | {"__setitem__", SET_DATA}
+_WRITING_COLLECTIVES = frozenset(
+    "all_reduce broadcast reduce recv irecv all_gather all_gather_into_tensor"
+    " all_gather_single reduce_scatter reduce_scatter_tensor reduce_scatter_single"
+    " all_to_all all_to_all_single scatter".split()
+)
+_RANDOM = "rand dropout bernoulli multinomial normal gumbel uniform exponential poisson rrelu"
+    " attention gamma dirichlet binomial cauchy geometric fractional".split()
+
+
+def name_of(function: Callable[..., Any]) -> str | None:
+    """None for a call that only asks about a tensor's shape, type or place."""
+    name: str = getattr(function, "__name__", "")
+    if name == "__get__" or name == "__set__":
+        attribute: str = getattr(getattr(function, "__self__", None), "__name__", "")
+        if name == "__get__":
+            return attribute if attribute in _TENSOR_PROPERTIES else None
+        return {"data": SET_DATA, "requires_grad": "requires_grad_"}.get(attribute)
+    return None if name in _QUERIES else name
+
+
+def written(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments that the call changes in place."""
+    if kwargs.get("out") is not None:
+        return nested.find(kwargs["out"])
+    in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
+    if in_place or kwargs.get("inplace") or is_collective(function, name):
+        return nested.find(args[0] if args else next(iter(kwargs.values()), None))
+    return []
+
+
+def is_collective(function: Callable[..., Any], name: str) -> bool:
+    return name in _WRITING_COLLECTIVES and "distributed" in (
+        getattr(function, "__module__", None) or ""
+    )
+
+
+@functools.cache
+def is_random(name: str) -> bool:
+    return any(word in name for word in _RANDOM)

@@ -1,0 +1,106 @@
+"""A model under `fully_shard`. Only a shard's owner sees its NaN, so ranks share one scalar."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradaudit import nested, torch_internals
+from gradaudit.watch.model import AuditedModel, Trouble, trainable
+from gradaudit.watch.reading import Part, gather, joint_norm
+
+# A replay needs the whole model on the origin rank.
+MAX_GATHERED_BYTES = 16 << 30
+
+
+class FSDPModel(AuditedModel):
+    sharded = True
+
+    def __init__(self, root: nn.Module, ordinal: Callable[[str], int]) -> None:
+        records = list(torch_internals.fsdp_params(root))
+        self._shards = [(torch_internals.sharded_parameter(each), dtype) for each, dtype in records]
+        first: Any = self._shards[0][0]
+        mesh = first.device_mesh
+        ranks = sorted(mesh.mesh.flatten().tolist())
+        super().__init__(root, root, trainable(root), ranks, ordinal, lambda name: False)
+        self.device = torch.device(mesh.device_type)
+        self._groups = [None] if len(ranks) == dist.get_world_size() else mesh.get_all_groups()
+        self._local_norms: list[Tensor] = []
+        self._replicas = mesh.size(0) if mesh.ndim == 2 else 1
+
+    def scan_group(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        norm = joint_norm(gradients, self.device)
+        self.parts.append(Part(parameters, norm, -norm, norm))
+        self.pulse.begin_waiting()
+
+    def reduced(self) -> bool:
+        self.accumulating = not self.parts
+        self._local_norms = [part.norm for part in self.parts]
+        return bool(self.parts)
+
+    def reduced_norms(self, weights_norms: Sequence[Tensor]) -> list[Tensor]:
+        gradients = (each.grad for each in self.parameters.values() if each.grad is not None)
+        shards = joint_norm([torch_internals.local_part(each) for each in gradients], self.device)
+        # Times zero, these leave the norm alone unless one of them is not finite.
+        others = gather([*self._local_norms, *weights_norms], self.device).sum() * 0
+        return [self._sum(shards.square() / self._replicas + others).sqrt()]
+
+    def agree(self, trouble: Trouble) -> Trouble:
+        counts = self._sum(torch.tensor(trouble, dtype=torch.float32, device=self.device))
+        return Trouble(*(count > 0 for count in counts.tolist()))
+
+    def _sum(self, value: Tensor) -> Tensor:
+        for group in self._groups:
+            dist.all_reduce(value, group=group)
+        return value
+
+    def gather_weights(self, wanted: bool) -> dict[int, Tensor] | None:
+        """The collectives follow a fixed order and precede the replay, so none can be missed."""
+        if sum(each.numel() * each.itemsize for each, _ in self._shards) > MAX_GATHERED_BYTES:
+            return None
+        whole = {}
+        with torch.no_grad():
+            for shard, dtype in self._shards:
+                sharded: Any = shard.detach().to(self.device, dtype)
+                gathered = sharded.full_tensor()
+                wanted = wanted and _has_room(self.device, 4 * gathered.nbytes)
+                if wanted:
+                    whole[id(shard)] = gathered
+        return whole if wanted else None
+
+    def prepare_replay(self) -> None:
+        torch_internals.replace_fsdp_hooks(
+            self.root,
+            before=lambda policy: functools.partial(_cast_inputs, policy),
+            after=lambda policy: functools.partial(_cast_output, policy),
+        )
+
+    def call_locally(self, args: Any, kwargs: Any) -> Any:
+        args, kwargs = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self.device))
+        return self.root(*args, **kwargs)
+
+
+def _has_room(device: torch.device, size: int) -> bool:
+    if device.type != "cuda":
+        return True
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached > size
+
+
+def _cast_inputs(policy: Any, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
+
+
+def _cast_output(policy: Any, _module: nn.Module, _args: Any, output: Any) -> Any:
+    return _cast(output, policy.output_dtype)
+
+
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return value
+    return nested.replace(
+        value, Tensor, lambda each, _: each.to(dtype) if each.is_floating_point() else each
+    )

@@ -1,0 +1,235 @@
+"""A coarse record of the step under way, from which it can be run again.
+
+A call of a model or of any other module is one entry, and so is each operation of the loss. A
+tensor that an entry produced is a slot and not a reference, so no activation lives any longer.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradaudit import nested, torch_internals
+from gradaudit.sites import Stack
+from gradaudit.watch.buffers import BufferValues
+from gradaudit.watch.random_state import RandomState
+
+MODEL, CALL, OP, SCALE, BACKWARD = "model", "call", "op", "scale", "backward"
+
+# Inputs are copied up to this size in all, in case the loop overwrites them. The rest are held.
+_COPIED_BYTES = 32 << 20
+_HELD_BYTES = 1 << 30
+_MAX_ENTRIES = 16_384
+_FIRST_SWEEP_BYTES = 16 << 20
+_FIRST_SWEEP_ENTRIES = 256
+# What an entry with a random state costs in memory.
+_CALL_BYTES = 32 << 10
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A tensor of the step."""
+
+    tensor: "weakref.ref[Tensor] | None" = None
+    # The entry that produced it is still on the tape.
+    recorded: bool = True
+    # A model's gradient could flow back from it, or could before a `detach`.
+    from_model: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Given(Slot):
+    """A tensor that came from outside the tape: a batch, a label, a parameter."""
+
+    value: Tensor = field(default_factory=Tensor)
+    name: str = ""
+    copied: bool = False
+    requires_grad: bool = False
+    # It was computed with gradients before the tape began.
+    has_history: bool = False
+    version: int = 0
+
+    @property
+    def overwritten(self) -> bool:
+        is_parameter = isinstance(self.value, nn.Parameter)
+        held = not self.copied and not is_parameter
+        return held and torch_internals.version(self.value) != self.version
+
+
+@dataclass(eq=False, slots=True)
+class FunctionCall:
+    """A call of one of the script's own functions, which several entries lie in."""
+
+    file: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    kind: str
+    # A function or module, or for a MODEL entry the audited model.
+    target: Any
+    args: Any = ()
+    kwargs: Any = field(default_factory=dict)
+    inputs: list[Slot] = field(default_factory=list)
+    # In the order of `nested.find(result)`. None for a tensor that had a slot already.
+    outputs: list[Slot | None] = field(default_factory=list)
+    written: list[Slot] = field(default_factory=list)
+    stack: Stack = ()
+    grad_enabled: bool = True
+    # The dtype of each device type for which autocast is on.
+    autocast: dict[str, torch.dtype] = field(default_factory=dict)
+    random: RandomState | None = None
+    generator_state: Tensor | None = None
+    buffers: BufferValues = field(default_factory=list)
+    # The audited models that ran inside, with the number of updates each had had.
+    models: dict[Any, int] = field(default_factory=dict)
+    training: bool | None = None
+    # Lightning points `forward` elsewhere for the length of one call.
+    forward: Callable[..., Any] | None = None
+    contains_backward: bool = False
+    # DDP's buffer broadcast raised version counters, as it does in older releases.
+    sync_wrote: bool = False
+    loss: Tensor | None = None
+    inside: FunctionCall | None = None
+    first_node: int = 0
+    number: int = 0
+    size: int = 0
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.next_number = 0
+        self._slots: dict[int, Slot] = {}
+        self._versions: dict[int, int] = {}
+        self._bytes = self._copied = 0
+        self._sweep_at = (_FIRST_SWEEP_ENTRIES, _FIRST_SWEEP_BYTES)
+
+    def slot_of(self, tensor: Tensor) -> Slot | None:
+        slot = self._slots.get(id(tensor))
+        if slot is None or not slot.recorded:
+            return None
+        known = slot.tensor() if slot.tensor else getattr(slot, "value", None)
+        if known is not tensor:
+            return None
+        changed = self._versions.get(id(tensor), -1) not in (-1, torch_internals.version(tensor))
+        return None if changed else slot
+
+    def take_in(self, entry: Entry, value: Any, name: str = "") -> Any:
+        """Return `value` with slots for its tensors, which become inputs of `entry`."""
+
+        def to_slot(tensor: Tensor, path: str) -> Slot:
+            slot = self.slot_of(tensor) or self._give(entry, tensor, path)
+            entry.inputs.append(slot)
+            return slot
+
+        return nested.replace(value, Tensor, to_slot, name)
+
+    def _give(self, entry: Entry, tensor: Tensor, name: str) -> Given:
+        given = Given(value=tensor, name=name, requires_grad=tensor.requires_grad)
+        if not isinstance(tensor, nn.Parameter):
+            size = tensor.numel() * tensor.element_size()
+            given.copied = self._copied + size <= _COPIED_BYTES
+            given.value = tensor.detach().clone() if given.copied else tensor.detach()
+            given.tensor = weakref.ref(tensor)
+            given.has_history = tensor.grad_fn is not None
+            given.version = self._versions[id(tensor)] = torch_internals.version(tensor)
+            self._copied += size * given.copied
+            entry.size += size
+        self._slots[id(tensor)] = given
+        return given
+
+    def add(self, entry: Entry) -> None:
+        count, size = self._sweep_at
+        entry.number, self.next_number = self.next_number, self.next_number + 1
+        entry.size += _CALL_BYTES * (entry.random is not None)
+        self.entries.append(entry)
+        self._bytes += entry.size
+        if len(self.entries) > count or self._bytes > size:
+            self._sweep()
+
+    def give_out(self, entry: Entry, tensors: Iterable[Tensor], from_model: bool) -> None:
+        for tensor in tensors:
+            slot = None
+            if self.slot_of(tensor) is None and not isinstance(tensor, nn.Parameter):
+                slot = self._slots[id(tensor)] = Slot(weakref.ref(tensor), True, from_model)
+                self._versions.pop(id(tensor), None)
+            entry.outputs.append(slot)
+
+    def note_written(self, tensors: Iterable[Tensor]) -> None:
+        """The tape has this write, so the tensors keep their slots."""
+        for tensor in tensors:
+            if id(tensor) in self._versions:
+                self._versions[id(tensor)] = torch_internals.version(tensor)
+
+    def forget_given(self) -> None:
+        """The loop may now refill its batch unseen, so the next use is a new tensor."""
+        self._slots = {key: slot for key, slot in self._slots.items() if type(slot) is Slot}
+        self._versions.clear()
+
+    def drop_before(self, number: int) -> None:
+        self._keep([entry for entry in self.entries if entry.number >= number])
+
+    def _sweep(self) -> None:
+        """Drop what no backward can need any more, and then the oldest if it is still too much."""
+        ends = [entry for entry in self.entries if _may_matter(entry)] + self.entries[-1:]
+        kept = needed_for(self.entries, ends)
+        size = sum(entry.size for entry in kept)
+        start = 0
+        while start < len(kept) - 1 and (len(kept) - start > _MAX_ENTRIES or size > _HELD_BYTES):
+            size -= kept[start].size
+            start += 1
+        self._keep(kept[start:])
+
+    def _keep(self, kept: list[Entry]) -> None:
+        for entry in set(self.entries).difference(kept):
+            for slot in filter(None, entry.outputs):
+                slot.recorded = False
+        used = {slot for entry in kept for slot in (*entry.inputs, *entry.outputs)}
+        self.entries = kept
+        self._slots = {key: slot for key, slot in self._slots.items() if slot in used}
+        self._versions = {key: v for key, v in self._versions.items() if key in self._slots}
+        self._copied = sum(s.value.nbytes for s in used if isinstance(s, Given) and _dense_copy(s))
+        self._bytes = sum(entry.size for entry in kept)
+        self._sweep_at = (
+            _FIRST_SWEEP_ENTRIES + 2 * len(kept),
+            _FIRST_SWEEP_BYTES + 3 * self._bytes // 2,
+        )
+
+
+def _dense_copy(given: Given) -> bool:
+    return given.copied and given.value.layout == torch.strided and not given.value.is_nested
+
+
+def _may_matter(entry: Entry) -> bool:
+    alive = (slot.tensor() for slot in entry.outputs if slot and slot.tensor)
+    return entry.kind == BACKWARD or any(t is not None and t.requires_grad for t in alive)
+
+
+def needed_for(entries: list[Entry], ends: Iterable[Entry]) -> list[Entry]:
+    """`ends`, the entries that they draw on, and those that write into what they draw on."""
+    producer = {slot: entry for entry in entries for slot in entry.outputs if slot}
+    needed: set[Entry] = set()
+    used: set[Slot] = set()
+    pending = list(ends)
+    while pending:
+        while pending:
+            entry = pending.pop()
+            if entry not in needed:
+                needed.add(entry)
+                used.update(entry.inputs, filter(None, entry.outputs))
+                pending.extend(producer[slot] for slot in entry.inputs if slot in producer)
+        # A tensor that came from a used one may be a view of it.
+        derived = set(used)
+        for entry in entries:
+            if entry not in needed:
+                if not derived.isdisjoint(entry.written):
+                    pending.append(entry)
+                elif entry.kind == OP and entry.inputs and entry.inputs[0] in derived:
+                    derived.update(filter(None, entry.outputs))
+    return [entry for entry in entries if entry in needed]
