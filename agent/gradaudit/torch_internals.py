@@ -426,3 +426,8 @@ def replace_fsdp_hooks(
 
 def is_sharded(module: object) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
+
+
+def class_before_sharding(value: object) -> type:
+    """`fully_shard` gives a module a new class, derived from its own."""
+    return type(value).__bases__[-1] if is_sharded(value) else type(value)

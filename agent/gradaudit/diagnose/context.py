@@ -27,6 +27,7 @@ class Context:
     models: dict[int, AuditedModel]
     optimizers: "weakref.WeakSet[Optimizer]"
     launch: Launch | None
+    capsules: int = 0
 
     def new_finding(
         self, model: AuditedModel, kind: str, severity: str, step: int | None = None

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from gradaudit import sites, torch_internals
-from gradaudit.diagnose import capsule, origin
+from gradaudit.capsule import saving
+from gradaudit.diagnose import origin
 from gradaudit.diagnose.context import Context
 from gradaudit.diagnose.deadline import Deadline, termination_deferred
 from gradaudit.diagnose.huddle import Huddle
@@ -115,7 +116,7 @@ class LostLoss:
         finding.evidence.notes.append("No backward followed, so no gradient was affected.")
         self._held = (finding, line)
         seconds = min(30.0, context.options.stall_seconds / 2)
-        capsule.publish_with_capsule(context, finding, step, diagnosis, deadline, seconds)
+        saving.publish_with_capsule(context, finding, step, diagnosis, deadline, seconds)
         context.reporter.wait_until_spooled()
 
     def backward_began(self) -> None:
@@ -123,7 +124,7 @@ class LostLoss:
         held, self._held, self._seen = self._held, None, False
         if held is not None:
             self._context.reporter.withdraw(held[0])
-            capsule.discard(held[0])
+            saving.discard(self._context, held[0])
             self._harmless.add(held[1])
 
     def note_faulty_gradient(self) -> None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from gradaudit.diagnose import capsule, origin
+from gradaudit.capsule import saving
+from gradaudit.diagnose import origin
 from gradaudit.diagnose.bad_weights import bad_weights_finding
 from gradaudit.diagnose.context import Context, name_parameters
 from gradaudit.diagnose.deadline import Deadline, termination_deferred
@@ -199,7 +200,7 @@ class NonFinite:
         history.finding = finding
         saves = isinstance(step, Step) and place_in_line < _CAPSULES_PER_FAULT
         if saves and isinstance(step, Step) and finding.role == ROLE_ORIGIN:
-            capsule.publish_with_capsule(context, finding, step, diagnosis, deadline)
+            saving.publish_with_capsule(context, finding, step, diagnosis, deadline)
         else:
             context.reporter.publish(finding)
         context.reporter.wait_until_spooled()

@@ -53,7 +53,7 @@ class Diagnosis:
 
 
 @dataclass(slots=True)
-class _Pass:
+class Trace:
     replay: Replay
     tracer: TaintTracer
     taint: Taint = field(default_factory=dict)
@@ -65,14 +65,13 @@ def diagnose(
     deadline: Deadline,
     *,
     judge_clean: bool = True,
-    on_origin: Callable[[Origin], None] | None = None,
 ) -> Diagnosis:
     diagnosis = Diagnosis(batch_size=_batch_size(step.entries))
     givens = [slot for entry in step.entries for slot in entry.inputs if isinstance(slot, Given)]
     if any(given.overwritten for given in givens):
         diagnosis.notes.append("The loop overwrote an input too large to copy, so no replay ran.")
         return diagnosis
-    first = _trace(step, deadline, on_origin=on_origin)
+    first = trace(step, deadline)
     diagnosis.met_collective = first.tracer.met_collective
     if first.taint:
         _blame(diagnosis, step, deadline, first)
@@ -85,16 +84,16 @@ def diagnose(
     return diagnosis
 
 
-def _trace(
+def trace(
     step: Step,
     deadline: Deadline,
     healed: Collection[Signature] = (),
     on_origin: Callable[[Origin], None] | None = None,
-) -> _Pass:
+) -> Trace:
     tracer = TaintTracer(deadline, healed)
     tracer.on_origin = on_origin
     replay = Replay(step.entries, step.models, step.device, deadline, tracer, step.whole_weights)
-    result = _Pass(replay, tracer)
+    result = Trace(replay, tracer)
 
     def found(name: str, gradient: Tensor) -> None:
         result.parameters.append(name)
@@ -115,7 +114,7 @@ def _trace(
     return result
 
 
-def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: _Pass) -> None:
+def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -> None:
     diagnosis.parameters = first.parameters
     losses = _losses(step, first.replay)
     if any(math.isfinite(live) and not math.isfinite(again) for live, again in losses):
@@ -157,7 +156,7 @@ def _first_that_matters(candidates: list[Origin], step: Step, deadline: Deadline
     for origin in candidates[:_MAX_CANDIDATES]:
         if origin is candidates[-1]:
             return origin
-        alone = _trace(step, deadline, healed=signatures - {origin.signature})
+        alone = trace(step, deadline, healed=signatures - {origin.signature})
         if any(each.signature == origin.signature for each in alone.taint):
             return origin
         if alone.replay.failure:
@@ -166,7 +165,7 @@ def _first_that_matters(candidates: list[Origin], step: Step, deadline: Deadline
 
 
 def _judge_clean(
-    diagnosis: Diagnosis, step: Step, deadline: Deadline, first: _Pass, givens: list[Given]
+    diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace, givens: list[Given]
 ) -> None:
     """`not_reproduced` counts against a host, so any other explanation comes first."""
     doubts = list(step.doubts)

@@ -243,11 +243,10 @@ class Replay(Receiver):
     # What the patches report while the script's code runs again
 
     def model_call(self, args: Any, kwargs: Any) -> Reaction:
-        for model in self._models:
-            if model.wrapper() is args[0]:
-                call = model.call_locally
-                return Instead(lambda _original, args, kwargs: call(args[1:], kwargs))
-        return Instead(lambda _original, args, kwargs: args[0].module(*args[1:], **kwargs))
+        model = next((each for each in self._models if each.wrapper() is args[0]), None)
+        if model is None:
+            return Instead(lambda _original, args, kwargs: args[0].module(*args[1:], **kwargs))
+        return Instead(lambda _original, args, kwargs: model.call_locally(args[1:], kwargs))
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
         tracer, function = self._tracer, args[0]

@@ -1,4 +1,4 @@
-"""The dispatch mode under which a step is replayed: it keeps the replay harmless and locates ops."""
+"""The dispatch mode of a replay: it keeps the replay harmless, and knows where each op lies."""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -51,6 +51,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         self.deadline = deadline
         self.modules: Mapping[int, str] = {}
         self.entry_stack: Stack = ()
+        self.entry_generator: torch.Generator | None = None
         self.creating_graph = False
         self.paused = False
         self.met_collective = False
@@ -129,8 +130,6 @@ class Tracer(torch_internals.TorchDispatchMode):
         if not operation.written:
             self.own_storages.update(map(torch_internals.storage_key, nested.find(result)))
         return result
-
-    entry_generator: torch.Generator | None = None
 
     def _protect(self, tensor: Tensor) -> None:
         if torch_internals.storage_key(tensor) not in self.own_storages:

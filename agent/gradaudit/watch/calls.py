@@ -23,8 +23,10 @@ _WRITING_COLLECTIVES = frozenset(
     " all_gather_single reduce_scatter reduce_scatter_tensor reduce_scatter_single"
     " all_to_all all_to_all_single scatter".split()
 )
-_RANDOM = "rand dropout bernoulli multinomial normal gumbel uniform exponential poisson rrelu"
+_RANDOM = (
+    "rand dropout bernoulli multinomial normal gumbel uniform exponential poisson rrelu"
     " attention gamma dirichlet binomial cauchy geometric fractional".split()
+)
 
 
 def name_of(function: Callable[..., Any]) -> str | None:

@@ -92,7 +92,7 @@ def replay(target: str, source: Source, pdb: bool) -> int:
             raise Failure(f"there is no capsule at {target}")
         else:
             capsule = find_capsule(source.incident(target), source.dir)
-        from gradaudit.diagnose.offline import replay_capsule
+        from gradaudit.capsule.replay import replay_capsule
     except (AuditorError, Failure, OSError) as error:
         raise Failure(str(error), CANNOT_REPLAY_STATUS) from None
     except ImportError as error:

@@ -1,0 +1,1 @@
+"""A failed step in one file, and running it again with no cluster."""

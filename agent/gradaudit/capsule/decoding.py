@@ -1,0 +1,132 @@
+"""The way back from `encoding`. Objects are filled in, never constructed or unpickled."""
+
+import collections
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import resolve_name
+
+from gradaudit.capsule.encoding import is_allowed
+from gradaudit.capsule.scripts import Scripts
+from gradaudit.watch.tape import Given, Slot
+
+
+class Missing:
+    """Stands for what a capsule cannot hold, such as a lambda. Only using it is an error."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise LookupError(f"the capsule cannot hold {self._what}")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"the capsule cannot hold {vars(self).get('_what')}")
+
+
+class Decoder:
+    def __init__(self, part: Mapping[str, Any], scripts: Scripts, device: torch.device) -> None:
+        self._part = part
+        self._scripts = scripts
+        self._device = device
+        self._made: dict[tuple[str, int], Any] = {}
+
+    def decode(self, data: Any) -> Any:
+        if not isinstance(data, list):
+            return data
+        kind, *rest = data
+        if kind in ("tensor", "parameter", "slot", "object"):
+            if (kind, rest[0]) not in self._made:
+                self._made[kind, rest[0]] = self._make(kind, *rest)
+            return self._made[kind, rest[0]]
+        if kind == "dict":
+            return collections.OrderedDict((self.decode(k), self.decode(v)) for k, v in rest)
+        return self._build(kind, [self.decode(each) for each in rest])
+
+    def _build(self, kind: str, parts: list[Any]) -> Any:
+        match kind, parts:
+            case "list", _:
+                return parts
+            case "tuple" | "set" | "size", _:
+                return {"tuple": tuple, "set": set, "size": torch.Size}[kind](parts)
+            case "slice", _:
+                return slice(*parts)
+            case "complex", _:
+                return complex(*parts)
+            case "ellipsis", _:
+                return ...
+            case "constant", [name]:
+                return getattr(torch, name)
+            case "device", [name]:
+                return torch.device(name) if name == "cpu" else self._device
+            case "generator", [_, state]:
+                return torch.Generator().set_state(state.cpu())
+            case "array", [tensor]:
+                return tensor.cpu().numpy()
+            case "record", [type() as record, *items]:
+                return tuple.__new__(record, items) if hasattr(record, "_fields") else tuple(items)
+            case "partial", [function, args, keywords]:
+                return functools.partial(function, *args, **keywords)
+            case "attribute", [owner, name] if not name.startswith("__"):
+                return owner if isinstance(owner, Missing) else getattr(owner, name)
+            case "torch", [name]:
+                function = functools.reduce(getattr, name.split(".")[1:], torch)
+                return function if resolve_name(function) else Missing(name)
+            case "name", [module, name, file] if is_allowed(module, name):
+                return self._find(module, name, file)
+        return Missing(str(parts[0]) if parts else kind)
+
+    def _find(self, module: str, name: str, file: str) -> Any:
+        try:
+            return self._scripts.find(module, name, file)
+        except (ImportError, AttributeError) as error:
+            return Missing(f"{name} ({error})")
+
+    def _make(self, kind: str, number: int, requires_grad: bool = False) -> Any:
+        if kind == "object":
+            return self._object(number)
+        if kind == "slot":
+            given = self._part["slots"][number]
+            if given is None:
+                return Slot()
+            value, name, requires_grad, has_history = map(self.decode, given)
+            return Given(
+                value=value,
+                name=name,
+                copied=True,
+                requires_grad=requires_grad,
+                has_history=has_history,
+            )
+        tensor: Tensor = self._part["tensors"][number]
+        return nn.Parameter(tensor, requires_grad) if kind == "parameter" else tensor
+
+    def _object(self, number: int) -> Any:
+        reference, state, items = self._part["objects"][number]
+        kind = self.decode(reference)
+        if not isinstance(kind, type):
+            return kind
+        made = self._made["object", number] = _builtin_base(kind).__new__(kind)
+        for key, item in self.decode(items).items():
+            _builtin_base(kind).__setitem__(made, key, item)
+        for name, value in self.decode(state).items():
+            if isinstance(made, nn.Module) and "hook" in name and isinstance(value, dict):
+                value = type(value)((k, v) for k, v in value.items() if not isinstance(v, Missing))
+            wraps_forward = name in ("forward", "_compiled_call_impl") and isinstance(
+                value, Missing
+            )
+            if hasattr(made, "__dict__") and not wraps_forward:
+                vars(made)[name] = value
+            elif not wraps_forward:
+                object.__setattr__(made, name, value)
+        if isinstance(made, nn.RNNBase):
+            made.__setstate__(dict(vars(made)))
+        return made
+
+
+def _builtin_base(kind: type) -> Any:
+    bases = (collections.OrderedDict, dict, types.SimpleNamespace, object)
+    return next(base for base in bases if issubclass(kind, base))

@@ -1,0 +1,185 @@
+"""Rebuilding a step from a capsule, with the code as it is now."""
+
+import inspect
+import itertools
+import pickle
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradaudit import nested, sites
+from gradaudit.capsule.decoding import Decoder, Missing
+from gradaudit.capsule.saving import FORMAT, source_digest
+from gradaudit.capsule.scripts import Scripts, locate
+from gradaudit.diagnose.origin import Step
+from gradaudit.watch.buffers import BufferValue
+from gradaudit.watch.model import trainable
+from gradaudit.watch.random_state import RandomState
+from gradaudit.watch.tape import CALL, MODEL, OP, Entry, Slot
+
+
+class CapsuleError(Exception):
+    """The capsule, or the step in it, cannot be used."""
+
+
+class RebuiltModel:
+    def __init__(self, root: nn.Module, device: torch.device) -> None:
+        self.root = root
+        self.parameters = trainable(root)
+        self.wrapper: Callable[[], nn.Module | None] = lambda: None
+        self.compiled_wrapper: Callable[[], nn.Module | None] | None = None
+        self._device = device
+
+    def call_locally(self, args: Any, kwargs: Any) -> Any:
+        args, kwargs = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self._device))
+        return self.root(*args, **kwargs)
+
+    def prepare_replay(self) -> None:
+        """It was rebuilt without the hooks of any wrapper."""
+
+    def module_paths(self) -> dict[int, str]:
+        return {id(module): path for path, module in self.root.named_modules()}
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        return dict((*self.root.named_parameters(), *self.root.named_buffers()))
+
+
+class Capsule:
+    def __init__(self, path: Path) -> None:
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            self.contents = torch.load(path, self._place, weights_only=True)
+        except OSError as error:
+            raise CapsuleError(f"cannot read {path}: {error.strerror or error}") from None
+        except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError):
+            raise CapsuleError(f"{path} is damaged, or is not a capsule") from None
+        if not isinstance(self.contents, dict) or "format" not in self.contents:
+            raise CapsuleError(f"{path} is not a capsule")
+        if self.contents["format"] != FORMAT:
+            raise CapsuleError(f"{path} has format {self.contents['format']}: upgrade gradaudit")
+        if self.contents["device"] == "cpu":
+            self.device = torch.device("cpu")
+        # Recorded lines of the loop that the script no longer has.
+        self.edited_lines: list[str] = []
+        self._scripts = Scripts(self.contents["script"])
+
+    def _place(self, storage: Any, location: str) -> Any:
+        return storage.cuda() if location != "cpu" and self.device.type == "cuda" else storage
+
+    def operation(self) -> tuple[Any, Any, Any] | None:
+        part = self.contents["operation"]
+        if part is None:
+            return None
+        namespace, _, name = part["op"].partition("::")
+        name, _, overload = name.partition(".")
+        op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+        args, kwargs = Decoder(part, self._scripts, torch.device("cpu")).decode(part["arguments"])
+        return op, args, kwargs
+
+    def step(self) -> Step:
+        part = self.contents["step"]
+        if part is None or part["models"] is None:
+            raise CapsuleError("the weights exceed the capsule's size limit")
+        decoder = Decoder(part, self._scripts, self.device)
+        roots = [decoder.decode(each) for each in part["models"]]
+        for root in roots:
+            if isinstance(root, Missing):
+                root()
+        models = [RebuiltModel(root, self.device) for root in roots]
+        entries = [_entry(decoder, each, models) for each in part["entries"]]
+        loss = decoder.decode(part["loss"])
+        entries = self._with_current_code(decoder, part["entries"], entries, loss)
+        return Step(entries, models[part["model"]], models, self.device, loss, part["raised"])
+
+    def _with_current_code(
+        self, decoder: Decoder, records: list[Any], entries: list[Entry], loss: Slot | None
+    ) -> list[Entry]:
+        """Call an edited loss function in place of the operations that it used to make."""
+        current: list[Entry] = []
+        pairs = zip(records, entries, strict=True)
+        for _, grouped in itertools.groupby(
+            pairs, lambda pair: (pair[0]["inside"] or {}).get("id")
+        ):
+            group = list(grouped)
+            inside, members = group[0][0]["inside"], [entry for _, entry in group]
+            call = None
+            if inside and source_digest(locate(inside["file"])) != inside["digest"]:
+                used = {slot for each in entries if each not in members for slot in each.inputs}
+                call = self._call_of(decoder, inside, members, used | {loss})
+            if call is None:
+                self.edited_lines += [r["source"] for r, entry in group if _is_edited(r, entry)]
+            current += [call] if call else members
+        return current
+
+    def _call_of(
+        self, decoder: Decoder, inside: Mapping[str, Any], members: list[Entry], used: set[Any]
+    ) -> Entry | None:
+        results: list[Slot | None] = [
+            s for each in members for s in each.outputs if s and s in used
+        ]
+        try:
+            function = self._scripts.find_in_file(inside["file"], inside["name"])
+        except AttributeError:
+            return None
+        if len(results) != 1 or "self" in inspect.signature(function).parameters:
+            return None
+        first, arguments = members[0], decoder.decode(inside["arguments"])
+        names = [line.function for line in first.stack]
+        return Entry(
+            CALL,
+            function,
+            kwargs=arguments,
+            inputs=nested.find(arguments, Slot),
+            outputs=results,
+            stack=first.stack[names.index(inside["name"]) + 1 :] if inside["name"] in names else (),
+            grad_enabled=any(each.grad_enabled for each in members),
+            autocast=first.autocast,
+            random=next(filter(None, (each.random for each in members)), None),
+        )
+
+
+def _entry(decoder: Decoder, record: Mapping[str, Any], models: list[RebuiltModel]) -> Entry:
+    decode = decoder.decode
+    args, kwargs = decode(record["call"])
+    random = decode(record["random"])
+    is_model = record["kind"] == MODEL
+    entry = Entry(
+        record["kind"],
+        models[record["target"]] if is_model else decode(record["target"]),
+        args,
+        kwargs,
+        inputs=decode(record["inputs"]),
+        outputs=decode(record["outputs"]),
+        stack=tuple(sites.Line(*each) for each in decode(record["stack"])),
+        grad_enabled=record["grad_enabled"],
+        autocast=decode(record["autocast"]),
+        random=random and RandomState(*random),
+        generator_state=decode(record["generator_state"]),
+        buffers=[
+            BufferValue(m, name, value, value, 0) for m, name, value in decode(record["buffers"])
+        ],
+        training=record["training"],
+        contains_backward=record["contains_backward"],
+    )
+    if is_model and record["method"]:
+        entry.forward = _once(entry.target.root, record["method"])
+    return entry
+
+
+def _once(root: nn.Module, method: str) -> Callable[..., Any]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        del vars(root)["forward"]
+        return getattr(root, method)(*args, **kwargs)
+
+    return forward
+
+
+def _is_edited(record: Mapping[str, Any], entry: Entry) -> bool:
+    line = sites.user_line(entry.stack)
+    if entry.kind != OP or line is None or not (path := locate(line.file)).is_file():
+        return False
+    lines = map(str.strip, path.read_text(errors="replace").splitlines())
+    return bool(record["source"]) and record["source"] not in lines
