@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt
+LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
+DEMO := GLOO_SOCKET_IFNAME=$(LOOPBACK) OMP_NUM_THREADS=1 "$(BIN)/gradaudit" run \
+	--standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/demo.py
+
+.PHONY: demo test lint bench bench-auditor picture reference dashboard
+
+demo: $(VENV)/.with-torch
+	$(DEMO)
+	"$(BIN)/gradaudit" show latest
+
+test: $(VENV)/.with-dev
+	"$(BIN)/pytest" -n 2
+
+lint: $(VENV)/.with-dev
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+	scripts/check_stubs.sh
+
+bench: $(VENV)/.with-dev
+	"$(BIN)/python" benchmarks/overhead/run.py
+
+bench-auditor: $(VENV)/.with-dev
+	"$(BIN)/python" benchmarks/auditor/run.py
+
+picture: $(VENV)/.with-torch
+	$(DEMO)
+	"$(BIN)/python" scripts/draw_incident.py docs/incident.svg
+
+reference: $(VENV)/.with-dev
+	"$(BIN)/python" scripts/write_reference.py docs/reference.md
+
+dashboard: $(VENV)/.with-dev
+	"$(BIN)/python" deploy/grafana/generate.py deploy/grafana/dashboards/gradaudit.json
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+# numpy only keeps torch from warning that it is absent.
+$(VENV)/.with-torch: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) --editable '.[torch]' numpy
+	touch $@
+
+$(VENV)/.with-dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.with-torch

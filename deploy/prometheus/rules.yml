@@ -1,0 +1,93 @@
+groups:
+  - name: gradaudit-runs
+    rules:
+      # With the run's id, a job that reuses a name does not inherit the earlier job's count.
+      - record: run:gradaudit_errors:max
+        expr: |
+          max by (run, run_id, kind) (
+            gradaudit_incidents_total{severity="error"}
+              * on (job, instance, run) group_left (run_id) gradaudit_run_info
+          )
+
+      # increase() would miss a run whose first error comes before its first scrape.
+      - alert: GradauditNewError
+        expr: |
+          run:gradaudit_errors:max
+            - (max_over_time(run:gradaudit_errors:max[6h] offset 15m) or 0 * run:gradaudit_errors:max)
+            > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Run {{ $labels.run }} has a new {{ $labels.kind }} error."
+          command: &list-incidents >-
+            gradaudit incidents --name
+            '{{ $labels.run | reReplaceAll "#[^#]*$" "" | reReplaceAll "'" "'\\''" }}'
+
+      - alert: GradauditRunStalled
+        expr: max by (run) (gradaudit_stalls) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "The ranks of run {{ $labels.run }} wait for one that does not come."
+          command: *list-incidents
+
+      # For what is no incident: all ranks are stuck alike, so none waits for another.
+      - alert: GradauditRunNotAdvancing
+        expr: |
+          max by (run) (changes(gradaudit_step[10m])) == 0
+            and on (run) gradaudit_ranks{state="connected"} > 0
+            unless on (run) gradaudit_stalls > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} is connected, and has made no step for half an hour."
+          command: >-
+            gradaudit runs --name
+            '{{ $labels.run | reReplaceAll "#[^#]*$" "" | reReplaceAll "'" "'\\''" }}'
+
+      - alert: GradauditSuspectHost
+        expr: max by (host) (gradaudit_host_faults) >= 2
+        labels:
+          severity: warning
+        annotations:
+          summary: "Host {{ $labels.host }} made {{ $value }} faults that a replay did not reproduce."
+          command: gradaudit hosts
+
+  - name: gradaudit-auditor
+    rules:
+      - alert: GradauditAuditorDown
+        expr: up{job="gradaudit"} == 0 or absent(up{job="gradaudit"})
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ or $labels.instance "The auditor" }} cannot be scraped. Training goes on, and
+            findings wait in each node's spool.
+          command: gradaudit runs
+
+      - alert: GradauditStoreDown
+        expr: gradaudit_store_up == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} cannot write to its database, so it takes no findings."
+          command: gradaudit runs
+
+      - alert: GradauditReportsDropped
+        expr: sum by (reason) (increase(gradaudit_reports_dropped_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Agents dropped reports ({{ $labels.reason }}). Each run's `dropped` says how many."
+          command: gradaudit runs --json
+
+      - alert: GradauditReportsRefused
+        expr: sum by (reason) (increase(gradaudit_reports_refused_total[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "An auditor refused reports ({{ $labels.reason }}), so a run may be unaudited."
+          command: gradaudit runs

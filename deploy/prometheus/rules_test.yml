@@ -1,0 +1,152 @@
+# promtool test rules deploy/prometheus/rules_test.yml
+rule_files:
+  - rules.yml
+evaluation_interval: 1m
+
+tests:
+  - name: an error that is there at the run's first scrape fires, and then resolves
+    interval: 1m
+    input_series:
+      - series: gradaudit_run_info{run="tv", run_id="a", state="running"}
+        values: _x5 1x40
+      - series: gradaudit_incidents_total{run="tv", kind="nonfinite", severity="error"}
+        values: _x5 1x24 2x15
+      - series: gradaudit_incidents_total{run="tv", kind="gradient_spike", severity="warning"}
+        values: _x5 3x40
+      - series: gradaudit_incidents_total{run="tv", kind="rank_stall", severity="error"}
+        values: _x5 0x40
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: GradauditNewError
+        exp_alerts: &first-run
+          - exp_labels: {run: tv, run_id: a, kind: nonfinite, severity: critical}
+            exp_annotations:
+              summary: Run tv has a new nonfinite error.
+              command: gradaudit incidents --name 'tv'
+      - {eval_time: 25m, alertname: GradauditNewError, exp_alerts: []}
+      - {eval_time: 31m, alertname: GradauditNewError, exp_alerts: *first-run}
+
+  - name: a later run of the same name fires again, and a restarted auditor does not
+    interval: 1m
+    input_series:
+      - series: gradaudit_run_info{run="tv", run_id="a", state="running"}
+        values: 1x20 stale _x20 1x10 stale
+      - series: gradaudit_run_info{run="tv", run_id="b", state="running"}
+        values: _x60 1x5
+      - series: gradaudit_incidents_total{run="tv", kind="nonfinite", severity="error"}
+        values: 1x20 stale _x20 1x25
+    alert_rule_test:
+      - {eval_time: 44m, alertname: GradauditNewError, exp_alerts: []}
+      - eval_time: 61m
+        alertname: GradauditNewError
+        exp_alerts:
+          - exp_labels: {run: tv, run_id: b, kind: nonfinite, severity: critical}
+            exp_annotations:
+              summary: Run tv has a new nonfinite error.
+              command: gradaudit incidents --name 'tv'
+
+  - name: a stalled run, whose name is quoted and loses the suffix that tells twins apart
+    interval: 1m
+    input_series:
+      - series: gradaudit_stalls{run="ana's#b"}
+        values: 0 1x59 0
+      - series: gradaudit_step{run="ana's#b"}
+        values: 7x60
+      - series: gradaudit_ranks{run="ana's#b", state="connected"}
+        values: 8x60
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: GradauditRunStalled
+        exp_alerts:
+          - exp_labels: {run: "ana's#b", severity: critical}
+            exp_annotations:
+              summary: "The ranks of run ana's#b wait for one that does not come."
+              command: gradaudit incidents --name 'ana'\''s'
+      - {eval_time: 50m, alertname: GradauditRunNotAdvancing, exp_alerts: []}
+      - {eval_time: 61m, alertname: GradauditRunStalled, exp_alerts: []}
+
+  - name: only a run that is connected and makes no step is not advancing
+    interval: 1m
+    input_series:
+      - {series: 'gradaudit_step{run="stuck"}', values: 7x40}
+      - {series: 'gradaudit_ranks{run="stuck", state="connected"}', values: 8x40}
+      - {series: 'gradaudit_step{run="ended"}', values: 7x40}
+      - {series: 'gradaudit_ranks{run="ended", state="connected"}', values: 0x40}
+      - {series: 'gradaudit_step{run="healthy"}', values: 0+5x40}
+      - {series: 'gradaudit_ranks{run="healthy", state="connected"}', values: 8x40}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: GradauditRunNotAdvancing, exp_alerts: []}
+      - eval_time: 35m
+        alertname: GradauditRunNotAdvancing
+        exp_alerts:
+          - exp_labels: {run: stuck, severity: warning}
+            exp_annotations:
+              summary: Run stuck is connected, and has made no step for half an hour.
+              command: gradaudit runs --name 'stuck'
+
+  - name: a host is suspect at its second fault, however many auditors say so
+    interval: 1m
+    input_series:
+      - {series: 'gradaudit_host_faults{host="node-17", instance="a"}', values: 1 2}
+      - {series: 'gradaudit_host_faults{host="node-17", instance="b"}', values: 1 2}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: GradauditSuspectHost, exp_alerts: []}
+      - eval_time: 1m
+        alertname: GradauditSuspectHost
+        exp_alerts:
+          - exp_labels: {host: node-17, severity: warning}
+            exp_annotations:
+              summary: Host node-17 made 2 faults that a replay did not reproduce.
+              command: gradaudit hosts
+
+  - name: an auditor that is down, and one that is not even a target
+    interval: 1m
+    input_series:
+      - {series: 'up{job="gradaudit", instance="auditor:9470"}', values: 1 0x4 stale}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: GradauditAuditorDown, exp_alerts: []}
+      - eval_time: 3m
+        alertname: GradauditAuditorDown
+        exp_alerts:
+          - exp_labels: {job: gradaudit, instance: "auditor:9470", severity: critical}
+            exp_annotations:
+              summary: auditor:9470 cannot be scraped. Training goes on, and findings wait in each node's spool.
+              command: gradaudit runs
+      - eval_time: 10m
+        alertname: GradauditAuditorDown
+        exp_alerts:
+          - exp_labels: {job: gradaudit, severity: critical}
+            exp_annotations:
+              summary: The auditor cannot be scraped. Training goes on, and findings wait in each node's spool.
+              command: gradaudit runs
+
+  - name: a lost database, and reports that are dropped or refused
+    interval: 1m
+    input_series:
+      - {series: 'gradaudit_store_up{instance="auditor:9470"}', values: 1 0x5}
+      - {series: 'gradaudit_reports_dropped_total{reason="progress"}', values: 0 0 40x30}
+      - {series: 'gradaudit_reports_dropped_total{reason="spool_full"}', values: 0x32}
+      - {series: 'gradaudit_reports_refused_total{reason="token"}', values: 0 0 1x30}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: GradauditStoreDown
+        exp_alerts:
+          - exp_labels: {instance: "auditor:9470", severity: critical}
+            exp_annotations:
+              summary: auditor:9470 cannot write to its database, so it takes no findings.
+              command: gradaudit runs
+      - eval_time: 2m
+        alertname: GradauditReportsDropped
+        exp_alerts:
+          - exp_labels: {reason: progress, severity: warning}
+            exp_annotations:
+              summary: Agents dropped reports (progress). Each run's `dropped` says how many.
+              command: gradaudit runs --json
+      - eval_time: 2m
+        alertname: GradauditReportsRefused
+        exp_alerts:
+          - exp_labels: {reason: token, severity: warning}
+            exp_annotations:
+              summary: An auditor refused reports (token), so a run may be unaudited.
+              command: gradaudit runs
+      - {eval_time: 25m, alertname: GradauditReportsDropped, exp_alerts: []}

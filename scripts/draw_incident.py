@@ -1,0 +1,23 @@
+"""Draws `gradaudit show latest` into the given SVG file, as a terminal would show it."""
+
+import io
+import re
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.terminal_theme import MONOKAI
+
+from gradaudit.options import Options
+from gradaudit_cli.render.explanation import explain
+from gradaudit_cli.source import LATEST, Source
+
+WIDTH = 100
+
+incident = Source(dir=Options.from_env().dir).incident(LATEST)
+console = Console(file=io.StringIO(), record=True, width=WIDTH, force_terminal=True)
+console.print(explain(incident, WIDTH))
+title = f"gradaudit show {incident['id']}"
+picture = console.export_svg(title=title, theme=MONOKAI, unique_id="incident")
+# A picture in a README may load no fonts, so the viewer's own monospace one serves.
+Path(sys.argv[1]).write_text(re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL))

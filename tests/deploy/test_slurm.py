@@ -1,0 +1,69 @@
+"""The sbatch script, on a real Slurm of one node inside a network namespace."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+
+from cli.harness import background, query, wait_until
+from deploy.rig import DEPLOY, check, hosts, program
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost=localhost(10.77.0.1)
+SlurmUser=root
+AuthType=auth/none
+CredType=cred/none
+AuthInfo=cred_expire=5
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+NodeName=localhost NodeAddr=10.77.0.1 CPUs=2
+PartitionName=all Nodes=localhost Default=YES
+"""
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """Runs a Slurm command against the test's own cluster."""
+    (tmp_path / "slurm.conf").write_text(CONFIG.format(folder=tmp_path))
+    env = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
+    with hosts(2) as (node, other), contextlib.ExitStack() as stack:
+        # Slurm resolves no name on a machine that has only a loopback.
+        node.connect(other, "cable", "10.77.0.1", "10.77.0.2")
+        # The machine's own name may stand for an address outside the namespace.
+        renamed = ["unshare", "--uts", "sh", "-c", 'hostname localhost; exec "$@"', "-"]
+        prefix = [*node.prefix, *renamed]
+        for daemon in ("slurmctld", "slurmd"):
+            command = [*prefix, program(daemon), "-D"]
+            stack.enter_context(background(tmp_path, command, **env)).wait_for("started")
+        yield lambda *command, **extra: check(*prefix, *command, cwd=tmp_path, **env, **extra)
+        check(*prefix, "scancel", "--partition", "all", **env)
+        for output in tmp_path.glob("slurm-*.out"):
+            print(output.read_text())
+
+
+def test_a_crash_is_requeued_as_a_new_attempt_and_a_stop_is_not(tmp_path, slurm):
+    script = Path(__file__).with_name("faulty_job.py")
+    submission = ("sbatch", "--parsable", DEPLOY / "slurm/train.sbatch", script)
+    job = slurm(*submission, NPROC_PER_NODE="2", CRASH_FIRST="1").strip()
+
+    def ended():
+        facts = dict(re.findall(r"(\w+)=(\S*)", slurm("scontrol", "show", "job", job)))
+        return facts if facts["JobState"] in ("FAILED", "COMPLETED") else None
+
+    facts = wait_until(ended, "the job to end")
+    assert (facts["ExitCode"], facts["Restarts"]) == ("86:0", "1")
+    (run,) = query(tmp_path, "runs")
+    assert (run["name"], run["state"], run["attempts"]) == (f"train-{job}", "stopped", 2)
+    assert run["agent_errors"] == 0
+    (incident,) = query(tmp_path, "incidents")
+    assert (incident["origin_ranks"], incident["step"]) == ([1], 3)
