@@ -1,6 +1,7 @@
 """A throwaway PostgreSQL on loopback, from the binaries that are installed."""
 
 import os
+import pwd
 import shutil
 import socket
 import subprocess
@@ -22,9 +23,13 @@ class Postgres:
         self._binaries = binaries
         self._folder = Path(tempfile.mkdtemp(prefix="gradaudit-postgres-"))
         # PostgreSQL refuses to run as root.
-        self._user = "nobody" if os.geteuid() == 0 else None
-        if self._user:
-            shutil.chown(self._folder, self._user)
+        # Popen's own `user` would fork this process, which gRPC's threads do not survive.
+        self._as_user: list[str] = []
+        if os.geteuid() == 0:
+            nobody = pwd.getpwnam("nobody")
+            os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
+            ids = [f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}"]
+            self._as_user = ["setpriv", *ids, "--clear-groups"]
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self._run("initdb", "--username=test", "--auth=trust", "--encoding=UTF8", "--no-sync")
@@ -54,9 +59,8 @@ class Postgres:
 
     def _run(self, program: str, *arguments: str) -> None:
         subprocess.run(
-            [self._binaries / program, "--pgdata=data", *arguments],
+            [*self._as_user, self._binaries / program, "--pgdata=data", *arguments],
             cwd=self._folder,
-            user=self._user,
             stdout=subprocess.DEVNULL,
             env={**os.environ, "LC_ALL": "C"},
             check=True,

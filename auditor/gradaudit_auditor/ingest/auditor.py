@@ -73,6 +73,7 @@ class Auditor:
         self._rested: dict[Attempt, float] = {}
         self._wake = asyncio.Event()
         self._awake = clock()
+        self._upkept = 0.0
         self._stopping = False
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -194,7 +195,7 @@ class Auditor:
         return facts.run_name
 
     async def _commit_loop(self) -> None:
-        ticked = upkept = 0.0
+        ticked = 0.0
         while True:
             stopping = self._stopping
             self._wake.clear()
@@ -203,9 +204,8 @@ class Auditor:
                 if self.health.store_failure:
                     await self._worker.run(self._store.reconnect)
                 await self._commit(everything=tick, stopping=stopping)
-                if self.health.store_failure or time.monotonic() - upkept >= UPKEEP_SECONDS:
+                if self.health.store_failure or abs(self.clock() - self._upkept) >= UPKEEP_SECONDS:
                     await self._upkeep()
-                    upkept = time.monotonic()
                 if self.health.store_failure:
                     log.warning("the database works again")
                     self.health.store_failure = None
@@ -289,16 +289,18 @@ class Auditor:
         self.health.dropped, self.health.host_faults = totals
 
     async def _upkeep(self) -> None:
+        self._upkept = self.clock()
         if self._retention > 0:
             before = self.clock() - self._retention
             # A long backlog is worked off over several turns, between which findings commit.
-            until = time.monotonic() + 0.5
+            until = time.monotonic() + 0.1
             while ids := await self._worker.run(partial(self._store.expire, before)):
                 self.health.expired_runs += len(ids)
                 for run_id in ids:
                     if run_id in self.runs and self._idle(self.runs[run_id]):
                         self._forget(self.runs[run_id])
                 if time.monotonic() > until:
+                    self._upkept = 0
                     break
         await self._read_totals()
 

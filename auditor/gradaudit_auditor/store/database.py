@@ -174,7 +174,9 @@ def _uri(path: Path, mode: str) -> str:
 
 def _choose_journal(connection: sqlite3.Connection, path: Path) -> None:
     try:
-        connection.execute(f"PRAGMA journal_mode={'WAL' if on_local_disk(path) else 'DELETE'}")
+        names = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
+        if not names or schema.VERSION_TABLE in names:
+            connection.execute(f"PRAGMA journal_mode={'WAL' if on_local_disk(path) else 'DELETE'}")
     except sqlite3.OperationalError as error:
         # Another process is using the file, in a mode that serves as well.
         if "locked" not in str(error):

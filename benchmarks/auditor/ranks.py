@@ -1,0 +1,199 @@
+"""Simulated ranks. Each has its own connection and stream, and sends what an agent sends."""
+
+import asyncio
+import contextlib
+import gc
+import random
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import grpc
+
+from gradaudit_protos.v1.ingest_pb2 import (
+    ROLE_ORIGIN,
+    ROLE_RECEIVED,
+    Ack,
+    Batch,
+    Cause,
+    Evidence,
+    Finding,
+    Model,
+    Operand,
+    Progress,
+    Rank,
+    Site,
+    WeightDigests,
+)
+
+STEP_SECONDS = 0.5
+PARAMETERS = [f"layers.{n // 10}.part{n % 10}.weight" for n in range(300)]
+# A rank's first batch has this many rounds, so that the auditor's window of rounds is full.
+HISTORY = 300
+MODEL = "model"
+
+_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+
+
+def report_seconds(world_size: int) -> float:
+    """The agent's own rule."""
+    return max(1.0, world_size / 1100)
+
+
+def fault(round: int, line: int, *, diagnosed: bool = True) -> Finding:
+    finding = Finding(
+        id=f"fault-{round}",
+        revision=1,
+        kind="nonfinite",
+        severity="error",
+        role=ROLE_ORIGIN,
+        model=MODEL,
+        round=round,
+        last_round=round,
+        step=round,
+        count=1,
+        time=time.time(),
+        diagnosing=not diagnosed,
+        summary="the gradient is not finite",
+        evidence=Evidence(parameters=PARAMETERS[:8], norm_history=[1.0] * 16),
+    )
+    if diagnosed:
+        source = ["        variation = (dx.pow(2) + dy.pow(2)).sqrt().mean()"] * 5
+        site = Site(file="/home/user/project/train.py", line=line, function="loss", source=source)
+        finding.revision, finding.verdict = 2, "reproduced"
+        finding.summary = "sqrt has an infinite slope at 0"
+        finding.cause.CopyFrom(Cause(phase="backward", op="SqrtBackward0", site=site))
+        finding.evidence.stack.extend(Site(file=site.file, line=n) for n in range(6))
+        finding.evidence.operands.append(Operand(name="self", shape=[8, 3, 64], dtype="float32"))
+        finding.evidence.why = "The derivative of sqrt(x) is 1 / (2 sqrt(x)), and x was 0."
+    return finding
+
+
+class SimulatedRank:
+    def __init__(self, number: int, world_size: int, address: str, epoch: float) -> None:
+        self.number = number
+        self.waiting: list[Finding] = []
+        self.unacknowledged: dict[str, int] = {}
+        self._world_size = world_size
+        self._address = address
+        self._epoch = epoch
+        self._sent = 0
+        self._lock = asyncio.Lock()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def connect(self, delay: float) -> None:
+        await asyncio.sleep(delay)
+        self._channel = grpc.aio.insecure_channel(self._address, _OPTIONS)
+        self._call: Any = self._channel.stream_stream(
+            "/gradaudit.v1.Ingest/Report", Batch.SerializeToString, Ack.FromString
+        )(wait_for_ready=True)
+        rank = Rank(
+            run_id="bench",
+            run_name="bench",
+            attempt_id="first",
+            process_id=f"process-{self.number}",
+            rank=self.number,
+            world_size=self._world_size,
+            host=f"node-{self.number // 8}",
+            device=f"cuda:{self.number % 8} GPU-{self.number:032x}",
+            job={"script": "train.py", "torch": "2.13.0", "python": "3.11.7"},
+            stall_seconds=300,
+            report_seconds=report_seconds(self._world_size),
+        )
+        names = PARAMETERS if self.number % 8 == 0 else []
+        model = Model(key=MODEL, class_name="Net", parameter_names=names)
+        await self.send(Batch(rank=rank, models=[model], progress=[self._progress()]))
+        self._tasks = [asyncio.create_task(self._report()), asyncio.create_task(self._listen())]
+
+    async def disconnect(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self._channel.close()
+
+    async def send(self, batch: Batch) -> None:
+        self.unacknowledged.update({finding.id: finding.revision for finding in batch.findings})
+        async with self._lock:
+            await self._call.write(batch)
+
+    async def _report(self) -> None:
+        interval = 0.95 * report_seconds(self._world_size)
+        due = time.monotonic() + random.uniform(0, interval)
+        with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+            while True:
+                await asyncio.sleep(due - time.monotonic())
+                due += interval
+                findings, self.waiting = self.waiting, []
+                await self.send(Batch(progress=[self._progress()], findings=findings))
+
+    async def _listen(self) -> None:
+        with contextlib.suppress(grpc.aio.BaseError):
+            while ack := await self._call.read():
+                for id, revision in ack.committed.items():
+                    if self.unacknowledged.get(id) == revision:
+                        del self.unacknowledged[id]
+
+    def _progress(self) -> Progress:
+        reached = HISTORY + int((time.time() - self._epoch) / STEP_SECONDS)
+        rounds = range(self._sent, reached)
+        self._sent = reached
+        return Progress(
+            model=MODEL,
+            step=reached,
+            round=reached,
+            global_step=reached,
+            rounds=rounds,
+            local_norms=[1 + random.random()] * len(rounds),
+            reduced_norms=[0.5] * len(rounds),
+            weight_digests=range(rounds.start + 1000, rounds.stop + 1000),
+            parameter_digests=[
+                WeightDigests(round=number, parameters=bytes(2 * len(PARAMETERS)))
+                for number in rounds
+                if number % 100 == 0
+            ],
+        )
+
+
+class Crowd:
+    """The ranks of one process. The benchmark calls these methods through a pipe."""
+
+    def __init__(self, numbers: range, world_size: int, address: str, epoch: float) -> None:
+        self._ranks = {n: SimulatedRank(n, world_size, address, epoch) for n in numbers}
+
+    async def connect(self, spread: float) -> None:
+        ranks = self._ranks.values()
+        await asyncio.gather(*(rank.connect(random.uniform(0, spread)) for rank in ranks))
+
+    async def disconnect(self) -> None:
+        await asyncio.gather(*(rank.disconnect() for rank in self._ranks.values()))
+
+    async def originate(self, number: int, round: int) -> None:
+        await self._ranks[number].send(Batch(findings=[fault(round, line=round)]))
+
+    async def receive(self, origin: int, round: int) -> None:
+        finding = fault(round, 0, diagnosed=False)
+        finding.role, finding.diagnosing = ROLE_RECEIVED, False
+        for rank in self._ranks.values():
+            if rank.number != origin:
+                rank.waiting.append(finding)
+
+    async def storm(self, round: int) -> None:
+        for diagnosed in (False, True):
+            batch = Batch(findings=[fault(round, line=round, diagnosed=diagnosed)])
+            await asyncio.gather(*(rank.send(batch) for rank in self._ranks.values()))
+
+    async def acknowledged(self) -> None:
+        for rank in self._ranks.values():
+            while rank.waiting or rank.unacknowledged:
+                await asyncio.sleep(0.02)
+
+
+def simulate(pipe: Connection, numbers: range, world_size: int, address: str, epoch: float) -> None:
+    async def obey() -> None:
+        crowd = Crowd(numbers, world_size, address, epoch)
+        while True:
+            method, arguments = await asyncio.to_thread(pipe.recv)
+            pipe.send(await getattr(crowd, method)(*arguments))
+
+    # A collection would pause thousands of ranks at once, which real ranks do not do.
+    gc.disable()
+    asyncio.run(obey())

@@ -1,0 +1,258 @@
+"""Drives a real `gradaudit serve` with simulated ranks. docs/auditor.md explains each figure.
+
+The last line of output is a JSON object of the figures at the largest size.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import multiprocessing
+import os
+import random
+import resource
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from archive import time_queries
+from ranks import report_seconds, simulate
+
+from gradaudit_auditor.queries import open_auditor
+from gradaudit_protos.connect import Credentials
+
+GRADAUDIT = [str(Path(sys.executable).with_name("gradaudit"))]
+RANKS_PER_PROCESS = 4096
+FAULTS = 200
+PATIENCE_SECONDS = 180
+TARGETS = {
+    "cores": 0.5,
+    "rss_mb": 1024,
+    "incident_p99_s": 1,
+    "storm_s": 15,
+    "reconnect_s": 60,
+    "scrape_s": 0.2,
+    "scrape_kb": 200,
+    "query_s": 1,
+}
+
+
+def wait_for(what: str, condition: Callable[[], object], pause: float) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(pause)
+
+
+class Auditor:
+    def __init__(self, folder: Path, db: str) -> None:
+        with (
+            socket.create_server(("127.0.0.1", 0)) as one,
+            socket.create_server(("127.0.0.1", 0)) as two,
+        ):
+            self.address, self._metrics = (f"127.0.0.1:{s.getsockname()[1]}" for s in (one, two))
+        self._ready = folder / "address"
+        self._db = db
+        self.start()
+
+    def start(self) -> None:
+        self._ready.unlink(missing_ok=True)
+        options = ["--listen", self.address, "--metrics", self._metrics, "--db", self._db]
+        self.process = psutil.Popen(
+            [*GRADAUDIT, "serve", *options, "--address-file", self._ready],
+            stdout=subprocess.DEVNULL,
+        )
+        wait_for("the auditor", lambda: self._ready.exists() or self.process.poll(), 0.01)
+        if self.process.returncode:
+            raise RuntimeError("the auditor did not start")
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def cpu_seconds(self) -> float:
+        return float(sum(self.process.cpu_times()[:2]))
+
+    def rss_mb(self) -> int:
+        return int(self.process.memory_info().rss >> 20)
+
+    def scrape(self) -> bytes:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self._metrics}/metrics", timeout=PATIENCE_SECONDS) as answer:
+            return bytes(answer.read())
+
+    def has_connected(self, ranks: int) -> bool:
+        line = f'gradaudit_ranks{{run="bench",state="connected"}} {float(ranks)}'
+        return line.encode() in self.scrape()
+
+
+class World:
+    """The processes that simulate the ranks."""
+
+    def __init__(self, size: int, address: str) -> None:
+        context, epoch = multiprocessing.get_context("spawn"), time.time()
+        self._pipes, self._processes = [], []
+        for first in range(0, size, RANKS_PER_PROCESS):
+            numbers = range(first, min(size, first + RANKS_PER_PROCESS))
+            ours, theirs = context.Pipe()
+            process = context.Process(target=simulate, args=(theirs, numbers, size, address, epoch))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def all(self, method: str, *arguments: object) -> None:
+        for pipe in self._pipes:
+            pipe.send((method, arguments))
+        for pipe in self._pipes:
+            if not pipe.poll(PATIENCE_SECONDS):
+                raise TimeoutError(f"gave up waiting for the ranks: {method}")
+            pipe.recv()
+
+    def originate(self, rank: int, round: int) -> None:
+        pipe = self._pipes[rank // RANKS_PER_PROCESS]
+        pipe.send(("originate", (rank, round)))
+        pipe.recv()
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+class Trial:
+    """One size, through every phase."""
+
+    def __init__(self, size: int, auditor: Auditor, world: World) -> None:
+        self._size, self._auditor, self._world = size, auditor, world
+        self._queries = open_auditor(auditor.address, Credentials(), timeout=PATIENCE_SECONDS)
+
+    def run(self) -> dict[str, float]:
+        figures: dict[str, float] = {"ranks": self._size}
+        for phase in (self._steady, self._single_faults, self._scrapes, self._storm, self._restart):
+            measured = {name: round(value, 3) for name, value in phase().items()}
+            print(f"{self._size:>6} ranks: {measured}", flush=True)
+            figures |= measured
+        self._queries.close()
+        return figures
+
+    def _steady(self) -> dict[str, float]:
+        auditor, interval = self._auditor, report_seconds(self._size)
+        self._world.all("connect", interval)
+        wait_for("all ranks", lambda: auditor.has_connected(self._size), 0.5)
+        time.sleep(2)
+        started, spent = time.monotonic(), auditor.cpu_seconds()
+        time.sleep(max(15, 2 * interval))
+        cores = (auditor.cpu_seconds() - spent) / (time.monotonic() - started)
+        if self._queries.incidents().incidents:
+            raise RuntimeError("a healthy run has an incident")
+        return {"cores": cores, "rss_mb": auditor.rss_mb()}
+
+    def _single_faults(self) -> dict[str, float]:
+        latencies = []
+        for round in range(10, 10 * FAULTS + 10, 10):
+            rank, started = random.randrange(self._size), time.monotonic()
+            self._world.originate(rank, round)
+            wait_for("an incident", lambda: self._newest(round, 1), 0.005)  # noqa: B023
+            latencies.append(time.monotonic() - started)
+            if round == 10:
+                self._world.all("receive", rank, round)
+            time.sleep(0.02)
+        self._world.all("acknowledged")
+        latencies.sort()
+        return {
+            "incident_p50_s": latencies[FAULTS // 2],
+            "incident_p99_s": latencies[math.ceil(0.99 * FAULTS) - 1],
+        }
+
+    def _scrapes(self) -> dict[str, float]:
+        seconds = []
+        for _ in range(10):
+            time.sleep(0.2)
+            started = time.monotonic()
+            size = len(self._auditor.scrape())
+            seconds.append(time.monotonic() - started)
+        return {"scrape_s": max(seconds), "scrape_kb": size / 1000}
+
+    def _storm(self) -> dict[str, float]:
+        started, spent = time.monotonic(), self._auditor.cpu_seconds()
+        self._world.all("storm", 100_000)
+        self._world.all("acknowledged")
+        wait_for("the whole incident", lambda: self._newest(100_000, self._size), 0.05)
+        seconds, spent = time.monotonic() - started, self._auditor.cpu_seconds() - spent
+        self._check_count()
+        return {"storm_s": seconds, "storm_cpu_s": spent, "storm_rss_mb": self._auditor.rss_mb()}
+
+    def _restart(self) -> dict[str, float]:
+        self._auditor.kill()
+        self._world.all("disconnect")
+        started = time.monotonic()
+        self._auditor.start()
+        self._world.all("connect", 0)
+        wait_for("all ranks", lambda: self._auditor.has_connected(self._size), 0.25)
+        seconds = time.monotonic() - started
+        self._queries.close()
+        self._check_count()
+        if not self._newest(100_000, self._size):
+            raise RuntimeError("the restart lost findings")
+        return {
+            "reconnect_s": seconds,
+            "reconnect_cpu_s": self._auditor.cpu_seconds(),
+            "reconnect_rss_mb": self._auditor.rss_mb(),
+        }
+
+    def _newest(self, step: int, origins: int) -> bool:
+        return any(
+            (one["step"], len(one["origin_ranks"]), one["diagnosing"]) == (step, origins, False)
+            for one in self._queries.incidents(limit=1).incidents
+        )
+
+    def _check_count(self) -> None:
+        incidents = list(self._queries.all_incidents())
+        if len(incidents) != FAULTS + 1 or incidents[-1]["received_count"] != self._size - 1:
+            raise RuntimeError(f"{len(incidents)} incidents, or findings lost")
+
+
+def measure(size: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        auditor = Auditor(Path(name), f"{name}/auditor.db")
+        stack.callback(auditor.kill)
+        world = stack.enter_context(contextlib.closing(World(size, auditor.address)))
+        return Trial(size, auditor, world).run()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="*", default=[1638, 16384])
+    parser.add_argument("--stored", type=int, default=1_000_000, help="incidents; 0 skips queries")
+    options = parser.parse_args()
+    for name in [name for name in os.environ if name.startswith("GRADAUDIT_")]:
+        del os.environ[name]
+    most, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], max([0, *options.ranks]) + 200
+    if most < needed:
+        sys.exit(f"this needs {needed} open files, and `ulimit -Hn` allows {most}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    figures: dict[str, float] = {}
+    for size in sorted(options.ranks):
+        figures = measure(size)
+    if options.stored:
+        with tempfile.TemporaryDirectory() as name:
+            medians = time_queries(GRADAUDIT, Path(name) / "archive.db", options.stored)
+        print(f"{options.stored:,} incidents: {medians}")
+        figures["query_s"] = max(medians.values())
+    missed = [name for name, target in TARGETS.items() if figures.get(name, 0) > target]
+    print(f"missed: {', '.join(missed)}" if missed else "every measured figure meets its target")
+    print(json.dumps({name: figures[name] for name in ("ranks", *TARGETS) if name in figures}))
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
