@@ -65,9 +65,11 @@ def python(code: str) -> list[str]:
 
 def wait_until(condition: Callable[[], T | None], what: str) -> T:
     deadline = time.monotonic() + PATIENCE_SECONDS
+    pause = 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(pause)
+        pause = min(1.25 * pause, 0.4)
     return value
 
 

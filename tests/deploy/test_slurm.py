@@ -35,6 +35,9 @@ PartitionName=all Nodes=localhost Default=YES
 def slurm(tmp_path):
     """Runs a Slurm command against the test's own cluster."""
     (tmp_path / "slurm.conf").write_text(CONFIG.format(folder=tmp_path))
+    # No cgroups are used, and unlike the newer plugin this one then leaves them alone.
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (tmp_path / "spool").mkdir()
     env = {"SLURM_CONF": str(tmp_path / "slurm.conf")}
     with hosts(2) as (node, other), contextlib.ExitStack() as stack:
         # Slurm resolves no name on a machine that has only a loopback.
