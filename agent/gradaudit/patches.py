@@ -49,7 +49,7 @@ def install(*, automatic: bool) -> None:
         _patch_training_loop()
         when_imported("torch.distributed.fsdp", lambda: guard(_patch_fsdp))
         for module in _UNSUPPORTED:
-            when_imported(module, functools.partial(guard, _patch_unsupported, module))  # type: ignore[arg-type]
+            when_imported(module, functools.partial(guard, _patch_unsupported, module))
     except Exception:
         uninstall()
         raise
@@ -131,10 +131,8 @@ def _patch_fsdp() -> None:
 
 def _patch_unsupported(module: str) -> None:
     path, stack = _UNSUPPORTED[module]
-    *owners, name = path.split(".")
-    owner = functools.reduce(
-        lambda each, part: getattr(each, part, None), owners, sys.modules[module]
-    )  # type: ignore[arg-type,return-value]
+    kind, _, name = path.rpartition(".")
+    owner = getattr(sys.modules[module], kind, None) if kind else sys.modules[module]
     if _undo and hasattr(owner, name):
         reason = f"{stack} is not supported"
         _set(owner, name, _around(getattr(owner, name), lambda args, kwargs: decline(reason)))

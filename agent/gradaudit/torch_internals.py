@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _torch: Any = torch
 _C: Any = torch._C
+GradBucket: TypeAlias = Any
 _DDP = "nn.parallel.DistributedDataParallel"
 
 WATCH = "checking gradients"

@@ -17,7 +17,13 @@ from gradaudit import sites, torch_internals
 from gradaudit.watch.tape import Given, Slot
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
-_SEQUENCES = {list: "list", tuple: "tuple", set: "set", frozenset: "set", torch.Size: "size"}
+_SEQUENCES: dict[type, str] = {
+    list: "list",
+    tuple: "tuple",
+    set: "set",
+    frozenset: "set",
+    torch.Size: "size",
+}
 _MAX_OBJECTS = 100_000
 _MAX_DEPTH = 100
 # A model refers to these, and its forward has no need of them.

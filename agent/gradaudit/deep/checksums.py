@@ -22,7 +22,8 @@ def checksum(tensor: Tensor) -> int:
     if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes <= _DIRECT_BYTES:
         return zlib.crc32(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
     tensor = compact(tensor.detach()).resolve_conj().resolve_neg()
-    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=lambda d: -tensor.stride(d)))
+    strides = tensor.stride()
+    in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=lambda d: -strides[d]))
     data = in_memory_order.contiguous().view(-1).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()

@@ -52,7 +52,7 @@ class Unregistered:
             if unknown and tensor.requires_grad and torch.is_grad_enabled():
                 self._classify(model, tensor)
 
-    def _classify(self, model: AuditedModel, parameter: nn.Parameter) -> None:
+    def _classify(self, model: AuditedModel, parameter: Tensor) -> None:
         number, line = _built.get(id(parameter), (-1, None))
         if any(each is parameter for each in model.root.parameters()):
             how = "was added to the model after DDP wrapped it"
@@ -76,7 +76,7 @@ class Unregistered:
         return trained
 
 
-def _in_plain_container(root: nn.Module, parameter: nn.Parameter) -> bool:
+def _in_plain_container(root: nn.Module, parameter: Tensor) -> bool:
     for module in root.modules():
         for value in vars(module).values():
             if isinstance(value, list | tuple | dict) and value:

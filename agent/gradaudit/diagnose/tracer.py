@@ -47,7 +47,7 @@ def call_entry(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 class Tracer(torch_internals.TorchDispatchMode):
     def __init__(self, deadline: Deadline) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.deadline = deadline
         self.modules: Mapping[int, str] = {}
         self.entry_stack: Stack = ()
@@ -152,7 +152,8 @@ class Tracer(torch_internals.TorchDispatchMode):
             self._last_birth = birth
 
     def position(self) -> Position:
-        lines, module, recomputing = [], None, False
+        lines: list[sites.Line] = []
+        module, recomputing = None, False
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code is not call_entry.__code__:
             if torch_internals.is_engine_call(frame.f_code):

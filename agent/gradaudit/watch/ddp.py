@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit import torch_internals
 from gradaudit.guard import guard
+from gradaudit.torch_internals import GradBucket
 from gradaudit.values import real_values
 from gradaudit.watch.model import AuditedModel, trainable
 from gradaudit.watch.reading import joint_norm, norm_of, scan
@@ -58,7 +59,7 @@ class Averaging:
                 if each.grad is not None
             }
 
-    def __call__(self, _state: None, bucket: dist.GradBucket) -> Future[Tensor]:
+    def __call__(self, _state: None, bucket: GradBucket) -> Future[Tensor]:
         watcher = self.watcher
         if watcher is not None:
             guard(watcher.scan_bucket, bucket)
@@ -71,7 +72,7 @@ class Averaging:
             watcher.results.append(future)
         return future
 
-    def _average(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def _average(self, bucket: GradBucket) -> Future[Tensor]:
         buffer = bucket.buffer()
         self._scale(bucket, buffer)
         work = self.group.allreduce([buffer])
@@ -85,7 +86,7 @@ class Averaging:
         future.set_result(work.get_future().wait()[0] if buffer.is_sparse else buffer)
         return future
 
-    def _scale(self, bucket: dist.GradBucket, buffer: Tensor) -> None:
+    def _scale(self, bucket: GradBucket, buffer: Tensor) -> None:
         """DDP multiplies a gradient as it copies it in, and divides one that is there already."""
         count = self._size
         if self.active_ranks is not None:
@@ -170,7 +171,7 @@ class DDPModel(AuditedModel):
         self.results.clear()
         super().note_joined_round()
 
-    def scan_bucket(self, bucket: dist.GradBucket) -> None:
+    def scan_bucket(self, bucket: GradBucket) -> None:
         if self.pulse.joined:
             return
         self.parts.append(scan(bucket.buffer(), bucket.parameters()))

@@ -62,7 +62,7 @@ class AuditedModel(ABC):
         ordinal: Callable[[str], int],
         compared: Callable[[str], bool],
     ) -> None:
-        self.wrapper = weakref.ref(wrapper)
+        self.wrapper: Callable[[], nn.Module | None] = weakref.ref(wrapper)
         self.root = root
         self.parameters = dict(parameters)
         self.names = {id(each): name for name, each in self.parameters.items()}
@@ -78,7 +78,7 @@ class AuditedModel(ABC):
         self.parts: list[Part] = []
         # The weights change during backward, so a step can be neither replayed nor skipped.
         self.updates_in_backward = False
-        self.compiled_wrapper: weakref.ref[nn.Module] | None = None
+        self.compiled_wrapper: Callable[[], nn.Module | None] | None = None
         self.compare_weights = True
         # The latest forward expects a reduction, or else was made under `no_sync`.
         self.syncing = self.accumulating = False

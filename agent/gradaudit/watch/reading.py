@@ -40,13 +40,15 @@ class Reading:
 def norm_of(flat: Tensor) -> Tensor:
     if flat.dtype == torch.float32 and flat.dim() == 1:
         return torch.dot(flat, flat).sqrt_()  # The fastest of torch's reductions on a CPU.
-    return torch.linalg.vector_norm(flat, dtype=torch.float32 if flat.dtype == torch.half else None)
+    wide = torch.float32 if flat.dtype == torch.half else None
+    norm: Tensor = torch.linalg.vector_norm(flat, dtype=wide)
+    return norm
 
 
 def joint_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     half = bool(tensors) and all(each.dtype == torch.half for each in tensors)
     each = torch_internals.norms(tensors, torch.float32 if half else None) if tensors else ()
-    return torch.linalg.vector_norm(gather(each, device))
+    return norm_of(gather(each, device))
 
 
 def scan(gradient: Tensor, parameters: Sequence[Tensor]) -> Part:
