@@ -104,7 +104,7 @@ class DeepFindings:
     def unregistered(self, stray: Stray) -> None:
         if self._context.options.ignores("unregistered_parameter", stray.place.module):
             return
-        key = (sites.user_line(stray.place.stack) or stray.place.module, stray.how)
+        key = sites.user_line(stray.place.stack) or stray.place.module
         if (finding := self._first(key, stray.model, "unregistered_parameter")) is None:
             return
         set_place(finding, stray.place)

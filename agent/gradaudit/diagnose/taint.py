@@ -193,7 +193,7 @@ class TaintTracer(Tracer):
             taint = self.taint_of(source) | taint
         masks = [each for each in taint if _is_mask(each, operation.facts.name)] if new_nan else []
         position = self.position()
-        label = position.node.name() if position.node else _op_name(operation.facts.name)
+        label = self.name_of(position.node) if position.node else _op_name(operation.facts.name)
         taint = {o: _extend(path, label) for o, path in taint.items() if o not in masks}
         if fresh or masks:
             origin = self._new_origin(operation, inputs, output, position, where)
@@ -227,9 +227,9 @@ class TaintTracer(Tracer):
                 "forward", f"{name} in {function}" if function else name, position.place
             )
         elif position.inside and not torch_internals.is_custom(node):  # A hook of the script's.
-            origin = Origin("backward", name, Place(position.inside, position.place.module))
+            origin = Origin("backward", name, Place(position.inside))
         else:
-            origin = Origin("backward", node.name(), position.place, position.inside)
+            origin = Origin("backward", self.name_of(node), position.place, position.inside)
             saved = [(each.name, each.tensor) for each in torch_internals.saved_tensors(node)]
             operands = saved[:3] + [(f"{key} of {name}", each) for key, each in inputs]
         if origin.signature in self._origins:

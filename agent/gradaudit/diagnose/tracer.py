@@ -38,6 +38,7 @@ class Position(NamedTuple):
 class Birth(NamedTuple):
     place: Place
     operation: int
+    op: str = ""
 
 
 def call_entry(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -75,7 +76,11 @@ class Tracer(torch_internals.TorchDispatchMode):
         return bool(self._overwritten)
 
     def run(self, operation: Operation) -> Any:
-        return operation.op(*operation.args, **operation.kwargs)
+        result = operation.op(*operation.args, **operation.kwargs)
+        if not operation.written:
+            shared = {torch_internals.storage_key(each) for _, each in operation.inputs}
+            self.own_storages |= set(map(torch_internals.storage_key, nested.find(result))) - shared
+        return result
 
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
         """A tensor that the replay starts from: an input, or a parameter or buffer."""
@@ -126,10 +131,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self._generators.append((generator, generator.get_state()))
             self.used_own_generator |= generator is not self.entry_generator
-        result = self.run(operation)
-        if not operation.written:
-            self.own_storages.update(map(torch_internals.storage_key, nested.find(result)))
-        return result
+        return self.run(operation)
 
     def _protect(self, tensor: Tensor) -> None:
         if torch_internals.storage_key(tensor) not in self.own_storages:
@@ -142,7 +144,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         numbers = range(self._numbered, end)
         self._numbered = end
         if operation is not None:
-            birth = Birth(self.position().place, self.operations)
+            birth = Birth(self.position().place, self.operations, operation.facts.name)
             differentiable = any(tensor.requires_grad for _, tensor in operation.inputs)
             if numbers and differentiable and torch.is_grad_enabled():
                 self.births.setdefault(end - 1, birth)
@@ -150,6 +152,13 @@ class Tracer(torch_internals.TorchDispatchMode):
             self.births.setdefault(number, self._last_birth)
         if operation is not None:
             self._last_birth = birth
+
+    def name_of(self, node: Node) -> str:
+        """A write to a view has a node that names neither the op nor its derivative."""
+        birth = self.births.get(torch_internals.node_number(node))
+        if "CopySlices" in node.name() and birth and birth.op:
+            return f"{birth.op.title().replace('_', '')}Backward"
+        return node.name()
 
     def position(self) -> Position:
         lines: list[sites.Line] = []

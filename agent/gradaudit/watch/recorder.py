@@ -109,7 +109,7 @@ class Recorder:
         self, function: Callable[..., Any], name: str, args: Any, kwargs: Any
     ) -> Callable[[Any], None]:
         written = calls.written(function, name, args, kwargs)
-        entry = None
+        entry, first_node = None, torch_internals.next_node_number()
         if written or calls.is_random(name) or name == "register_hook":
             # What the call starts from is gone after it.
             entry = self._entry(OP, function, args, kwargs)
@@ -120,6 +120,7 @@ class Recorder:
             if entry is None and not outputs:
                 return
             added = entry or self._entry(OP, function, args, kwargs)
+            added.first_node = first_node
             from_model = any(each.requires_grad for each in outputs) or (
                 name in _KEEPS_THE_VALUE and any(slot.from_model for slot in added.inputs)
             )

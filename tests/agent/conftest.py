@@ -1,0 +1,92 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import gradaudit
+from agent.findings import read_findings
+from cli.harness import GRADAUDIT, PATIENCE_SECONDS, environment
+from gradaudit import patches
+from gradaudit.attachment import ATTACHMENT
+from gradaudit.guard import ERRORS
+from gradaudit.watch.user_steps import USER_STEPS
+
+
+@pytest.fixture(scope="session")
+def group_of_one():
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+class Solo:
+    """A real DDP model in a world of one rank, whose findings are read from the spool."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._handles = []
+
+    def wrap(self, net, ddp=None, **options):
+        return self.attach(DistributedDataParallel(net, **(ddp or {})), **options)
+
+    def attach(self, model, **options):
+        options.setdefault("deep_every", 0)
+        self._handles.append(gradaudit.attach(model, dir=self.folder, **options))
+        return model
+
+    def close(self):
+        while self._handles:
+            self._handles.pop().close()
+
+    def findings(self):
+        self.close()
+        return [finding for _, finding in read_findings(self.folder)]
+
+    def only_finding(self):
+        findings = [each for each in self.findings() if each.severity != "info"]
+        assert len(findings) == 1, findings
+        return findings[0]
+
+
+@pytest.fixture
+def solo(group_of_one, tmp_path):
+    torch.manual_seed(0)
+    USER_STEPS.__init__()
+    ERRORS.count = 0
+    running = Solo(tmp_path)
+    yield running
+    running.close()
+    ATTACHMENT.close()
+    patches.uninstall()
+    assert torch._C._len_torch_function_stack() == 0
+    assert ERRORS.count == 0, "the agent absorbed an error of its own: see the log"
+
+
+@pytest.fixture
+def torchrun(tmp_path):
+    """Run a script of `tests/agent/jobs` on real ranks, under the wrapper unless `plain`."""
+
+    def run(script, *arguments, ranks=2, options=(), plain=False, status=0, **env):
+        launcher = [GRADAUDIT, "run", "--report", "report.json", *map(str, options)]
+        command = [sys.executable, "-m", "torch.distributed.run"] if plain else launcher
+        command += ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+        command += [os.path.join(os.path.dirname(__file__), "jobs", script), *map(str, arguments)]
+        result = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=environment(**env),
+            capture_output=True,
+            text=True,
+            timeout=2 * PATIENCE_SECONDS,
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        assert "internal error" not in result.stderr, result.stderr
+        return result
+
+    return run

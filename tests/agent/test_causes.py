@@ -1,0 +1,472 @@
+"""Naming the operation, module and line behind a non-finite gradient."""
+
+import dataclasses
+import math
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradaudit
+from agent.findings import Around, batch, source_of, train
+
+
+def blames(finding, phase, op, module=None):
+    assert (finding.kind, finding.step, finding.verdict) == ("nonfinite", 2, "reproduced"), finding
+    assert finding.cause.phase == phase, finding
+    assert op in finding.cause.op.lower(), finding
+    assert (finding.cause.module if finding.cause.HasField("module") else None) == module
+    assert "# fault" in source_of(finding.cause.site), finding
+
+
+def sqrt_at_zero(h, x):
+    return (h * x).square().sqrt()  # fault
+
+
+def log_of_zero(h, x):
+    return h * x.log()  # fault
+
+
+def zero_over_zero(h, x):
+    return h * x / x.sum(1, keepdim=True)  # fault
+
+
+def acos_at_one(h, x):
+    return torch.acos(1 - (h * x).sigmoid() * x.clamp(max=1))  # fault
+
+
+def exp_overflow(h, x):
+    return h * torch.exp(h.abs() + 1000 * (x == 0))  # fault
+
+
+def masked_row(h, x):
+    scores = h + torch.where(x == 0, -math.inf, 0.0)
+    return scores.softmax(-1)  # fault
+
+
+def unused_branch(h, x):
+    rate = h.square() * x
+    return torch.where(rate > 0, torch.log(rate), 0.0)  # fault
+
+
+def in_place(h, x):
+    h = h * x
+    h[:, :2].abs_()
+    h[:, :2].sqrt_()  # fault
+    return h
+
+
+def after_a_discarded_nan(h, x):
+    padded = torch.cat([h, (x[:, :1] - 5).sqrt()], 1)
+    scaled = padded / x[:, :1]  # fault
+    return scaled[:, :4]
+
+
+def after_dropout(h, x):
+    kept = F.dropout(torch.ones(1), 0.5) + random.random() + np.random.rand()
+    return (F.dropout(h, 0.1) * kept * x).square().sum(1, keepdim=True).sqrt() + h  # fault
+
+
+def in_a_hook(h, x):
+    h.register_hook(lambda gradient: gradient / x)  # fault
+    return h
+
+
+KNOWN = [
+    (sqrt_at_zero, "backward", "sqrt", "infinite slope at 0"),
+    (log_of_zero, "forward", "log", "log of 0"),
+    (zero_over_zero, "forward", "div", "0 by 0"),
+    (acos_at_one, "backward", "acos", "±1"),
+    (exp_overflow, "forward", "exp", "exp overflows"),
+    (masked_row, "forward", "softmax", "fully masked"),
+    (unused_branch, "backward", "log", "branch that is not used"),
+    (after_a_discarded_nan, "forward", "div", "division by 0"),
+    (after_dropout, "backward", "sqrt", "infinite slope at 0"),
+]
+
+
+@pytest.mark.parametrize(("fault", "phase", "op", "hint"), KNOWN)
+@pytest.mark.parametrize("where", ["model", "loss"])
+def test_a_known_cause_is_named_and_explained(solo, where, fault, phase, op, hint):
+    if where == "model":
+        train(solo.wrap(Around(fault)))
+    else:
+        train(solo.wrap(Around()), lambda out, x: fault(out, x).square().mean())
+    finding = solo.only_finding()
+    blames(finding, phase, op, "" if where == "model" else None)
+    assert hint in finding.summary
+    assert finding.evidence.why
+    assert finding.evidence.fix
+    assert list(finding.evidence.samples) == [3]
+    assert finding.evidence.path[-1] in finding.evidence.parameters
+    assert (finding.count, finding.evidence.weights_poisoned) == (2, True)
+    assert finding.evidence.last_clean_step == 1
+
+
+def test_a_hint_follows_the_operands_and_not_the_name(solo):
+    def negative(h, x):
+        return h * (x - 0.25).sqrt()  # fault
+
+    train(solo.wrap(Around(negative)))
+    assert solo.only_finding().summary == "sqrt of a negative number"
+
+
+@pytest.mark.parametrize(
+    ("fault", "op", "module"), [(in_place, "sqrt", ""), (in_a_hook, "div", None)]
+)
+def test_a_write_to_a_view_and_a_hook_are_named(solo, fault, op, module):
+    train(solo.wrap(Around(fault)))
+    blames(solo.only_finding(), "backward", op, module)
+
+
+class Faulty(nn.Module):
+    def __init__(self, fault):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+        self.fault = fault
+
+    def forward(self, h, x):
+        return self.fault(F.dropout(self.norm(h)) + 9, x).tanh() * h
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, inner, reentrant):
+        super().__init__()
+        self.inner, self.reentrant = inner, reentrant
+
+    def forward(self, h, x):
+        return checkpoint(self.inner, h, x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(("fault", "phase", "op", "_hint"), KNOWN[:3:2])
+def test_inside_a_checkpoint(solo, reentrant, fault, phase, op, _hint):
+    train(solo.wrap(Around(Checkpointed(Faulty(fault), reentrant))))
+    blames(solo.only_finding(), phase, op, "middle.inner")
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_inside_a_checkpoint_of_the_loss(solo, reentrant):
+    def loss(out, x):
+        return checkpoint(sqrt_at_zero, out, x, use_reentrant=reentrant).sum()
+
+    train(solo.wrap(Around()), loss)
+    blames(solo.only_finding(), "backward", "sqrt")
+
+
+class NumpyRoot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sqrt()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(
+                gradient.numpy() / np.sqrt(ctx.saved_tensors[0].detach().numpy())
+            )
+
+
+@pytest.mark.parametrize("where", ["model", "loss"])
+def test_a_custom_function_that_computes_outside_torch(solo, where):
+    def fault(h, x):
+        return NumpyRoot.apply((h * x).square())  # fault
+
+    if where == "model":
+        train(solo.wrap(Around(fault)))
+    else:
+        train(solo.wrap(Around()), lambda out, x: fault(out, x).sum())
+    blames(solo.only_finding(), "backward", "numpyroot", "" if where == "model" else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    features: dict
+
+
+class Nested(Around):
+    def forward(self, sample):
+        return {"out": (Sample({"y": super().forward(sample.features.pop("x"))}),)}
+
+
+def test_a_bad_input_is_named_through_nested_containers(solo):
+    def samples(step):
+        x = batch(step)
+        return Sample({"x": x.masked_fill(x == 0, math.nan)})
+
+    train(solo.wrap(Nested()), lambda out, _: out["out"][0].features["y"].sum(), batches=samples)
+    finding = solo.only_finding()
+    assert (finding.cause.phase, finding.cause.HasField("op")) == ("input", False)
+    assert finding.evidence.argument == "sample.features['x'] of the model"
+    assert list(finding.evidence.samples) == [3]
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_bad_label_is_an_input(solo, value):
+    model = solo.wrap(Around())
+    for step in range(3):
+        labels = batch(step).masked_fill(batch(step) == 0, value)
+        F.mse_loss(model(batch(9)), labels).backward()
+    finding = solo.only_finding()
+    assert (finding.step, finding.cause.phase) == (2, "input")
+    assert finding.evidence.argument == "target of mse_loss"
+
+
+def test_a_mask_in_the_input_is_not_blamed(solo):
+    class Attending(Around):
+        def forward(self, mask):
+            scores = self.first(torch.ones(6, 4)) + mask
+            return self.last(scores.softmax(-1))  # fault
+
+    def masks(step):
+        return torch.zeros(6, 4).masked_fill((batch(step) == 0) | torch.eye(6, 4).bool(), -math.inf)
+
+    train(solo.wrap(Attending()), batches=masks)
+    blames(solo.only_finding(), "forward", "softmax", "")
+
+
+def test_an_early_micro_batch_whose_tensor_the_loop_reuses(solo):
+    model = solo.wrap(Around(zero_over_zero))
+    staging = torch.empty(6, 4)
+    for step in range(3):
+        with model.no_sync():
+            for micro in range(2):
+                staging.numpy()[:] = batch(step, zero_at=2 if micro == 1 else -1).numpy()
+                model(staging).sum().backward()
+        staging.copy_(batch(7))
+        model(staging).sum().backward()
+    finding = solo.only_finding()
+    blames(finding, "forward", "div", "")
+    assert finding.evidence.micro_batch == 1
+
+
+def test_under_autocast(solo):
+    model = solo.wrap(Around(sqrt_at_zero))
+    for step in range(3):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(batch(step)).sum()
+        loss.backward()
+    finding = solo.only_finding()
+    blames(finding, "backward", "sqrt", "")
+
+
+def test_through_another_model(solo):
+    generator, critic = solo.wrap(Around(sqrt_at_zero)), solo.wrap(Around())
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (generator, critic)]
+    for step in range(5):
+        fake = generator(batch(step))
+        for optimizer, sample in zip(reversed(optimizers), (fake.detach(), fake), strict=True):
+            optimizer.zero_grad()
+            critic(sample).square().mean().backward()
+            optimizer.step()
+    blames(solo.only_finding(), "backward", "sqrt", "")
+
+
+def test_a_penalty_on_the_parameters_and_a_loss_module(solo):
+    net, criterion = Around(), nn.Sequential(nn.Linear(4, 4), nn.Dropout())
+
+    def loss(out, x):
+        penalty = (net.last.weight * x[3]).square().sum().sqrt()  # fault
+        return criterion(out).sum() + penalty
+
+    train(solo.wrap(net), loss)
+    blames(solo.only_finding(), "backward", "sqrt")
+
+
+@pytest.mark.parametrize(
+    "is_bad",
+    [
+        lambda loss: torch.isnan(loss),
+        lambda loss: not math.isfinite(loss.item()),
+        lambda loss: not loss.detach().isfinite().all(),
+        lambda loss: loss != loss,
+    ],
+)
+def test_a_loss_that_the_script_skips(solo, is_bad):
+    model = solo.wrap(Around(zero_over_zero))
+    for step in range(5):
+        loss = model(batch(step)).sum()
+        if not is_bad(loss):
+            loss.backward()
+    finding = solo.only_finding()
+    blames(finding, "forward", "div", "")
+    assert finding.evidence.HasField("weights_poisoned")
+    assert not finding.evidence.weights_poisoned
+
+
+def test_a_forward_that_raises_on_nan(solo):
+    def sample(h, x):
+        logits = zero_over_zero(h, x)
+        return torch.distributions.Categorical(logits=logits).logits
+
+    with pytest.raises(ValueError, match="invalid values"):
+        train(solo.wrap(Around(sample)))
+    blames(solo.only_finding(), "forward", "div", "")
+
+
+def test_a_logged_nan_that_reaches_no_gradient_is_no_finding(solo):
+    def loss(out, x):
+        assert math.isnan((out.sum() * 0 / 0).item())
+        return out.sum()
+
+    train(solo.wrap(Around()), loss)
+    assert solo.findings() == []
+    assert not list(solo.folder.glob("capsules/*"))
+
+
+def test_a_fault_that_fires_once_is_not_reproduced(solo):
+    pending = [False, False, True]
+
+    def glitch(h, x):
+        return h * (math.nan if pending and pending.pop(0) else 1.0)
+
+    train(solo.wrap(Around(glitch)))
+    finding = solo.only_finding()
+    assert (finding.step, finding.verdict) == (2, "not_reproduced")
+    assert not finding.cause.ListFields()
+
+
+def test_a_model_that_counts_its_calls_does_not_count_against_the_host(solo):
+    class Scheduled(nn.Module):
+        calls = 0
+
+        def forward(self, h, x):
+            self.calls += 1
+            return h * (math.nan if self.calls == 3 else 1.0)
+
+    net = Around(Scheduled())
+    train(solo.wrap(net))
+    assert solo.only_finding().verdict == "inconclusive"
+    assert net.middle.calls == 4
+
+
+def test_a_term_computed_before_the_forward_does_not_count_against_the_host(solo):
+    model = solo.wrap(net := Around())
+    penalty = (net.last.weight * 0).square().sum().sqrt()
+    (model(batch(0)).sum() + penalty).backward()
+    finding = solo.only_finding()
+    assert (finding.verdict, finding.cause.HasField("op")) == ("inconclusive", False)
+
+
+def test_a_fault_of_the_compiler_is_compiled_only(solo):
+    def miscompile(graph, _inputs):
+        return lambda *inputs: [each * math.nan for each in graph(*inputs)]
+
+    torch.compiler.reset()
+    train(solo.wrap(torch.compile(Around(), backend=miscompile)), steps=1)
+    assert solo.only_finding().verdict == "compiled_only"
+
+
+def raising():
+    raise KeyError("replayed")
+
+
+def sleeping():
+    time.sleep(3600)
+
+
+def talking():
+    dist.all_to_all_single(torch.zeros(1), torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "reason"), [(raising, "KeyError"), (sleeping, "ran out"), (talking, "collective")]
+)
+def test_a_replay_that_fails_still_gives_step_and_parameters(solo, obstacle, reason):
+    calls = []
+
+    def middle(h, x):
+        calls.append(1)
+        if len(calls) == 4:
+            obstacle()
+        return sqrt_at_zero(h, x)
+
+    train(solo.wrap(Around(middle), diagnose_seconds=1), steps=5)
+    finding = solo.only_finding()
+    assert (finding.step, finding.verdict, finding.diagnosing) == (2, "inconclusive", False)
+    assert list(finding.evidence.parameters) == ["first.weight", "first.bias"]
+    assert reason in finding.evidence.notes[0]
+    assert not finding.cause.ListFields()
+    assert len(calls) == 6
+
+
+def test_weights_that_were_loaded_bad(solo):
+    net = Around()
+    net.last.weight.data[1, 1] = math.nan
+    train(solo.wrap(net))
+    finding = solo.only_finding()
+    assert (finding.step, finding.cause.phase, finding.cause.tensor) == (
+        0,
+        "weights",
+        "last.weight",
+    )
+
+
+def test_a_buffer_that_was_loaded_bad(solo):
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.tensor([0, 1, math.nan, 3]))
+
+        def forward(self, h, x):
+            return h - self.mean
+
+    train(solo.wrap(Around(Shift())))
+    cause = solo.only_finding().cause
+    assert (cause.phase, cause.tensor) == ("weights", "middle.mean")
+
+
+def test_a_parameter_with_deliberate_negative_infinity_is_healthy(solo):
+    class Transitions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scores = nn.Parameter(torch.tensor([0.1, -math.inf, 0.2, 0.3]))
+
+        def forward(self, h, x):
+            return (h + self.scores).softmax(-1)
+
+    train(solo.wrap(Around(Transitions())))
+    assert solo.findings() == []
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_bad_optimizer_state_is_named_by_its_key_and_steps_go_on_after_a_resume(solo, steps):
+    net = Around()
+    optimizer = train(net, steps=7, optimizer=torch.optim.Adam(net.parameters()))
+    optimizer.state[net.last.bias]["exp_avg_sq"][0] = math.nan
+    train(solo.wrap(net), steps=steps, optimizer=optimizer)
+    finding = solo.only_finding()
+    assert (finding.step, finding.global_step, finding.cause.phase) == (0, 7, "optimizer")
+    assert (finding.cause.tensor, finding.evidence.optimizer_state) == ("last.bias", "exp_avg_sq")
+
+
+def test_a_weight_that_the_script_wrote_is_not_blamed_on_the_optimizer(solo):
+    model = solo.wrap(net := Around())
+    optimizer = train(model, steps=2)
+    net.first.bias.data[0] = math.nan
+    train(model, steps=2, optimizer=optimizer)
+    finding = solo.only_finding()
+    assert (finding.cause.HasField("phase"), finding.cause.tensor) == (False, "first.bias")
+
+
+@pytest.mark.parametrize("every_step", [True, False])
+def test_set_step_gives_the_users_number(solo, every_step):
+    def batches(step):
+        if every_step or step == 0:
+            gradaudit.set_step(40_000 + step)
+        return batch(step)
+
+    train(solo.wrap(Around(sqrt_at_zero)), batches=batches)
+    assert solo.only_finding().global_step == 40_002
+
+
+def test_the_global_step_is_unknown_where_nothing_counts_it(solo):
+    train(solo.wrap(Around(sqrt_at_zero)))
+    assert not solo.only_finding().HasField("global_step")

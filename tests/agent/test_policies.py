@@ -1,0 +1,168 @@
+"""Loss scaling, `skip` and `stop`, and that a diagnosis leaves no trace."""
+
+import contextlib
+import copy
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import gradaudit
+from agent.findings import Around, batch, train
+
+OUTSIDE = torch.zeros(1)
+GENERATOR = torch.Generator()
+
+
+class Stateful(nn.Module):
+    """It changes everything that a forward can change."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+        self.recurrent = nn.GRU(4, 4)
+        self.calls = 0
+        self.seen = []
+
+    def forward(self, h, x):
+        self.calls += 1
+        self.seen.append(float(h.detach().sum()))
+        OUTSIDE.add_(1)
+        print("forward")
+        noise = random.random() + np.random.rand() + torch.rand(1, generator=GENERATOR)
+        h = nn.functional.dropout(h) + noise
+        return self.recurrent(self.norm(h * x / x.sum(1, keepdim=True)))[0]
+
+
+def run_stateful(wrap, skip_by_hand, capsys):
+    for seed in (torch.manual_seed, random.seed, np.random.seed, GENERATOR.manual_seed):
+        seed(0)
+    OUTSIDE.zero_()
+    model = wrap(net := Around(Stateful()))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(6):
+        buffers = copy.deepcopy(list(net.buffers()))
+        optimizer.zero_grad()
+        model(batch(step)).square().mean().backward()
+        if skip_by_hand and step == 2:
+            for buffer, before in zip(net.buffers(), buffers, strict=True):
+                buffer.copy_(before)
+        else:
+            optimizer.step()
+    tensors = (net.state_dict(), optimizer.state_dict()["state"], torch.rand(1), OUTSIDE.clone())
+    plain = (net.middle.calls, len(net.middle.seen), random.random(), np.random.rand())
+    return tensors, (*plain, GENERATOR.get_state().tolist(), capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("action", ["report", "skip"])
+def test_a_diagnosed_run_equals_one_that_does_the_same_by_hand(solo, action, capsys):
+    by_hand = run_stateful(DistributedDataParallel, action == "skip", capsys)
+    audited = run_stateful(
+        lambda net: solo.wrap(net, on_nonfinite=action, deep_every=1), False, capsys
+    )
+    torch.testing.assert_close(audited[0], by_hand[0], rtol=0, atol=0, equal_nan=True)
+    assert audited[1] == by_hand[1]
+    finding = solo.only_finding()
+    assert (finding.cause.op, finding.evidence.weights_poisoned) == ("div", action == "report")
+
+
+def divide(h, x):
+    return h * x / x.sum(1, keepdim=True)
+
+
+def test_skip_drops_the_later_micro_batches_of_the_step_too(solo):
+    model = solo.wrap(net := Around(divide), on_nonfinite="skip")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    before = net.last.weight.clone()
+    for step in (2, 0):
+        model(batch(step)).sum().backward()
+    optimizer.step()
+    assert torch.equal(net.last.weight, before)
+    train(model, steps=1, optimizer=optimizer)
+    assert not torch.equal(net.last.weight, before)
+
+
+def test_skip_stops_after_too_many_in_a_row(solo):
+    seen = []
+
+    def batches(step):
+        seen.append(step)
+        return batch(2 if step >= 1 else 0)
+
+    with pytest.raises(gradaudit.TrainingStopped, match="after 5 skipped steps") as stopped:
+        train(
+            solo.wrap(Around(divide), on_nonfinite="skip", max_skips=5), steps=99, batches=batches
+        )
+    assert (stopped.value.code, seen[-1]) == (86, 6)
+    assert sum(finding.count for finding in solo.findings()) == 6
+
+
+def test_stop_leaves_the_weights_clean(solo):
+    model = solo.wrap(net := Around(Stateful()), on_nonfinite="stop")
+    with pytest.raises(gradaudit.TrainingStopped):
+        train(model)
+    assert all(each.isfinite().all() for each in net.state_dict().values())
+    evidence = solo.only_finding().evidence
+    assert (evidence.action, evidence.weights_poisoned) == ("stop", False)
+
+
+def test_skip_stops_when_the_weights_are_bad(solo):
+    net = Around()
+    net.first.bias.data[0] = math.nan
+    with pytest.raises(gradaudit.TrainingStopped, match="weights"):
+        train(solo.wrap(net, on_nonfinite="skip"))
+
+
+def train_scaled(model, steps, batches, init_scale):
+    optimizer = torch.optim.Adam(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", init_scale=init_scale)
+    for step in range(steps):
+        with torch.autocast("cpu", torch.float16):
+            loss = model(batches(step)).float().square().mean()
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale()
+
+
+@pytest.mark.parametrize("action", ["report", "skip", "stop"])
+def test_routine_overflow_is_one_info_finding_with_a_count(solo, action):
+    scale = train_scaled(solo.wrap(Around(), on_nonfinite=action), 20, lambda _: batch(0), 2.0**28)
+    (finding,) = solo.findings()
+    assert (finding.kind, finding.severity) == ("scaler_overflow", "info")
+    assert finding.count == 28 - math.log2(scale) > 5
+
+
+@pytest.mark.parametrize("action", ["report", "skip", "stop"])
+def test_a_real_fault_among_the_overflows_is_an_error(solo, action):
+    model = solo.wrap(Around(lambda h, x: (h * x).abs().sqrt()), on_nonfinite=action)
+    stops = (
+        pytest.raises(gradaudit.TrainingStopped) if action == "stop" else contextlib.nullcontext()
+    )
+    with stops:
+        train_scaled(model, 20, lambda step: batch(step, zero_at=3), 2.0**28)
+    finding = solo.only_finding()
+    assert (finding.step, finding.count, finding.cause.op) == (3, 1, "SqrtBackward0")
+
+
+def test_a_scale_that_collapses_is_an_error(solo):
+    class Scaled(torch.autograd.Function):
+        """Overflows in training at any scale, and never in a replay."""
+
+        @staticmethod
+        def forward(ctx, h):
+            return h.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient if torch._C._len_torch_dispatch_stack() else gradient * math.inf
+
+    train_scaled(solo.wrap(Around(lambda h, x: Scaled.apply(h))), 30, batch, 2.0**8)
+    findings = [each for each in solo.findings() if each.severity == "error"]
+    assert findings[0].step == 9
+    assert "collapsed" in findings[0].summary
