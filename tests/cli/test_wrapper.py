@@ -133,13 +133,23 @@ def test_two_nodes_page_once_and_use_the_auditor_of_the_adopted_run(tmp_path):
             return [GRADAUDIT, *wrapped(code, "--auditor", addresses, *PAGE)]
 
         with (
-            background(tmp_path, node(0, "pass"), GRADAUDIT_TOKEN="report") as first,
-            background(tmp_path, node(1, "rank.send()"), GRADAUDIT_TOKEN="report") as second,
+            background(tmp_path, node(0, "pass"), **tokens) as first,
+            background(tmp_path, node(1, "rank.send()"), **tokens) as second,
         ):
             for wrapper in (first, second):
                 wrapper.wait_for("at step 3 on rank 1")
             assert (first.finish(), second.finish()) == (0, 0)
     assert paged_steps(tmp_path) == [3]
+
+
+def test_a_job_that_may_only_report_says_that_it_cannot_follow(tmp_path):
+    with auditor(tmp_path, GRADAUDIT_TOKEN="report", GRADAUDIT_READ_TOKEN="read") as (address, _):
+        job = wrapped("StandIn().spool()", "--auditor", address)
+        result = gradaudit(tmp_path, *job, GRADAUDIT_TOKEN="report")
+        stored = query(tmp_path, "incidents", "--auditor", address, GRADAUDIT_READ_TOKEN="read")
+    assert (result.returncode, len(stored)) == (0, 1)
+    assert "set GRADAUDIT_READ_TOKEN" in result.stderr
+    assert "outcome unknown" in result.stderr
 
 
 def test_jobs_at_once_in_one_folder_write_their_own_files_and_queries_merge_them(tmp_path):

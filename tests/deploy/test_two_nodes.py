@@ -51,19 +51,21 @@ def blame(incidents):
 def test_the_origin_is_named_although_its_link_was_cut_during_the_fault(tmp_path, cluster):
     center, nodes = cluster
     secrets = make_secrets(tmp_path, AUDITOR)
-    reporting = {"GRADAUDIT_TOKEN_FILE": str(secrets / "report-token")}
-    reading = {"GRADAUDIT_READ_TOKEN_FILE": str(secrets / "read-token")}
+    tokens = {
+        "GRADAUDIT_TOKEN_FILE": str(secrets / "report-token"),
+        "GRADAUDIT_READ_TOKEN_FILE": str(secrets / "read-token"),
+    }
     client = {"GRADAUDIT_AUDITOR": f"{AUDITOR}:7070", "GRADAUDIT_TLS_CA": str(secrets / "ca.crt")}
     flags = ["--listen", f"{AUDITOR}:7070", "--metrics", f"{AUDITOR}:9470"]
     flags += ["--tls-cert", secrets / "tls.crt", "--tls-key", secrets / "tls.key"]
 
     def ask(what: str):
-        return json.loads(check(*center.prefix, GRADAUDIT, what, "--json", **client, **reading))
+        return json.loads(check(*center.prefix, GRADAUDIT, what, "--json", **client, **tokens))
 
     with (
-        auditor(tmp_path, *flags, prefix=center.prefix, **reporting, **reading),
+        auditor(tmp_path, *flags, prefix=center.prefix, **tokens),
         scraper(tmp_path, center, secrets) as scraped,
-        launched(tmp_path, nodes, GATES=str(tmp_path), **client, **reporting) as wrappers,
+        launched(tmp_path, nodes, GATES=str(tmp_path), **client, **tokens) as wrappers,
     ):
         for wrapper in wrappers:
             wrapper.wait_for("waiting for fault")

@@ -2,11 +2,13 @@
 
 import dataclasses
 import logging
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from gradaudit.files import write_atomically
 from gradaudit_auditor.config import Limits, ServerConfig
@@ -15,6 +17,7 @@ from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.text import say
 
 _DEFAULTS = ServerConfig(db="")
+_DEFAULT_METRICS = ("127.0.0.1", 9470)
 _LIMIT_NAMES = [field.name.replace("_", "-") for field in dataclasses.fields(Limits)]
 
 
@@ -39,7 +42,7 @@ Examples:
 @_setting(
     "--metrics",
     metavar="HOST:PORT",
-    default="127.0.0.1:9470",
+    default="{}:{}".format(*_DEFAULT_METRICS),
     help="Where Prometheus scrapes /metrics, or `off`.",
 )
 @_setting(
@@ -105,7 +108,7 @@ def serve(
 
     config = ServerConfig(
         db=db or str(claim_store_file(dir)),
-        metrics=None if metrics == "off" else metrics,
+        metrics=_metrics_address(metrics),
         report_token=report_token,
         read_token=read_secret("GRADAUDIT_READ_TOKEN"),
         limits=limits,
@@ -115,12 +118,24 @@ def serve(
     def on_ready(addresses: server.Addresses) -> None:
         scraped = f", metrics on http://{addresses.metrics}/metrics" if addresses.metrics else ""
         say(f"listening on {addresses.listen}{scraped}")
+        if addresses.metrics is None and metrics != "off":
+            say(f"serving no metrics, since {metrics} is in use; give another with --metrics")
         if address_file:
             write_atomically(address_file, addresses.listen.encode())
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("gradaudit_auditor").setLevel(logging.INFO)
     server.serve(config, on_ready)
+
+
+def _metrics_address(address: str) -> str | None:
+    """A busy port is an error only if it was asked for."""
+    if click.get_current_context().get_parameter_source("metrics") is ParameterSource.DEFAULT:
+        try:
+            socket.create_server(_DEFAULT_METRICS).close()
+        except OSError:
+            return None
+    return None if address == "off" else address
 
 
 def _limits(pairs: tuple[str, ...]) -> Limits:

@@ -1,0 +1,68 @@
+"""Times a tiny two-rank job with and without the wrapper, and the queries, in turns."""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROUNDS = 7
+BIN = Path(sys.executable).parent
+JOB = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py"]
+SCRIPT = """
+import torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range(10):
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()
+torch.distributed.destroy_process_group()
+"""
+
+
+def seconds(program: str, *arguments: str) -> float:
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    started = time.monotonic()
+    subprocess.run([BIN / program, *arguments], env=env, capture_output=True, check=True)
+    return time.monotonic() - started
+
+
+def measure(frozen_address: str) -> None:
+    times: dict[str, list[float]] = {}
+    for _ in range(ROUNDS):
+        plain = seconds("torchrun", *JOB)
+        for name, value in {
+            "torchrun": plain,
+            "added by run": seconds("gradaudit", "run", *JOB) - plain,
+            "added with a frozen auditor": (
+                seconds("gradaudit", "run", "--auditor", frozen_address, *JOB) - plain
+            ),
+            "gradaudit runs": seconds("gradaudit", "runs"),
+        }.items():
+            times.setdefault(name, []).append(value)
+    for name, values in times.items():
+        spread = f"{min(values):.2f} to {max(values):.2f}"
+        print(f"{name:<28} median {statistics.median(values):.2f} s ({spread})")
+
+
+def main() -> None:
+    Path("train.py").write_text(SCRIPT)
+    command = [BIN / "gradaudit", "serve", "--listen", "127.0.0.1:0", "--metrics", "off"]
+    with subprocess.Popen([*command, "--db", "frozen.db"], stderr=subprocess.PIPE) as auditor:
+        try:
+            address = auditor.stderr.readline().split()[-1].decode()
+            auditor.send_signal(signal.SIGSTOP)
+            measure(address)
+        finally:
+            auditor.kill()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        main()
