@@ -118,7 +118,7 @@ def _of_auditor(auditor: Auditor) -> Iterator[Sample]:
     yield "batches_received_total", (), health.batches
     yield "findings_received_total", (), health.findings
     yield "streams", (), auditor.streams
-    yield "store_up", (), health.store_failure is None
+    yield "store_up", (), health.store_up
     yield "store_errors_total", (), health.store_errors
     yield "store_commits_total", (), health.commits
     yield "store_commit_seconds_total", (), health.commit_seconds

@@ -96,7 +96,7 @@ async def _serve(
         serving = True
         while not stop.is_set():
             await asyncio.sleep(0.05)
-            if serving != (auditor.health.store_failure is None):
+            if serving != auditor.health.store_up:
                 serving = not serving
                 await _set_health(health, serving=serving)
 
@@ -116,6 +116,7 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         # By default, calls beyond the first thousand of a reconnecting world are cancelled.
         ("grpc.server.max_pending_requests", 2 * limits.ranks + 1000),
         ("grpc.server.max_pending_requests_hard_limit", 2 * limits.ranks + 3000),
+        ("grpc.server_max_unrequested_time_in_server", 120),
     ]
 
 

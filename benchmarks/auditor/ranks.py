@@ -83,6 +83,14 @@ class SimulatedRank:
 
     async def connect(self, delay: float) -> None:
         await asyncio.sleep(delay)
+        while True:
+            try:
+                return await self._open()
+            except grpc.aio.AioRpcError:
+                await self._channel.close()
+                await asyncio.sleep(random.uniform(0.1, report_seconds(self._world_size)))
+
+    async def _open(self) -> None:
         self._channel = grpc.aio.insecure_channel(self._address, _OPTIONS)
         self._call: Any = self._channel.stream_stream(
             "/gradaudit.v1.Ingest/Report", Batch.SerializeToString, Ack.FromString

@@ -180,6 +180,10 @@ def test_each_limit_gives_a_clear_refusal(start, sqlite):
         auditor.stream(job.batch(rank, origin(3))).ack()
     refused(job.batch(2), "at most 3 ranks")
     assert refusal(lambda: auditor.deliver(Batch()))[0] == "INVALID_ARGUMENT"
+    malformed = Job(run_id="malformed").batch(0, origin(3, id=""))
+    assert refusal(lambda: auditor.deliver(malformed))[0] == "INVALID_ARGUMENT"
+    auditor.end()
+    assert [run["id"] for run in auditor.queries.runs()] == ["run"]
 
 
 def test_a_flooding_run_is_refused_and_its_neighbour_is_served(start, sqlite):

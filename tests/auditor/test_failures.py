@@ -42,7 +42,7 @@ class BusyRank(threading.Thread):
                         "silent_mutation", n, id=str(n), cause={"tensor": f"p{n % 5}"}
                     )
                     stream.send(job.batch(self._rank, mutation, progress([n])))
-                for _ in numbers:
+                while len(self._acknowledged) < numbers.stop:
                     self._acknowledged.update(stream.ack().committed)
 
 

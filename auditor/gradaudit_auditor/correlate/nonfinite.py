@@ -89,13 +89,12 @@ def _may_change(
         )
         if could_recur and patience.waits(reading.first_received, DIAGNOSIS_SECONDS):
             return True
-    if reading.complete:
+    if reading.complete or not patience.waits(reading.first_received, facts.settle_seconds):
         return False
-    if reading.source == "origin":
-        rivals = earlier if reading.phase == "input" else alike
-        if not any(set(reading.origins) < set(other.origin_ranks) for other in rivals):
-            return False
-    return patience.waits(reading.first_received, facts.settle_seconds)
+    if reading.source != "origin":
+        return True
+    rivals = earlier if reading.phase == "input" else alike
+    return any(set(reading.origins) < set(other.origin_ranks) for other in rivals)
 
 
 def _read(episode: Episode, group_size: int) -> _Reading:
@@ -110,7 +109,7 @@ def _weigh(episode: Episode, group_size: int) -> _Reading:
     born = [report for report in reports if report.role == ROLE_ORIGIN]
     suspects = [report for report in reports if report.role == ROLE_SUSPECT]
     received = {report.rank for report in reports if report.role == ROLE_RECEIVED}
-    ranks = episode.ranks()
+    ranks = {report.rank for report in reports}
     complete = len(ranks) >= group_size
     if not born and len(suspects) == 1 and len(received - {suspects[0].rank}) >= group_size - 1:
         born = suspects

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate import correlate
 from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, Ending, Facts, Report
+from gradaudit_auditor.correlate.incident import Incident
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.errors import BadRequestError, LimitError
 from gradaudit_auditor.ingest.blame import RECONNECT_SECONDS
@@ -24,6 +25,7 @@ from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Progress, Rank
 # The stored step is at most this old, and the stored sign of life at most the second.
 PROGRESS_SECONDS = 1
 HEARTBEAT_SECONDS = 15
+OUTLIVED_SECONDS = 60
 # What a finding costs in memory beside its own bytes.
 _FINDING_OVERHEAD = 400
 
@@ -60,6 +62,8 @@ class Attempt:
         self._version = 0
         self._unsaved = _Unsaved()
         self._incident_hashes: dict[str, int] = {}
+        # Most incidents do not change from one correlation to the next, and are costly to write.
+        self._records: dict[object, tuple[Incident, IncidentRecord]] = {}
         self._saved_summary: Summary | None = None
         self._saved_at = 0.0
         self._exited = 0
@@ -68,6 +72,7 @@ class Attempt:
         # When correlation is next due, if ever.
         self._correlate_at: float | None = 0.0
         self._was_closed = False
+        self._outlived_since: float | None = None
 
     @classmethod
     def resume(
@@ -135,6 +140,8 @@ class Attempt:
             if finding.HasField("step"):
                 self._advance(finding.step, _global_step(finding))
         for progress in batch.progress:
+            if facts.ending is not None and not spooled:
+                self._doubt_ending(progress.step, now)
             self._advance(progress.step, _global_step(progress))
             self.observer.add(number, progress, now)
         return revisions
@@ -151,6 +158,10 @@ class Attempt:
     def change(self, now: float, label: str, *, wanted: bool = False) -> Change | None:
         """What to write now. With `wanted`, somebody waits for it and there always is one."""
         facts, summary = self.facts, self.summary
+        if not (facts.members or wanted):
+            # Every batch so far was refused.
+            self._correlate_at = None
+            return None
         if self._unsaved.ranks:
             self._count_members()
         summary.state = self._state(now)
@@ -234,6 +245,12 @@ class Attempt:
                     "findings", f"an attempt may have {limits.finding_bytes} bytes of findings"
                 )
 
+    def _doubt_ending(self, step: int, now: float) -> None:
+        """An ending came from one node. If steps go on long after, that node has merely left."""
+        self._outlived_since = self._outlived_since or now
+        if now - self._outlived_since > OUTLIVED_SECONDS and step > (self.summary.step or 0):
+            self.facts.ending = self._outlived_since = None
+
     def _advance(self, step: int | None, global_step: int | None) -> None:
         summary = self.summary
         if step is not None and (summary.step is None or step >= summary.step):
@@ -290,7 +307,20 @@ class Attempt:
             if incident.severity != "info" and not incident.resolved:
                 self.suspects.update(incident.origin_ranks)
         self.unresolved_stalls = sum(i.kind == "rank_stall" and not i.resolved for i in incidents)
-        return [IncidentRecord.of(incident, self.facts) for incident in incidents]
+        records = {}
+        for incident in incidents:
+            key = (
+                incident.kind,
+                incident.key,
+                len(self.facts.models),
+                incident.rank in self.facts.members,
+            )
+            known = self._records.get(key)
+            if known is None or known[0] != incident:
+                known = (incident, IncidentRecord.of(incident, self.facts))
+            records[key] = known
+        self._records = records
+        return [record for _, record in records.values()]
 
     def _heartbeat_due(self, now: float) -> bool:
         age = abs(now - self._saved_at)

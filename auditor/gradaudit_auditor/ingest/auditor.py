@@ -31,6 +31,9 @@ SUPERSEDED_SECONDS = 60
 UPKEEP_SECONDS = 30
 EXPORTED_HOSTS = 50
 _RETRY_SECONDS = 0.5
+_FROZEN_SECONDS = 30
+# An attempt is correlated again after this many times what its last correlation took.
+_REST_RATIO = 12
 # A longer gap between ticks means that the auditor, and not the ranks, went quiet.
 _PAUSE_SECONDS = 1.5
 
@@ -52,6 +55,13 @@ class Health:
     # From the database.
     dropped: dict[str, float] = field(default_factory=dict)
     host_faults: dict[str, int] = field(default_factory=dict)
+    # When the commit loop last came round, on the monotonic clock.
+    turned: float = field(default_factory=time.monotonic)
+
+    @property
+    def store_up(self) -> bool:
+        """A frozen database gives no error: the loop just stops."""
+        return self.store_failure is None and time.monotonic() - self.turned < _FROZEN_SECONDS
 
 
 class Auditor:
@@ -69,7 +79,7 @@ class Auditor:
         self._loading: dict[tuple[str, str], asyncio.Task[Attempt | None]] = {}
         # Resolved by the next commit of an attempt, with the failure if there was one.
         self._awaited: dict[Attempt, asyncio.Future[str | None]] = {}
-        # An attempt that is costly to correlate gets at most a third of the loop.
+        # When each attempt may next be correlated, on the monotonic clock.
         self._rested: dict[Attempt, float] = {}
         self._wake = asyncio.Event()
         self._awake = clock()
@@ -129,7 +139,7 @@ class Auditor:
             raise LimitError("runs", f"this auditor serves at most {limits.runs} runs at a time")
 
     def next_commit(self, attempt: Attempt) -> "asyncio.Future[str | None]":
-        """Ask for all that the attempt holds now to be committed. Shield the result to await it."""
+        """Ask for a commit of all that the attempt holds now. The future is shared: never cancel it."""
         if attempt not in self._awaited:
             self._awaited[attempt] = asyncio.get_running_loop().create_future()
             self._wake.set()
@@ -197,6 +207,7 @@ class Auditor:
     async def _commit_loop(self) -> None:
         ticked = 0.0
         while True:
+            self.health.turned = time.monotonic()
             stopping = self._stopping
             self._wake.clear()
             tick = stopping or time.monotonic() - ticked >= TICK_SECONDS
@@ -233,7 +244,7 @@ class Auditor:
             attempts += [a for run in self.runs.values() for a in run.attempts.values()]
         pending: list[tuple[Attempt, Change, asyncio.Future[str | None] | None]] = []
         for attempt in dict.fromkeys(attempts):
-            started = time.monotonic()
+            started, spent = time.monotonic(), time.thread_time()
             if started < self._rested.get(attempt, 0) and not stopping:
                 continue
             waiter = self._awaited.pop(attempt, None)
@@ -248,7 +259,7 @@ class Auditor:
                 if waiter is not None:
                     waiter.set_result("the auditor failed on this run: see its log")
                 continue
-            self._rested[attempt] = started + 3 * (time.monotonic() - started)
+            self._rested[attempt] = started + min(1, _REST_RATIO * (time.thread_time() - spent))
             if change is not None:
                 pending.append((attempt, change, waiter))
         if pending:

@@ -144,7 +144,7 @@ class _Answers:
     __slots__ = ("_attempt", "_auditor", "_context", "_sender", "waiting")
 
     def __init__(self, auditor: Auditor, attempt: Attempt, context: Context) -> None:
-        self.waiting: deque[tuple[asyncio.Future[str | None], Ack]] = deque()
+        self.waiting: deque[tuple[asyncio.Future[str | None], dict[str, int], bool]] = deque()
         self._auditor = auditor
         self._attempt = attempt
         self._context = context
@@ -156,32 +156,40 @@ class _Answers:
         auditor.health.batches += 1
         auditor.health.findings += len(revisions)
         if revisions or batch.goodbye:
-            ack = Ack(committed=revisions, goodbye=batch.goodbye)
-            self.waiting.append((auditor.next_commit(self._attempt), ack))
+            commit = auditor.next_commit(self._attempt)
+            self.waiting.append((commit, revisions, batch.goodbye))
             if self._sender is None:
                 self._sender = asyncio.create_task(self._send())
 
     async def sent(self) -> None:
         if self._sender is not None:
-            await self._sender
+            await asyncio.shield(self._sender)
 
     def cancel(self) -> None:
-        if self._sender is not None:
-            self._sender.cancel()
+        self.waiting.clear()
 
     async def _send(self) -> None:
         try:
             while self.waiting:
-                commit, ack = self.waiting[0]
-                while await asyncio.shield(commit):
+                commit = self.waiting[0][0]
+                while await commit and self.waiting:
                     commit = self._auditor.next_commit(self._attempt)
-                await self._context.write(ack)
-                self.waiting.popleft()
+                if self.waiting:
+                    await self._context.write(self._next_ack())
         except (grpc.aio.BaseError, asyncio.InvalidStateError):
             # The rank went away, and will send these again.
             self.waiting.clear()
         finally:
             self._sender = None
+
+    def _next_ack(self) -> Ack:
+        """Answer the first batch, and with it those behind it that are committed too."""
+        _, committed, goodbye = self.waiting.popleft()
+        while self.waiting and self.waiting[0][0].done() and not self.waiting[0][0].result():
+            _, more, last = self.waiting.popleft()
+            committed.update(more)
+            goodbye |= last
+        return Ack(committed=committed, goodbye=goodbye)
 
 
 def _parse(kind: type[M], data: bytes) -> M:

@@ -4,6 +4,8 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, delete, func, select, update
@@ -22,6 +24,8 @@ from gradaudit_auditor.store.records import (
 )
 
 _RUNS_PER_EXPIRY = 20
+# Older SQLite takes 999 values in a statement.
+_ROWS_PER_INSERT = 128
 _BY_RUN = (
     schema.host_faults,
     schema.incidents,
@@ -206,13 +210,12 @@ class Store:
         rows: Iterable[tuple[object, ...]],
     ) -> None:
         """Insert or replace rows, each of which is `key` and the table's remaining columns."""
-        names = table.c.keys()
-        values = [dict(zip(names, key + row, strict=True)) for row in rows]
-        if values:
-            insert = self._insert(table)
-            replaced = {c.name: insert.excluded[c.name] for c in table.c if not c.primary_key}
-            upsert = insert.on_conflict_do_update(index_elements=table.primary_key, set_=replaced)
-            connection.execute(upsert, values)
+        rows = iter(rows)
+        mark = "?" if self.database.path else "%s"
+        # Each statement costs this thread a wait for the interpreter's lock, so they are few.
+        while chunk := list(islice(rows, _ROWS_PER_INSERT)):
+            values = tuple(value for row in chunk for value in key + row)
+            connection.exec_driver_sql(_upsert(table, len(chunk), mark), values)
 
     def _add_run(self, connection: Connection, id: str, name: str, label: str, now: float) -> None:
         insert = self._insert(schema.runs).on_conflict_do_nothing()
@@ -233,3 +236,16 @@ class Store:
         """SQLite would go on writing to a file that has been deleted."""
         if self.database.path is not None and self._file_identity() != self._file:
             self.reconnect()
+
+
+@lru_cache(maxsize=256)
+def _upsert(table: Table, rows: int, mark: str) -> str:
+    """Both databases take this form. SQLAlchemy would compile it afresh for every batch."""
+    names = ", ".join(f'"{column.name}"' for column in table.c)
+    keys = ", ".join(f'"{column.name}"' for column in table.primary_key)
+    replaced = ", ".join(f'"{c.name}" = excluded."{c.name}"' for c in table.c if not c.primary_key)
+    values = ", ".join([f"({', '.join([mark] * len(table.c))})"] * rows)
+    return (
+        f"INSERT INTO {table.name} ({names}) VALUES {values}"
+        f" ON CONFLICT ({keys}) DO UPDATE SET {replaced}"
+    )
