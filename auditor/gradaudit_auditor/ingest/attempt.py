@@ -307,7 +307,7 @@ class Attempt:
             if incident.severity != "info" and not incident.resolved:
                 self.suspects.update(incident.origin_ranks)
         self.unresolved_stalls = sum(i.kind == "rank_stall" and not i.resolved for i in incidents)
-        records = {}
+        records: dict[object, tuple[Incident, IncidentRecord]] = {}
         for incident in incidents:
             key = (
                 incident.kind,

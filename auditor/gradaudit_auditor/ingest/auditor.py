@@ -139,7 +139,7 @@ class Auditor:
             raise LimitError("runs", f"this auditor serves at most {limits.runs} runs at a time")
 
     def next_commit(self, attempt: Attempt) -> "asyncio.Future[str | None]":
-        """Ask for a commit of all that the attempt holds now. The future is shared: never cancel it."""
+        """Ask to commit all that the attempt holds. The future is shared: never cancel it."""
         if attempt not in self._awaited:
             self._awaited[attempt] = asyncio.get_running_loop().create_future()
             self._wake.set()
