@@ -36,7 +36,6 @@ error[nonfinite]: sqrt has an infinite slope at 0
  14 |     spread = x.var()
  15 |     return spread.sqrt()
     |     ^^^^^^^^^^^^^^^^^^^^ SqrtBackward0 made the value
- 16 |
 
   why         The slope of sqrt at 0 is infinite.
   fix         Add an epsilon.

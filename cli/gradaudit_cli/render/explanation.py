@@ -75,15 +75,14 @@ def _sites(incident: Document) -> Iterator[tuple[Document, str]]:
 
 
 def _excerpt(site: Document, remark: str) -> Text:
-    lines = textwrap.dedent(
-        "\n".join(plain(line.expandtabs(4).rstrip()) for line in site["source"])
-    )
-    numbers = range(site["source_start"], site["source_start"] + len(site["source"]))
+    source = "\n".join(plain(line.expandtabs(4).rstrip()) for line in site["source"])
+    lines = textwrap.dedent(source).rstrip().splitlines()
+    numbers = range(site["source_start"], site["source_start"] + len(lines))
     digits = len(str(max(numbers, default=0)))
     text = Text.assemble((f"{'':{digits + 1}}--> ", _GUTTER), plain(_frame(site)))
     if site["line"] not in numbers:
         return text.append(plain(f": {remark}") if remark else "")
-    for number, line in zip(numbers, lines.split("\n"), strict=True):
+    for number, line in zip(numbers, lines, strict=True):
         text.append(f"\n {number:>{digits}} |", _GUTTER)
         text.append(f" {line}".rstrip(), "bold" if number == site["line"] else "")
         if number == site["line"]:
