@@ -20,4 +20,5 @@ console.print(explain(incident, WIDTH))
 title = f"gradaudit show {incident['id']}"
 picture = console.export_svg(title=title, theme=MONOKAI, unique_id="incident")
 # A picture in a README may load no fonts, so the viewer's own monospace one serves.
-Path(sys.argv[1]).write_text(re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL))
+picture = re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL)
+Path(sys.argv[1]).write_text(picture.replace("<svg ", '<svg xml:space="preserve" ', 1))

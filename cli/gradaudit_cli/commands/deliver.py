@@ -22,10 +22,10 @@ Examples:
 )
 @source_flags
 def deliver(source: Source) -> int:
-    """Send the findings that an ended job left in the spool under --dir.
+    """Send the findings that an ended job left in its spool.
 
-    With no --auditor or --db they go into the embedded store. A file is deleted once it is
-    committed. Exits 1 if any had to be kept.
+    They are under --dir, and with no --auditor or --db they go into the store there. A file is
+    deleted once it is committed. Exits 1 if any had to be kept.
     """
     quieten_grpc()
     from gradaudit.report.spool import spooled_files

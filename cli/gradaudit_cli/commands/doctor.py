@@ -14,9 +14,9 @@ Examples:
 )
 @json_flag
 def doctor(as_json: bool) -> int:
-    """Plant faults in a tiny two-rank job, and report what works on this machine.
+    """Check what works on this machine.
 
-    It uses GPUs where there are any. Exits 1 if a check fails.
+    It plants faults in a tiny two-rank job, on GPUs where there are any. Exits 1 if a check fails.
     """
     from gradaudit_cli.doctor.examination import examine
 

@@ -61,7 +61,10 @@ Examples:
     help="Where to write. Without it, incident-ID.txt or incident-ID.zip.",
 )
 def export(id: str, source: Source, tensors: bool, output: Path | None) -> None:
-    """Write one file that a colleague can read with no auditor, and print its name."""
+    """Write an incident to one file, and print its name.
+
+    A colleague can read it with no auditor.
+    """
     from gradaudit_cli.export import find_capsule, write_export
 
     incident = source.incident(id)
@@ -79,9 +82,10 @@ Examples:
 @source_flags
 @click.option("--pdb", is_flag=True, help="Stop in the debugger at the operation.")
 def replay(target: str, source: Source, pdb: bool) -> int:
-    """Run the faulty step again, in one process and with the model's current code.
+    """Run the faulty step again, with the model's current code.
 
-    Exits 0 when the fault is reproduced, 3 when it is gone, and 4 when it cannot replay.
+    It needs one process and no cluster. Exits 0 when the fault is reproduced, 3 when it is gone,
+    and 4 when it cannot replay.
     """
     from gradaudit_cli.export import find_capsule
 

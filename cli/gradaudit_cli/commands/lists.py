@@ -119,7 +119,10 @@ Examples:
 @source_flags
 @json_flag
 def hosts(source: Source, as_json: bool) -> None:
-    """Rank hosts by the faults born on them that a replay did not reproduce."""
+    """List suspect hosts, worst first.
+
+    They are ranked by the faults born on them that a replay did not reproduce.
+    """
     with source.open() as queries:
         found = queries.hosts()
     _print("hosts", found, as_json)
