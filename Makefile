@@ -25,7 +25,9 @@ lint: $(VENV)/.with-dev
 	scripts/check_stubs.sh
 
 bench: $(VENV)/.with-dev
-	"$(BIN)/python" benchmarks/overhead/run.py
+	[ -d .venv-msprobe ] || "$(BIN)/python" -m pip install --quiet --target .venv-msprobe \
+		--no-deps --requirement benchmarks/overhead/msprobe.txt
+	"$(BIN)/python" benchmarks/overhead/run.py --msprobe .venv-msprobe
 
 bench-auditor: $(VENV)/.with-dev
 	"$(BIN)/python" benchmarks/auditor/run.py

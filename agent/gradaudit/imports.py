@@ -9,37 +9,39 @@ from typing import Any
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """A later request for the same module replaces an earlier one that still waits."""
     if name in sys.modules:
         callback()
-    else:
-        sys.meta_path.insert(0, _Finder(name, callback))
+        return
+    _FINDER.waiting[name] = callback
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
 
 
 class _Finder:
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name = name
-        self._callback = callback
-        self._busy = False
+    """It stays in `sys.meta_path` once it is there, since another thread may be walking that."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[str, Callable[[], None]] = {}
+        self._finding: set[str] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name or self._busy:
+        if name not in self.waiting or name in self._finding:
             return None
-        self._busy = True
+        self._finding.add(name)
         try:
             spec = find_spec(name)
         finally:
-            self._busy = False
+            self._finding.discard(name)
         if spec is not None and spec.loader is not None:
-            loader: Any = _Loader(spec, self._imported)
+            loader: Any = _Loader(spec, lambda: self.waiting.pop(name, lambda: None)())
             spec.loader = loader
         return spec
 
-    def _imported(self) -> None:
-        # The finder stays in `sys.meta_path`, which another thread may be walking.
-        self._name = ""
-        self._callback()
+
+_FINDER = _Finder()
 
 
 class _Loader:

@@ -47,9 +47,8 @@ def install(*, automatic: bool) -> None:
         _keep_from_compiler()
         _patch_ddp()
         _patch_training_loop()
-        when_imported("torch.distributed.fsdp", lambda: guard(_patch_fsdp))
         for module in _UNSUPPORTED:
-            when_imported(module, functools.partial(guard, _patch_unsupported, module))
+            when_imported(module, functools.partial(guard, _patch_parallelism, module))
     except Exception:
         uninstall()
         raise
@@ -113,8 +112,6 @@ def _patch_training_loop() -> None:
 
 
 def _patch_fsdp() -> None:
-    if not _undo:
-        return
     try:
         sharded = internals.resolve("distributed.fsdp.FSDPModule")
         _wrap(internals.FSDP_REDUCE, ATTACHMENT.shards_reduced)
@@ -129,11 +126,15 @@ def _patch_fsdp() -> None:
     _set(sharded, "__call__", _around(call, ATTACHMENT.sharded_call))
 
 
-def _patch_unsupported(module: str) -> None:
+def _patch_parallelism(module: str) -> None:
+    if not _undo:
+        return
+    if module == "torch.distributed.fsdp":
+        _patch_fsdp()
     path, stack = _UNSUPPORTED[module]
     kind, _, name = path.rpartition(".")
     owner = getattr(sys.modules[module], kind, None) if kind else sys.modules[module]
-    if _undo and hasattr(owner, name):
+    if hasattr(owner, name):
         reason = f"{stack} is not supported"
         _set(owner, name, _around(getattr(owner, name), lambda args, kwargs: decline(reason)))
 

@@ -213,8 +213,9 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
-def ignores_running_statistics(node: Node) -> bool:
-    return bool(getattr(node, "_saved_training", False))
+def is_unread_statistic(node: Node, name: str) -> bool:
+    """BatchNorm saves its running statistics, and reads them only in evaluation mode."""
+    return name.startswith("running_") and bool(getattr(node, "_saved_training", False))
 
 
 # Modes and the compiler
@@ -224,8 +225,9 @@ def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
     """Put `mode` under the script's modes, or take it out, so that theirs unwind as before."""
     stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     stack = [each for each in reversed(stack) if each is not mode]
-    if on:  # A default device insists on the very bottom.
-        stack.insert(int(bool(stack) and type(stack[0]).__name__ == "DeviceContext"), mode)
+    if on:  # `set_default_device` insists on the very bottom.
+        device = getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
+        stack.insert(int(device is not None), mode)
     for each in stack:
         _C._push_on_torch_function_stack(each)
 

@@ -109,6 +109,11 @@ def test_a_known_cause_is_named_and_explained(solo, where, fault, phase, op, hin
     assert finding.evidence.last_clean_step == 1
 
 
+def test_an_op_whose_output_reaches_the_loss_is_blamed_before_its_derivative(solo):
+    train(solo.wrap(Around()), lambda out, x: zero_over_zero(out, x).mean())
+    blames(solo.only_finding(), "forward", "div")
+
+
 def test_a_hint_follows_the_operands_and_not_the_name(solo):
     def negative(h, x):
         return h * (x - 0.25).sqrt()  # fault

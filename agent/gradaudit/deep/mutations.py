@@ -1,5 +1,6 @@
 """Saved tensors that change before backward reads them, without PyTorch noticing."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit import graph, nested, sites, torch_internals
-from gradaudit.deep.checksums import checksum, compact
+from gradaudit import graph, sites, torch_internals
+from gradaudit.deep.checksums import checksum
+from gradaudit.deep.probing import changes_gradient, derivative, differ
 from gradaudit.guard import guard
 from gradaudit.sites import Place, Stack
 
@@ -40,7 +42,19 @@ class Saved:
     used: bool = False
     write: Write | None = None
     old_value: Tensor | None = None
+    written_checksum: int | None = None
     between: tuple[Stack, Stack] | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _Packed:
+    """What the script's saving hook made of a tensor."""
+
+    inner: Any
+    unpack: Callable[..., Any]
+    saved: Saved | None = None
+    # Unpacked for a probe, and kept for the node's real run.
+    lent: Tensor | None = None
 
 
 class Mutations:
@@ -51,6 +65,9 @@ class Mutations:
         self._outside: list[tuple[weakref.ref[Saved], Tensor]] = []
         self._next_node = torch_internals.next_node_number()
         self._last_stack: Stack = ()
+        # Tensors that hooks have packed since the last operation.
+        self._packed: list[Saved] = []
+        self._probing: list[_Packed] | None = None
 
     def skip_nodes(self) -> None:
         self._next_node = torch_internals.next_node_number()
@@ -59,6 +76,7 @@ class Mutations:
         """Checksum what the nodes made since the last call have saved."""
         first, end = self._next_node, torch_internals.next_node_number()
         self._next_node = end
+        packed, self._packed = self._packed, []
         if first == end:
             return
         stack = None
@@ -67,15 +85,12 @@ class Mutations:
         ):
             records = []
             for position, (name, tensor) in enumerate(torch_internals.saved_tensors(node)):
-                statistics = name.startswith(
-                    "running_"
-                ) and torch_internals.ignores_running_statistics(node)
-                if _is_plain(tensor) and not statistics:
+                if _is_plain(tensor) and not torch_internals.is_unread_statistic(node, name):
                     stack = stack or sites.current_stack()
                     number = torch_internals.node_number(node)
                     records.append(self._record(tensor, position, stack, number))
-            if records:
-                node.register_prehook(self._checker(records))
+            if records or packed:
+                node.register_prehook(functools.partial(guard, self._check, records, packed))
 
     def _record(self, tensor: Tensor, position: int, stack: Stack, node_number: int) -> Saved:
         saved = Saved(
@@ -136,9 +151,9 @@ class Mutations:
         def after() -> None:
             write = None
             for saved, view, before in intact:
-                if rebinds or checksum(view) != saved.checksum:
+                if (now := checksum(view)) != saved.checksum or rebinds:
                     saved.write = write = write or describe()
-                    saved.old_value = before
+                    saved.old_value, saved.written_checksum = before, None if rebinds else now
 
         return after
 
@@ -146,11 +161,11 @@ class Mutations:
         known = self._by_storage.get(torch_internals.storage_key(tensor), ())
         return [saved for reference in known if (saved := reference()) and not saved.used]
 
-    def _checker(self, records: list[Saved]) -> Callable[[Any], None]:
-        return lambda gradients: guard(self._check, records, gradients)
-
-    def _check(self, records: list[Saved], gradients: Any) -> None:
+    def _check(self, records: list[Saved], packed: list[Saved], gradients: Any) -> None:
         node = torch_internals.running_node()
+        written = any(saved.write is not None for saved in packed)
+        if written and node is not None and not torch_internals.is_custom(node):
+            self._probe_packed(node, gradients)
         now = torch_internals.saved_tensors(node) if node else []
         for saved in records:
             if node is None or saved.used or saved.position >= len(now):
@@ -160,37 +175,66 @@ class Mutations:
             # A changed version is PyTorch's to report.
             noticed = torch_internals.version(tensor) != saved.version
             if not noticed and checksum(tensor) != saved.checksum:
-                if _changes_gradient(node, gradients, tensor, saved.old_value):
+                if changes_gradient(node, gradients, tensor, saved.old_value):
                     self._on_change(saved, tensor)
 
     def wrap_hooks(self, pack: Callable[..., Any], unpack: Callable[..., Any]) -> tuple[Any, Any]:
         """Saving hooks, a checkpoint's among them, switch PyTorch's version check off."""
 
-        def record(tensor: Tensor) -> Saved | None:
-            with torch_internals.no_function_modes():
-                if not _is_plain(tensor):
-                    return None
-                number = torch_internals.next_node_number() - 1
-                return self._record(tensor, 0, sites.current_stack(), number)
+        def audited_pack(tensor: Tensor) -> _Packed:
+            packed = _Packed(pack(tensor), unpack)
+            guard(self._record_packed, packed, tensor)
+            return packed
 
-        def check(saved: Saved | None, tensor: Tensor) -> None:
-            if saved is None or saved.write is None or saved.old_value is None:
-                return
-            with torch_internals.no_function_modes():
-                # Hooks may hand back a copy, rounded or not, which the write did not reach.
-                old = saved.old_value.to(tensor.dtype)
-                if old.shape != tensor.shape or not torch.allclose(tensor, old, 0.02, 1e-6, True):
-                    self._on_change(saved, tensor)
-
-        def audited_pack(tensor: Tensor) -> Any:
-            return guard(record, tensor), pack(tensor)
-
-        def audited_unpack(packed: Any) -> Any:
-            tensor = unpack(packed[1])
-            guard(check, packed[0], tensor)
+        def audited_unpack(packed: _Packed) -> Any:
+            tensor = packed.unpack(packed.inner) if packed.lent is None else packed.lent
+            if self._probing is not None:  # A checkpoint hands out each tensor only once.
+                packed.lent = tensor
+                self._probing.append(packed)
+            elif packed.lent is not None:
+                packed.lent = None
+            else:
+                guard(self._check_unprobed, packed, tensor)
             return tensor
 
         return audited_pack, audited_unpack
+
+    def _record_packed(self, packed: _Packed, tensor: Tensor) -> None:
+        with torch_internals.no_function_modes():
+            if _is_plain(tensor):
+                number = torch_internals.next_node_number() - 1
+                packed.saved = self._record(tensor, 0, sites.current_stack(), number)
+                self._packed.append(packed.saved)
+
+    def _check_unprobed(self, packed: _Packed, tensor: Tensor) -> None:
+        with torch_internals.no_function_modes():
+            if packed.saved is not None and _shows_the_write(packed.saved, tensor):
+                self._on_change(packed.saved, tensor)
+
+    def _probe_packed(self, node: Node, gradients: Any) -> None:
+        self._probing = unpacked = []
+        try:
+            as_it_is = derivative(node, gradients)
+            for packed in list(dict.fromkeys(unpacked)):
+                saved, tensor = packed.saved, packed.lent
+                if saved is not None and tensor is not None and _shows_the_write(saved, tensor):
+                    packed.lent = saved.old_value
+                    as_it_was = derivative(node, gradients)
+                    packed.lent = tensor
+                    if differ(as_it_is, as_it_was):
+                        self._on_change(saved, tensor)
+        finally:
+            self._probing = None
+
+
+def _shows_the_write(saved: Saved, tensor: Tensor) -> bool:
+    """Hooks may hand back a copy, rounded or not, which the write did not reach."""
+    if saved.old_value is None:
+        return False
+    old = saved.old_value.to(tensor.dtype)
+    if old.shape != tensor.shape or checksum(tensor) == saved.written_checksum:
+        return True
+    return not torch.allclose(tensor, old, rtol=0.02, atol=1e-6, equal_nan=True)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -204,35 +248,3 @@ def _view(saved: Saved, sharing: Tensor) -> Tensor:
     dtype, offset, shape, strides = saved.layout
     empty = torch.empty(0, dtype=dtype, device=sharing.device)
     return empty.set_(sharing.untyped_storage(), offset, shape, strides)
-
-
-def _changes_gradient(node: Node, gradients: Any, tensor: Tensor, old_value: Tensor | None) -> bool:
-    """Ask the node itself: many save a tensor for its shape alone, or for an unused gradient."""
-    if torch_internals.is_custom(node) or (old_value is None and not tensor.is_floating_point()):
-        return True
-    if old_value is not None and old_value.shape != tensor.shape:
-        return True
-    memory = compact(tensor.data)
-    current = memory.clone()
-    other = current * -0.5 + 0.37 if old_value is None else _like(old_value, memory)
-    derivative: Any = node
-    with torch.no_grad():
-        try:
-            as_it_is = [each.clone() for each in nested.find(derivative(*gradients))]
-            memory.copy_(other)
-            as_it_was = nested.find(derivative(*gradients))
-        except RuntimeError:  # Backward is about to raise the same.
-            return False
-        finally:
-            memory.copy_(current)
-        pairs = zip(as_it_is, as_it_was, strict=True)
-        return not all(_same(a, b) for a, b in pairs)
-
-
-def _like(value: Tensor, memory: Tensor) -> Tensor:
-    return value[tuple(slice(0, size) for size in memory.shape)]
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    first, second = first.to_dense(), second.to_dense()
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())

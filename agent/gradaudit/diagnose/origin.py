@@ -58,6 +58,7 @@ class Trace:
     tracer: TaintTracer
     taint: Taint = field(default_factory=dict)
     parameters: list[str] = field(default_factory=list)
+    loss_taint: Taint = field(default_factory=dict)
 
 
 def diagnose(
@@ -109,6 +110,10 @@ def trace(
         elif step.raised and replay.error is not None:
             result.taint = dict(tracer.last_inspected)
 
+    def note_loss(loss: Tensor) -> None:
+        result.loss_taint = {} if is_finite(loss) else dict(tracer.taint_of(loss))
+
+    replay.on_loss = note_loss
     replay.watch_gradients(step.model, found)
     replay.run([step.loss] if step.loss else [], look_at_loss)
     return result
@@ -126,6 +131,16 @@ def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -
     accidental = [origin for origin in first.taint if not origin.deliberate]
     candidates = sorted(accidental or first.taint, key=lambda origin: origin.order)
     origin = _first_that_matters(candidates, step, deadline)
+    if origin is not None and origin.phase == "backward":
+        # An op that fails in forward often fails again in its derivative, on its own operands.
+        for earlier in first.loss_taint:
+            if (
+                earlier.phase == "forward"
+                and earlier.place == origin.place
+                and not earlier.deliberate
+            ):
+                first.taint[earlier], origin = first.taint[origin], earlier
+                break
     if origin is None:
         names = ", ".join(each.op or each.argument or str(each.tensor) for each in candidates[:8])
         diagnosis.notes.append(f"Several values may be behind it, from: {names}.")

@@ -71,6 +71,7 @@ class Replay(Receiver):
         self._watched: dict[int, str] = {}
         self._on_bad_gradient: Callable[[str, Tensor], None] | None = None
         self._found = False
+        self.on_loss: Callable[[Tensor], None] | None = None
 
     def watch_gradients(self, model: Replayable, found: Callable[[str, Tensor], None]) -> None:
         """Stop after the first backward that gives one of its parameters a non-finite gradient."""
@@ -298,6 +299,10 @@ class Replay(Receiver):
         if self._tracer is not None:
             self._tracer.before_backward(nodes)
             self._tracer.creating_graph = bool(given.get("create_graph"))
+        if self.on_loss is not None and not self._depth:
+            with self._untraced():
+                for root in self.roots:
+                    self.on_loss(root)
         retain = given.get("retain_graph") or given.get("create_graph")
         self._depth += 1
         try:

@@ -194,6 +194,8 @@ class TaintTracer(Tracer):
         masks = [each for each in taint if _is_mask(each, operation.facts.name)] if new_nan else []
         position = self.position()
         label = self.name_of(position.node) if position.node else _op_name(operation.facts.name)
+        if position.node and operation.facts.name in ("add", "add_"):
+            label = ""  # The engine sums gradients while some node of another branch is current.
         taint = {o: _extend(path, label) for o, path in taint.items() if o not in masks}
         if fresh or masks:
             origin = self._new_origin(operation, inputs, output, position, where)
@@ -341,7 +343,7 @@ def _op_name(name: str) -> str:
 
 
 def _extend(path: tuple[str, ...], label: str) -> tuple[str, ...]:
-    if path[-1:] == (label,):
+    if not label or path[-1:] == (label,):
         return path
     if len(path) < _MAX_PATH:
         return (*path, label)

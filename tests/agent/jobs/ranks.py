@@ -103,7 +103,8 @@ def spreads_through_a_collective():
 
 
 def after_a_join():
-    model, optimizer = build()
+    model, _ = build()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)  # Momentum would differ, and drift.
     for epoch in range(2):
         with model.join():
             for step in range(2 + 2 * dist.get_rank()):

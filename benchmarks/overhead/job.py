@@ -1,0 +1,90 @@
+"""A real two-rank job that is frozen, auditor and all, whenever it is not its turn."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Listener
+from pathlib import Path
+
+import psutil
+
+RANKS = 2
+TORCHRUN = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(RANKS)]
+LAUNCHERS = {
+    "gradaudit": ["-m", "gradaudit_cli", "run"],
+    "gradaudit_deep": ["-m", "gradaudit_cli", "run", "--deep-every", "1"],
+}
+PLAIN = ["-m", "torch.distributed.run"]
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+class Job:
+    def __init__(self, model, precision, variant, habit="healthy", python_path=""):
+        self._folder = tempfile.TemporaryDirectory(prefix="gradaudit-bench-")
+        self._log = Path(self._folder.name, "log.txt")
+        self._listener = Listener(str(Path(self._folder.name, "turns")), backlog=RANKS)
+        script = [str(Path(__file__).with_name("rank.py")), self._listener.address]
+        # A frozen rank must not look stalled, and no turn lasts this long.
+        env = ENVIRONMENT | {"PYTHONPATH": python_path, "GRADAUDIT_STALL_SECONDS": "86400"}
+        with self._log.open("w") as log:
+            self._process = psutil.Popen(
+                [
+                    sys.executable,
+                    *LAUNCHERS.get(variant, PLAIN),
+                    *TORCHRUN,
+                    *script,
+                    model,
+                    precision,
+                    variant,
+                    habit,
+                ],
+                cwd=self._folder.name,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self._ranks = []
+        self._processes = []
+
+    def turn(self, steps):
+        """Return the slowest rank's figures."""
+        while len(self._ranks) < RANKS:
+            self._ranks.append(self._accept())
+            self._processes = [self._process, *self._process.children(recursive=True)]
+        self._each(psutil.Process.resume)
+        for rank in self._ranks:
+            rank.send(steps)
+        try:
+            results = [rank.recv() for rank in self._ranks]
+        except EOFError:
+            raise RuntimeError(f"a job failed:\n{self._log.read_text()[-3000:]}") from None
+        self._each(psutil.Process.suspend)
+        return {name: max(result[name] for result in results) for name in results[0]}
+
+    def _accept(self):
+        self._listener._listener._socket.settimeout(1)
+        while self._process.poll() is None:
+            with contextlib.suppress(TimeoutError):
+                return self._listener.accept()
+        raise RuntimeError(f"a job failed:\n{self._log.read_text()[-3000:]}")
+
+    def _each(self, action):
+        for process in self._processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(process)
+
+    def close(self):
+        self._each(psutil.Process.resume)
+        for rank in self._ranks:
+            rank.close()
+        if not self._ranks and self._process.poll() is None:
+            self._process.terminate()
+        self._process.wait(60)
+        output = self._log.read_text()
+        self._listener.close()
+        self._folder.cleanup()
+        if "internal error" in output or "no rank attached" in output:
+            raise RuntimeError(f"the agent did not do its work:\n{output[-3000:]}")

@@ -1,0 +1,53 @@
+"""The models whose steps are timed, each with a function that makes its batch."""
+
+import torch
+from torch import nn
+
+
+class Transformer(nn.Module):
+    def __init__(self, width, layers, vocabulary=1000):
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        self.layers = nn.Sequential(
+            *(
+                nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True)
+                for _ in range(layers)
+            )
+        )
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, tokens):
+        return self.head(self.layers(self.embed(tokens))).flatten(0, 1)
+
+
+def transformer(width=256, layers=6):
+    return Transformer(width, layers), lambda: (
+        torch.randint(1000, (8, 64)),
+        torch.randint(1000, (512,)),
+    )
+
+
+def convnet():
+    layers, channels = [], 3
+    for width, stride in ((32, 1), (64, 2), (128, 2), (128, 1), (256, 2), (256, 1)):
+        layers += [nn.Conv2d(channels, width, 3, stride, 1), nn.BatchNorm2d(width), nn.ReLU()]
+        channels = width
+    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 10))
+    return net, lambda: (torch.randn(32, 3, 32, 32), torch.randint(10, (32,)))
+
+
+def narrow(depth=300):
+    layers = [layer for _ in range(depth) for layer in (nn.Linear(64, 64), nn.Tanh())]
+    for linear in layers[::2]:  # Default weights make the gradient vanish into slow denormals.
+        nn.init.orthogonal_(linear.weight)
+        nn.init.zeros_(linear.bias)
+    return nn.Sequential(*layers), lambda: (torch.randn(32, 64), torch.randint(64, (32,)))
+
+
+MODELS = {
+    "transformer": transformer,
+    "transformer-large": lambda: transformer(width=832),
+    "convnet": convnet,
+    "narrow": narrow,
+    "narrow-short": lambda: narrow(30),
+}
