@@ -70,6 +70,8 @@ def fault(round: int, line: int, *, diagnosed: bool = True) -> Finding:
 
 
 class SimulatedRank:
+    warned = False
+
     def __init__(self, number: int, world_size: int, address: str, epoch: float) -> None:
         self.number = number
         self.waiting: list[Finding] = []
@@ -139,6 +141,12 @@ class SimulatedRank:
                 for id, revision in ack.committed.items():
                     if self.unacknowledged.get(id) == revision:
                         del self.unacknowledged[id]
+        if not self.warned:
+            SimulatedRank.warned = True
+            print(f"rank {self.number} lost its stream: {await self._call.details()}", flush=True)
+        # As an agent does, unless the benchmark disconnects it first.
+        self._tasks[0].cancel()
+        await self.connect(random.uniform(0.1, report_seconds(self._world_size)))
 
     def _progress(self) -> Progress:
         reached = HISTORY + int((time.time() - self._epoch) / STEP_SECONDS)

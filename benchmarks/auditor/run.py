@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import random
 import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -68,6 +69,8 @@ class Auditor:
         self.process = psutil.Popen(
             [*GRADAUDIT, "serve", *options, "--address-file", self._ready],
             stdout=subprocess.DEVNULL,
+            # Linux shares the CPU by session, and the auditor is not one of the simulated ranks.
+            start_new_session=True,
         )
         wait_for("the auditor", lambda: self._ready.exists() or self.process.poll(), 0.01)
         if self.process.returncode:
@@ -191,8 +194,9 @@ class Trial:
         return {"storm_s": seconds, "storm_cpu_s": spent, "storm_rss_mb": self._auditor.rss_mb()}
 
     def _restart(self) -> dict[str, float]:
-        self._auditor.kill()
+        self._auditor.process.suspend()
         self._world.all("disconnect")
+        self._auditor.kill()
         started = time.monotonic()
         self._auditor.start()
         self._world.all("connect", 0)
@@ -233,6 +237,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, nargs="*", default=[1638, 16384])
     parser.add_argument("--stored", type=int, default=1_000_000, help="incidents; 0 skips queries")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     for name in [name for name in os.environ if name.startswith("GRADAUDIT_")]:
         del os.environ[name]
     most, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], max([0, *options.ranks]) + 200
