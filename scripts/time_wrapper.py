@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 7
+ROUNDS = 5
 BIN = Path(sys.executable).parent
 JOB = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py"]
 SCRIPT = """

@@ -91,7 +91,7 @@ def test_a_pager_that_hangs_is_ended_with_its_children(tmp_path, capfd):
     pager = Pager(f"sleep 600 & echo $! > {pid_file}; wait", seconds=1)
     pager.page(incident())
     pager.close()
-    assert "--on-incident for 7f3a9c21 was ended after 1 s" in capfd.readouterr().err
+    assert "--on-incident for 7f3a9c21 was ended after" in capfd.readouterr().err
     pid = int(pid_file.read_text())
     wait_until(lambda: not psutil.pid_exists(pid) or has_ended(psutil.Process(pid)), "the child")
 

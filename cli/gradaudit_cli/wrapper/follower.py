@@ -21,7 +21,9 @@ _POLL_SECONDS = 0.5
 # All the wrappers of a job together ask a shared auditor about this often, in a second.
 _POLLS_PER_JOB = 10
 _CALL_SECONDS = 5.0
-_LAST_CALL_SECONDS = 1.5
+# At the job's end: for an auditor that has been answering, and at least for one that has not.
+_LAST_CALL_SECONDS = 2.0
+_LAST_CHANCE_SECONDS = 0.5
 # How long an auditor may be away before the user is told.
 _ABSENCE_SECONDS = 10.0
 
@@ -33,7 +35,7 @@ class Follower:
         self._link = link
         self._announcer = announcer
         self._ended = threading.Event()
-        self._away_since: float | None = None
+        self._unanswered_since: float | None = None
 
     def start(self) -> None:
         threading.Thread(target=self._follow, name="follower", daemon=True).start()
@@ -47,8 +49,9 @@ class Follower:
         ends = [RunEnd(run_id=run_id) for run_id in dict.fromkeys(r.run_id for r in attached)]
         for end in ends:
             end.MergeFrom(ending)
+        timeout = max(_LAST_CHANCE_SECONDS, _LAST_CALL_SECONDS - self._silence())
         try:
-            delivery = self._link.deliver(self._spooled(attached), ends, _LAST_CALL_SECONDS)
+            delivery = self._link.deliver(self._spooled(attached), ends, timeout)
             incidents = self._link.incidents([end.run_id for end in ends], _LAST_CALL_SECONDS)
         except (AuditorError, Failure) as error:
             return self._finish_alone(attached, ends, str(error))
@@ -85,19 +88,23 @@ class Follower:
                     pause = self._pause(attached)
 
     def _poll(self, attached: list[Attached]) -> None:
+        self._unanswered_since = self._unanswered_since or monotonic()
         try:
             dead = [rank for rank in attached if not is_alive(rank.pid)]
             if paths := self._spooled(dead):
                 self._name_kept(self._link.deliver(paths, [], _CALL_SECONDS).kept)
             incidents = self._link.incidents({rank.run_id for rank in attached}, _CALL_SECONDS)
         except (AuditorError, Failure) as error:
-            self._away_since = self._away_since or monotonic()
-            if monotonic() - self._away_since > _ABSENCE_SECONDS:
+            if self._silence() > _ABSENCE_SECONDS:
                 self._announcer.once(f"cannot follow the run: {error}; training goes on", "away")
             return
-        self._away_since = None
+        self._unanswered_since = None
         if not self._ended.is_set():
             self._announcer.incidents(incidents, attached, monotonic())
+
+    def _silence(self) -> float:
+        since = self._unanswered_since
+        return 0.0 if since is None else monotonic() - since
 
     def _pause(self, attached: list[Attached]) -> float:
         here = {rank.rank for rank in attached if rank.attempt_id == attached[-1].attempt_id}
