@@ -64,8 +64,9 @@ class Agent(Receiver):
         self._updates = Updates()
         self._records = torch_internals.has(torch_internals.REPLAY)
         self._thread = threading.get_ident()
-        # How many calls under way must not be heard: backward, compiled code, the data loader.
+        # How many calls under way must not be heard: backward, compiled code.
         self._quiet = 0
+        self._loading = 0
         self._in_backward = self._updating = False
         self._loss_scale: Tensor | None = None
         self._without_models: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
@@ -134,10 +135,10 @@ class Agent(Receiver):
         return threading.get_ident() == self._thread and not self.listener.handling
 
     def _taping(self) -> bool:
-        return self._recorder.listening and self._recorder.open is None
+        return self._recorder.listening and self._recorder.open is None and not self._loading
 
     def _listen(self) -> None:
-        wanted = self._taping() or self._deep.running
+        wanted = self._taping() or self._deep.running or self._loading > 0
         if threading.get_ident() == self._thread:
             self.listener.switch(wanted and not self._quiet and not self._updating)
 
@@ -178,6 +179,17 @@ class Agent(Receiver):
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
         return self._span(quiet=True) if self.listener.on and self._hears() else None
 
+    def next_batch(self, args: Any, kwargs: Any) -> Reaction:
+        """A batch that is fetched before backward is no part of the loss, but may overwrite one."""
+        if not self.listener.on or not self._hears():
+            return None
+        self._loading += 1
+
+        def finish(_result: Any, _error: BaseException | None) -> None:
+            self._loading -= 1
+
+        return self._span(quiet=False, then=finish)
+
     def _operation(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
         name = calls.name_of(function)
         if name is None or threading.get_ident() != self._thread:
@@ -186,7 +198,9 @@ class Agent(Receiver):
             return None
         deep = self._deep.operation(function, name, args, kwargs) if self._deep.running else None
         taped = None
-        if self._taping():
+        if self._loading:
+            self._recorder.note_write(calls.written(function, name, args, kwargs))
+        elif self._taping():
             self._lost_loss.operation(name, args)
             taped = self._recorder.begin_operation(function, name, args, kwargs)
 
@@ -230,6 +244,8 @@ class Agent(Receiver):
     def _before_training_forward(self, model: AuditedModel) -> None:
         if len(self.models) > 1:
             self._remove_dropped_models()
+        if model.began_nonfinite is None:
+            model.note_first_forward()
         model.pulse.global_step = USER_STEPS.now(model.pulse.model.key, model.updates)
         self._lost_loss.confirm()
         self._unfinished.confirm(model)

@@ -1,5 +1,7 @@
 """Which models are audited, and the calls of DDP and FSDP that concern one of them."""
 
+from __future__ import annotations
+
 import atexit
 import multiprocessing.util
 import os
@@ -16,13 +18,12 @@ from gradaudit.events import ROUTE, Instead, Reaction, Receiver
 from gradaudit.guard import guard, log
 from gradaudit.launch import Launch
 from gradaudit.options import OptionError, Options, disabled
-from gradaudit.watch.ddp import Averaging, DDPModel, ScriptHook
-from gradaudit.watch.fsdp import FSDPModel
-from gradaudit.watch.model import AuditedModel
 
 if TYPE_CHECKING:
     from gradaudit.agent import Agent
     from gradaudit.identity import RunIdentity
+    from gradaudit.watch.ddp import Averaging, ScriptHook
+    from gradaudit.watch.model import AuditedModel
 
 _declined: set[str] = set()
 
@@ -38,7 +39,7 @@ def decline(reason: str) -> None:
 
 
 class Attachment:
-    """Threads and channels start with the first model, since every process of a job loads this."""
+    """Every process of a job loads this, so gRPC, protobuf and threads wait for the first model."""
 
     def __init__(self) -> None:
         self.automatic = False
@@ -90,7 +91,7 @@ class Attachment:
     def _model(self, wrapper: object) -> AuditedModel | None:
         return self._agent.model_of(wrapper) if self._agent else None
 
-    def _prepare(self) -> "RunIdentity | None":
+    def _prepare(self) -> RunIdentity | None:
         from gradaudit.identity import RunIdentity
 
         try:
@@ -104,6 +105,8 @@ class Attachment:
 
     def _attach(self, wrapper: nn.Module) -> AuditedModel | None:
         from gradaudit.agent import Agent
+        from gradaudit.watch.ddp import DDPModel
+        from gradaudit.watch.fsdp import FSDPModel
 
         self._left_alone.add(wrapper)
         if reason := _unsupported(wrapper):
@@ -134,6 +137,8 @@ class Attachment:
         return model
 
     def _take_hook_slot(self, ddp: DistributedDataParallel) -> Averaging | None:
+        from gradaudit.watch.ddp import Averaging
+
         if ddp in self._averagings:
             return self._averagings[ddp]
         averaging = Averaging(ddp)
@@ -190,13 +195,13 @@ class Attachment:
         if ddp is None or self._averagings[ddp].script_hook is not None:
             return None  # A second registration gets PyTorch's own error.
         self._averagings[ddp].script_hook = script_hook
-        if isinstance(model := self._model(ddp), DDPModel):
-            model.note_script_hook(script_hook[1])
+        if watcher := self._averagings[ddp].watcher:
+            watcher.note_script_hook(script_hook[1])
         return Instead(_nothing)
 
     def before_ddp_forward(self, args: Any, kwargs: Any) -> Reaction:
         if averaging := self._averagings.get(args[0]):
-            averaging.before_forward()
+            averaging.before_forward(args[0])
         agent, model = self._agent, self._model(args[0])
         return agent.collectives_before_forward(model) if agent and model else None
 
@@ -217,7 +222,7 @@ class Attachment:
 
     def joined(self, args: Any, kwargs: Any) -> Reaction:
         if averaging := self._averagings.get(args[0].ddp):
-            averaging.before_forward()
+            averaging.before_forward(args[0].ddp)
         if model := self._model(args[0].ddp):
             model.pulse.joined = True
         return None
@@ -266,7 +271,7 @@ class Attachment:
     def shards_reduced(self, args: Any, kwargs: Any) -> Reaction:
         shards = [torch_internals.sharded_parameter(each) for each in args[0]]
         for model in self._agent.models.values() if self._agent else ():
-            if isinstance(model, FSDPModel) and id(shards[0]) in model.names:
+            if model.sharded and id(shards[0]) in model.names:
                 model.scan_group(shards, args[1])
                 return lambda _result, _error: model.pulse.end_waiting()
         return None

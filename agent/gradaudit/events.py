@@ -48,7 +48,10 @@ class Receiver:
         return None
 
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
-        """A call whose insides are no part of the step, such as loading a batch."""
+        """A call that must find no function mode of the agent's."""
+        return None
+
+    def next_batch(self, args: Any, kwargs: Any) -> Reaction:
         return None
 
     def scale_loss(self, args: Any, kwargs: Any) -> Reaction:

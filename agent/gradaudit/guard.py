@@ -1,6 +1,9 @@
 """The one place where an error inside the agent stops, so that it never reaches training."""
 
+import inspect
 import logging
+import signal
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,9 +30,21 @@ class Errors:
 ERRORS = Errors()
 
 
+def from_signal_handler(error: BaseException) -> bool:
+    """A script's handler, for preemption say, can raise in the agent's code as in any other."""
+    codes = set()
+    for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
+        function = getattr(handler, "func", handler)
+        method = inspect.getattr_static(function, "__call__")
+        codes |= {getattr(each, "__code__", None) for each in (function, method)}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def guard(function: Callable[..., T], *args: Any) -> T | None:
     try:
         return function(*args)
-    except Exception:
+    except Exception as error:
+        if from_signal_handler(error):
+            raise
         ERRORS.absorb()
         return None

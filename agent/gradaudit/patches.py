@@ -16,11 +16,10 @@ from torch.optim.optimizer import (
 
 from gradaudit import torch_internals as internals
 from gradaudit.attachment import ATTACHMENT, decline
-from gradaudit.deep.unregistered import note_built
+from gradaudit.deep import built
 from gradaudit.events import ROUTE, Handler, Reaction, between
 from gradaudit.guard import guard
 from gradaudit.imports import when_imported
-from gradaudit.watch.ddp import Averaging
 from gradaudit.watch.listener import Listener
 
 _DDP = "nn.parallel.DistributedDataParallel"
@@ -60,8 +59,7 @@ def uninstall() -> None:
 
 
 def _keep_from_compiler() -> None:
-    for function in (guard, Averaging.__call__):
-        internals.never_compile(function, nor_callees=True)
+    internals.never_compile(guard, nor_callees=True)
     # These call the script's code, which must be compiled as if they were not there.
     passing = (between, Listener.__torch_function__, _around(print, print), _when_heard(print, ""))
     for passed in (*passing, _hook("")):
@@ -97,7 +95,7 @@ def _patch_training_loop() -> None:
     _undo.append(register_optimizer_step_post_hook(_hook("after_update")).remove)
     if not internals.has(internals.REPLAY):
         return
-    _wrap(internals.NEXT_BATCH, _event("unheard_call"))
+    _wrap(internals.NEXT_BATCH, _event("next_batch"))
     _wrap("autograd.graph.saved_tensors_hooks.__enter__", _event("enter_saving_hooks"))
     module, function = torch.nn.Module, torch.autograd.Function
     _set(module, "__call__", _when_heard(module.__call__, "module_call"))
@@ -180,7 +178,7 @@ def _hook(event: str) -> Callable[[Any, Any, Any], None]:
 
 def _parameter_init(self: torch.nn.Parameter, *args: Any, **kwargs: Any) -> None:
     if not is_dynamo_compiling():
-        guard(note_built, self)
+        guard(built.note, self)
 
 
 def _compile(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,9 +7,10 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from gradaudit_protos.v1.ingest_pb2 import Site
+if TYPE_CHECKING:
+    from gradaudit_protos.v1.ingest_pb2 import Site
 
 _CONTEXT_LINES = 2
 _MAX_LINE_LENGTH = 240
@@ -70,12 +71,14 @@ def line_of(frame: FrameType) -> Line | None:
     return Line(code.co_filename, frame.f_lineno or 0, code.co_name, owner == "library")
 
 
-def current_stack(start: FrameType | None = None) -> Stack:
+def current_stack(start: FrameType | None = None, *, until_user: bool = False) -> Stack:
     lines = []
     frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
         if owner_of(frame.f_code.co_filename) != "hidden" and (line := line_of(frame)):
             lines.append(line)
+            if until_user and not line.library:
+                break
         frame = frame.f_back
     return tuple(lines)
 
@@ -101,7 +104,10 @@ def short(line: Line | None) -> str:
     return f"{os.path.basename(line.file)}:{line.number}" if line else "an unknown line"
 
 
-def to_site(line: Line | None, context: int = _CONTEXT_LINES) -> Site | None:
+def to_site(line: Line | None, context: int = _CONTEXT_LINES) -> "Site | None":
+    # Not before a model exists: a script may yet choose protobuf's implementation.
+    from gradaudit_protos.v1.ingest_pb2 import Site
+
     if line is None:
         return None
     first = max(1, line.number - context)
@@ -116,7 +122,7 @@ def to_site(line: Line | None, context: int = _CONTEXT_LINES) -> Site | None:
     )
 
 
-def to_sites(stack: Stack) -> list[Site]:
+def to_sites(stack: Stack) -> "list[Site]":
     return [site for line in stack[:_MAX_FRAMES] if (site := to_site(line, context=0))]
 
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -128,8 +129,6 @@ def storage_key(tensor: Tensor) -> int:
 
 def reserve_storage_key(tensor: Tensor) -> object:
     """While the result lives, no other storage gets this key. The memory itself may be freed."""
-    from torch.multiprocessing.reductions import StorageWeakRef
-
     return StorageWeakRef((tensor._values() if tensor.is_sparse else tensor).untyped_storage())
 
 
@@ -193,8 +192,9 @@ def saved_tensors(node: Node) -> list[SavedTensor]:
         try:
             raw = getattr(node, f"_raw_saved_{name}")
             for each in raw if isinstance(raw, tuple) else (raw,):
-                if each is not None and each.unpack_hook is None and each.data is not None:
-                    found.append(SavedTensor(name, each.data))
+                tensor = None if each is None or each.unpack_hook else each.data
+                if tensor is not None:
+                    found.append(SavedTensor(name, tensor))
         except (RuntimeError, AttributeError):  # Freed already, or a release without `data`.
             continue
     return found

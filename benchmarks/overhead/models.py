@@ -22,8 +22,8 @@ class Transformer(nn.Module):
 
 def transformer(width=256, layers=6):
     return Transformer(width, layers), lambda: (
-        torch.randint(1000, (8, 64)),
-        torch.randint(1000, (512,)),
+        torch.randint(1000, (8, 128)),
+        torch.randint(1000, (1024,)),
     )
 
 

@@ -428,6 +428,22 @@ def test_a_buffer_that_was_loaded_bad(solo):
     assert (cause.phase, cause.tensor) == ("weights", "middle.mean")
 
 
+def test_a_buffer_that_an_earlier_step_spoilt_is_not_blamed_on_the_checkpoint(solo):
+    class Centre(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(4))
+
+        def forward(self, h, x):
+            out = h - self.centre
+            self.centre = x.log().mean(0) * 0
+            return out
+
+    train(solo.wrap(Around(Centre())))
+    cause = solo.only_finding().cause
+    assert (cause.HasField("phase"), cause.tensor) == (False, "middle.centre")
+
+
 def test_a_parameter_with_deliberate_negative_infinity_is_healthy(solo):
     class Transitions(nn.Module):
         def __init__(self):

@@ -1,6 +1,7 @@
 """What the agent costs and touches when nothing is wrong. Times belong to the benchmark."""
 
 import gc
+import signal
 import subprocess
 import sys
 import weakref
@@ -134,12 +135,25 @@ def test_the_scripts_own_modes_unwind_as_before(solo):
 
 
 def test_an_error_inside_the_agent_is_logged_once_and_counted(solo, monkeypatch, caplog):
-    monkeypatch.setattr(ddp, "scan", lambda *args: 1 / 0)
+    monkeypatch.setattr(ddp, "scan", lambda *args, **kwargs: 1 / 0)
     model = solo.wrap(Around())
     train(model, steps=3)
     assert (ERRORS.count, caplog.text.count("internal error")) == (3, 1)
     assert model.module.first.weight.grad is not None
     ERRORS.count = 0
+
+
+def test_an_exception_of_the_scripts_signal_handler_is_not_absorbed(solo, monkeypatch):
+    def preempted(number, frame):
+        raise InterruptedError
+
+    monkeypatch.setattr(reading, "host_bytes", lambda tensor: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, preempted)
+    try:
+        with pytest.raises(InterruptedError):
+            train(solo.wrap(Around()))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_a_release_without_a_private_name_loses_one_feature(solo, monkeypatch, caplog):

@@ -55,6 +55,14 @@ def test_a_cut_that_makes_ddp_raise_is_one_error(solo):
     assert "# cut" in source_of(finding.cause.site)
 
 
+def test_a_cut_that_begins_between_deep_audits_is_named_by_a_replay(solo):
+    with pytest.raises(RuntimeError, match="Expected to have finished reduction"):
+        train(solo.wrap(Around(lambda h, x: h if x.all() else detached(h, x))))
+    finding = solo.only_finding()
+    assert (finding.step, finding.cause.op, finding.cause.module) == (2, "detach", "")
+    assert "# cut" in source_of(finding.cause.site)
+
+
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_module_that_is_skipped_on_a_later_step(solo, set_to_none):
     model = solo.wrap(Around(lambda h, x: h if x.all() else x))

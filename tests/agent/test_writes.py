@@ -149,6 +149,42 @@ def test_a_loss_kept_from_an_earlier_step(solo):
     assert finding.step == 3
 
 
+def test_a_loader_that_refills_the_batch_before_backward(solo):
+    staging = torch.ones(6, 4)
+
+    def refill(_):
+        return staging.add_(1)  # write
+
+    class First(Around):
+        def forward(self, x):
+            return self.last(x) + self.first.bias * self.first.weight.sum()  # save
+
+    batches = iter(torch.utils.data.DataLoader(range(2), collate_fn=refill))
+    loss = solo.wrap(First())(next(batches)).sum()
+    next(batches)
+    with pytest.raises(RuntimeError):
+        loss.backward()
+    names_both_lines(solo.only_finding(), "version_conflict")
+
+
+def test_a_state_that_the_next_step_writes(solo):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.Linear(4, 4)
+
+        def forward(self, x, state):
+            state += x  # write
+            return self.cell(state.detach() + state).tanh()  # save
+
+    model, state = solo.wrap(Recurrent()), torch.zeros(6, 4)
+    with pytest.raises(RuntimeError):
+        for step in range(2):
+            state = model(batch(step), state)
+            state.sum().backward(retain_graph=True)
+    names_both_lines(solo.only_finding(), "version_conflict")
+
+
 def test_a_conflict_under_autograd_grad(solo):
     x = batch(0).requires_grad_()
     out = solo.wrap(Around(plain))(x)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 _DIRECT_BYTES = 1 << 16
-_COLUMNS = 1024
+_ROW_BYTES = 1 << 10
 
 
 def compact(tensor: Tensor) -> Tensor:
@@ -19,25 +19,23 @@ def compact(tensor: Tensor) -> Tensor:
 
 
 def checksum(tensor: Tensor) -> int:
-    if tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes <= _DIRECT_BYTES:
-        return zlib.crc32(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+    size, strides = tensor.nbytes, tensor.stride()
+    dense = tensor.is_contiguous() or strides == (1, tensor.shape[0])
+    if dense and size <= _DIRECT_BYTES and tensor.is_cpu:
+        return zlib.crc32(ctypes.string_at(tensor.data_ptr(), size))
     tensor = compact(tensor.detach()).resolve_conj().resolve_neg()
-    strides = tensor.stride()
     in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=lambda d: -strides[d]))
     data = in_memory_order.contiguous().view(-1).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
-    whole = len(data) - len(data) % (8 * _COLUMNS)
-    # Weighted sums of the rows and of the columns, so that moving values about changes it too.
-    total = (data[whole:] * _weights(data.device)[: len(data) - whole]).sum()
-    if whole:
-        words = data[:whole].view(torch.int64).view(-1, _COLUMNS)
-        rows = words.sum(1)
-        total = total + (rows * torch.arange(1, 2 * len(rows), 2, device=data.device)).sum()
-        total = total + (words[::16].sum(0) * _weights(data.device)[:_COLUMNS]).sum()
-    return int(total)
+    rows, rest = divmod(data.numel(), _ROW_BYTES)
+    weights = _weights(data.device, max(rows, _ROW_BYTES).bit_length())
+    # Each row has its own weight, so that moving values about changes the sum too.
+    sums = data[: rows * _ROW_BYTES].view(torch.int64).view(rows, _ROW_BYTES // 8).sum(1)
+    total = (sums * weights[:rows]).sum()
+    return int(total + (data[-rest:] * weights[:rest]).sum() if rest else total)
 
 
-@functools.cache
-def _weights(device: torch.device) -> Tensor:
-    return torch.arange(1, 16 * _COLUMNS, 2, device=device) * 2_654_435_761
+@functools.lru_cache(maxsize=64)
+def _weights(device: torch.device, bits: int) -> Tensor:
+    return torch.arange(1, 2 << bits, 2, device=device) * 2_654_435_761

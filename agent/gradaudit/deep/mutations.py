@@ -86,9 +86,8 @@ class Mutations:
             records = []
             for position, (name, tensor) in enumerate(torch_internals.saved_tensors(node)):
                 if _is_plain(tensor) and not torch_internals.is_unread_statistic(node, name):
-                    stack = stack or sites.current_stack()
-                    number = torch_internals.node_number(node)
-                    records.append(self._record(tensor, position, stack, number))
+                    stack = stack or sites.current_stack(until_user=True)
+                    records.append(self._record(tensor, position, stack, end - 1))
             if records or packed:
                 node.register_prehook(functools.partial(guard, self._check, records, packed))
 
@@ -203,7 +202,7 @@ class Mutations:
         with torch_internals.no_function_modes():
             if _is_plain(tensor):
                 number = torch_internals.next_node_number() - 1
-                packed.saved = self._record(tensor, 0, sites.current_stack(), number)
+                packed.saved = self._record(tensor, 0, sites.current_stack(until_user=True), number)
                 self._packed.append(packed.saved)
 
     def _check_unprobed(self, packed: _Packed, tensor: Tensor) -> None:
@@ -212,7 +211,8 @@ class Mutations:
                 self._on_change(packed.saved, tensor)
 
     def _probe_packed(self, node: Node, gradients: Any) -> None:
-        self._probing = unpacked = []
+        unpacked: list[_Packed] = []
+        self._probing = unpacked
         try:
             as_it_is = derivative(node, gradients)
             for packed in list(dict.fromkeys(unpacked)):
@@ -241,7 +241,7 @@ def _is_plain(tensor: Tensor) -> bool:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not ordinary or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
-    return bool(tensor.numel() and torch_internals.storage_key(tensor) and tensor.data_ptr())
+    return bool(tensor.numel() and tensor.data_ptr())
 
 
 def _view(saved: Saved, sharing: Tensor) -> Tensor:

@@ -1,31 +1,15 @@
 """Parameters that take part in a model's forward although DDP does not know them."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gradaudit import graph, nested, sites
-from gradaudit.events import ROUTE
-from gradaudit.sites import Line, Place
+from gradaudit import graph, nested
+from gradaudit.deep import built
+from gradaudit.sites import Place
 from gradaudit.watch.model import AuditedModel
-
-_REMEMBERED = 200_000
-
-# By id. A newer parameter at the same address replaces the entry, so none is ever wrong.
-_built: dict[int, tuple[int, Line | None]] = {}
-_numbers = itertools.count()
-
-
-def note_built(parameter: nn.Parameter) -> None:
-    if ROUTE.receiver.replaying:
-        return
-    if len(_built) >= _REMEMBERED:
-        _built.clear()
-    lines = filter(None, map(sites.line_of, sites.frames()))
-    _built[id(parameter)] = (next(_numbers), next((n for n in lines if not n.library), None))
 
 
 class Stray(NamedTuple):
@@ -44,7 +28,7 @@ class Unregistered:
         self._strays: list[Stray] = []
 
     def note_forward(self) -> None:
-        self._forward_began = next(_numbers)
+        self._forward_began = built.now()
 
     def note(self, model: AuditedModel, inputs: Sequence[Tensor]) -> None:
         for tensor in inputs:
@@ -53,7 +37,7 @@ class Unregistered:
                 self._classify(model, tensor)
 
     def _classify(self, model: AuditedModel, parameter: Tensor) -> None:
-        number, line = _built.get(id(parameter), (-1, None))
+        number, line = built.of(parameter)
         if any(each is parameter for each in model.root.parameters()):
             how = "was added to the model after DDP wrapped it"
         elif _in_plain_container(model.root, parameter):

@@ -50,6 +50,8 @@ class Writer(NamedTuple):
 class Answer:
     saved: Place | None = None
     writer: Writer | None = None
+    # It counts only if nothing wrote the tensor before this step.
+    late_writer: Writer | None = None
     tensor: str | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -128,7 +130,7 @@ class Conflicts:
         answer = Answer()
         try:
             if replayable:
-                self._replay(answer, stale, entry, model, text)
+                self._replay(answer, stale, entry, model)
             if stale is not None:
                 self._add_live_evidence(answer, stale, entry)
                 finding.evidence.operands.append(describe(stale.tensor, "saved tensor"))
@@ -156,7 +158,6 @@ class Conflicts:
         stale: Stale | None,
         entry: Entry | None,
         model: AuditedModel,
-        text: str,
     ) -> None:
         context = self._context
         entries = context.recorder.tape.entries
@@ -182,52 +183,16 @@ class Conflicts:
                 matches = [(node, _stale_storage(node, tracer))] if node else []
             else:
                 assert stale is not None
-                matches = self._counterparts(stale, entry, nodes, replay, tracer, text)
+                matches = _counterparts(stale, entry, nodes, replay)
             _conclude(answer, matches, tracer)
+            if stale is not None and entry is None and answer.writer is None:
+                # An earlier step saved it, so any write of this step comes after.
+                storage = replay.sandbox.storage_for.get(torch_internals.storage_key(stale.tensor))
+                answer.late_writer = tracer.writer_after(storage or 0, Birth(Place(), 0))
 
         replay.run(kept, look)
         if replay.failure and answer.saved is None:
             answer.notes.append(f"The replay of the step stopped: {replay.failure}.")
-
-    def _counterparts(
-        self,
-        stale: Stale,
-        entry: Entry | None,
-        nodes: list[Node],
-        replay: Replay,
-        tracer: _WriteTracer,
-        text: str,
-    ) -> list[tuple[Node, int]]:
-        """The replay's nodes that may be the one that failed, each with what it saved."""
-        alike = [
-            (node, saved)
-            for node in nodes
-            if node.name() == stale.node_name
-            for saved in torch_internals.saved_tensors(node)
-            if saved.tensor.shape == stale.tensor.shape
-        ]
-        named = self._context.tensor_named(torch_internals.storage_key(stale.tensor))
-        # The sandbox has the modules now, so the real tensor is looked up by its stand-in.
-        name = named[1] if named else self._name_of(stale, replay, tracer)
-        found = [
-            (node, torch_internals.storage_key(saved.tensor), saved.name) for node, saved in alike
-        ]
-        if name is not None:
-            found = [each for each in found if tracer.names.get(each[1]) == name]
-        if entry in replay.first_nodes:
-            number = replay.first_nodes[entry] + stale.node_number - entry.first_node
-            found = [e for e in found if torch_internals.node_number(e[0]) == number] or found
-        written = [
-            each for each in found if _CONFLICT in torch_internals.unpack_error(each[0], each[2])
-        ]
-        return [(node, storage) for node, storage, _ in written or found]
-
-    def _name_of(self, stale: Stale, replay: Replay, tracer: _WriteTracer) -> str | None:
-        storage = torch_internals.storage_key(stale.tensor)
-        for real, stand_in in replay.sandbox.pairs():
-            if torch_internals.storage_key(real) == storage:
-                return tracer.names.get(torch_internals.storage_key(stand_in))
-        return None
 
     def _add_live_evidence(self, answer: Answer, stale: Stale, entry: Entry | None) -> None:
         """Writes outside the model were heard as they happened, in earlier steps too."""
@@ -247,7 +212,10 @@ class Conflicts:
             if write.before_node > stale.node_number and storage in storages:
                 answer.writer = Writer("optimizer" if optimizer else "user", Place(write.stack))
                 return
-        is_buffer = named is not None and not isinstance(named[2], nn.Parameter)
+        answer.writer = answer.late_writer
+        is_buffer = (
+            answer.writer is None and named is not None and not isinstance(named[2], nn.Parameter)
+        )
         for later in context.recorder.tape.entries if is_buffer else ():
             if later.kind == MODEL and later.first_node > stale.node_number and later.sync_wrote:
                 answer.writer = Writer("ddp_buffer_sync", Place(later.stack))
@@ -266,6 +234,28 @@ def _find_stale(roots: list[Tensor], text: str) -> Stale | None:
     ]
     same = [each for each in found if each.error.partition(" Hint")[0] in text]
     return max(same or found, key=lambda each: each.node_number, default=None)
+
+
+def _counterparts(
+    stale: Stale, entry: Entry | None, nodes: list[Node], replay: Replay
+) -> list[tuple[Node, int]]:
+    """The replay's nodes that may be the one that failed, each with the storage that it saved."""
+    found = [
+        (node, torch_internals.storage_key(saved.tensor), saved.name)
+        for node in nodes
+        if node.name() == stale.node_name
+        for saved in torch_internals.saved_tensors(node)
+        if saved.tensor.shape == stale.tensor.shape
+    ]
+    stand_in = replay.sandbox.storage_for.get(torch_internals.storage_key(stale.tensor))
+    found = [each for each in found if each[1] == stand_in] or found
+    if entry in replay.first_nodes:
+        number = replay.first_nodes[entry] + stale.node_number - entry.first_node
+        found = [each for each in found if torch_internals.node_number(each[0]) == number] or found
+    written = [
+        each for each in found if _CONFLICT in torch_internals.unpack_error(each[0], each[2])
+    ]
+    return [(node, storage) for node, storage, _ in written or found]
 
 
 def _stale_storage(node: Node, tracer: _WriteTracer) -> int:

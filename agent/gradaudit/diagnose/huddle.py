@@ -19,11 +19,10 @@ class Huddle:
         self._key = f"gradaudit/{key}"
         self._size = size
 
-    def arrive(self, *, diagnosing: bool) -> int:
-        """Return how many ranks began to diagnose before this one."""
-        earlier = self.add("diagnosing") - 1 if diagnosing else 0
+    def arrive(self, *, diagnosing: bool) -> None:
+        if diagnosing:
+            self.add("diagnosing")
         self.add("arrived")
-        return earlier
 
     def done(self) -> None:
         self.add("done")

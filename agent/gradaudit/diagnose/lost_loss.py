@@ -113,6 +113,7 @@ class LostLoss:
         finding = self._nonfinite.finding_without_backward(model)
         finding.summary = "the loss was not finite"
         origin.write_into(finding, diagnosis)
+        self._nonfinite.doubt_weights_phase(finding)
         finding.evidence.notes.append("No backward followed, so no gradient was affected.")
         self._held = (finding, line)
         seconds = min(30.0, context.options.stall_seconds / 2)

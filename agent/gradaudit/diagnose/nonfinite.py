@@ -67,7 +67,7 @@ class NonFinite:
                 self._context.count_again(earlier.finding, model)
             return False
         trouble, bad_weights = _look_closely(model, reading)
-        if not any(trouble) and not reading.suspects:
+        if not any(trouble) and not (reading.suspects and reading.certain):
             return self._healthy(model, history)
         with termination_deferred():
             self._faulty(model, history, reading, trouble, bad_weights)
@@ -148,18 +148,18 @@ class NonFinite:
             context.reporter.publish(finding)
             context.reporter.wait_until_spooled()
         weights = None if trouble.weights else model.gather_weights(wanted=replays)
-        place_in_line = huddle.arrive(diagnosing=True) if replays or bad_weights else None
+        if busy := replays or bool(bad_weights):
+            huddle.arrive(diagnosing=True)
         if replays:
             real = (
-                bool(guard(self._diagnose, model, history, finding, weights, real, place_in_line))
-                or real
+                bool(guard(self._diagnose, model, history, finding, weights, real, huddle)) or real
             )
             if real and finding.diagnosing:
                 finding.diagnosing = False
                 context.reporter.publish(finding)
         if real and context.options.on_nonfinite != "report":
             context.reporter.wait_until_stored()
-        if place_in_line is None:
+        if not busy:
             huddle.arrive(diagnosing=False)
         else:
             huddle.add("real", real)
@@ -180,7 +180,7 @@ class NonFinite:
         finding: Finding,
         weights: dict[int, torch.Tensor] | None,
         real: bool,
-        place_in_line: int,
+        huddle: Huddle,
     ) -> bool:
         """Return whether the fault is real. Under a scaler, a finite replay says that it is not."""
         context = self._context
@@ -193,13 +193,20 @@ class NonFinite:
         if not real and diagnosis.origin is None and not diagnosis.parameters:
             return False
         origin.write_into(finding, diagnosis)
-        if diagnosis.origin is None and (diagnosis.met_collective or _synchronizes(model)):
+        self.doubt_weights_phase(finding)
+        if diagnosis.origin is not None or diagnosis.verdict == "compiled_only":
+            finding.role = ROLE_ORIGIN
+        elif diagnosis.met_collective or _synchronizes(model):
             finding.role = ROLE_SUSPECT
         if 0 < finding.evidence.loss_scale < 1:
             finding.summary = f"the loss scale collapsed: {finding.summary}"
         history.finding = finding
-        saves = isinstance(step, Step) and place_in_line < _CAPSULES_PER_FAULT
-        if saves and isinstance(step, Step) and finding.role == ROLE_ORIGIN:
+        worth_saving = isinstance(step, Step) and finding.role == ROLE_ORIGIN
+        if (
+            isinstance(step, Step)
+            and worth_saving
+            and huddle.add("capsules") <= _CAPSULES_PER_FAULT
+        ):
             saving.publish_with_capsule(context, finding, step, diagnosis, deadline)
         else:
             context.reporter.publish(finding)
@@ -270,6 +277,16 @@ class NonFinite:
         huddle.wait(0)
         raise TrainingStopped(f"gradaudit stopped the job in step {model.step}: {reason}")
 
+    def doubt_weights_phase(self, finding: Finding) -> None:
+        """A buffer that began finite was spoilt in some earlier step, which is not on record."""
+        began = (model.began_nonfinite or () for model in self._context.models.values())
+        if finding.cause.phase == "weights" and not any(
+            finding.cause.tensor in each for each in began
+        ):
+            finding.cause.ClearField("phase")
+            finding.evidence.why = "It was finite when training began, so an earlier step wrote it."
+            finding.evidence.fix = "Check the code that updates this tensor."
+
     def finding_without_backward(self, model: AuditedModel) -> Finding:
         finding = self._context.new_finding(model, "nonfinite", "error")
         finding.evidence.weights_poisoned = False
@@ -328,8 +345,6 @@ def _look_closely(model: AuditedModel, reading: Reading) -> tuple[Trouble, list[
     if math.isfinite(reading.reduced_norm):
         return Trouble(False, False), []
     trouble = model.agree(Trouble(gradient or math.isnan(reading.local_norm), bool(bad_weights)))
-    if not any(trouble):
-        reading.suspects.clear()
     return trouble, bad_weights
 
 
@@ -344,6 +359,8 @@ def _gradient_finding(
         name_parameters(finding, model.bad_gradients(reading.suspects) or suspects)
         finding.summary = "the gradient was not finite before it was reduced"
         finding.diagnosing, finding.verdict = True, "inconclusive"
+        if not reading.certain:  # Its norm is infinite, as that of huge finite values is too.
+            finding.role = ROLE_SUSPECT
         return finding
     name_parameters(finding, model.bad_gradients())
     finding.role = ROLE_RECEIVED

@@ -15,6 +15,7 @@ from gradaudit.diagnose.deadline import Deadline, ReplayStopped
 from gradaudit.diagnose.sandbox import Sandbox
 from gradaudit.diagnose.tracer import Tracer, call_entry
 from gradaudit.events import ROUTE, Instead, Reaction, Receiver
+from gradaudit.guard import from_signal_handler
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import BACKWARD, MODEL, SCALE, Entry, Given, Slot
 
@@ -97,6 +98,8 @@ class Replay(Receiver):
             except ReplayStopped as stopped:
                 self.failure = str(stopped)
             except (Exception, SystemExit) as error:
+                if from_signal_handler(error):
+                    raise
                 self.error = error.with_traceback(None)
                 self.failure = f"it raised {type(error).__name__}: {str(error)[:300]}"
             finally:
@@ -182,6 +185,7 @@ class Replay(Receiver):
                 tensor = tensor.requires_grad_()
                 self.sandbox.stand_ins[id(tensor)] = tensor
                 tensor = tensor.clone() if given.has_history else tensor
+        self.sandbox.note_pair(given.storage, tensor)
         if self._tracer is not None:
             self._tracer.own_storages.add(torch_internals.storage_key(tensor) * given.has_history)
             self._tracer.note_source(tensor, argument=_argument_name(given, entry))

@@ -27,7 +27,9 @@ class Sandbox:
         # The storages that the sandbox made, which a replay may write freely.
         self.own_storages: set[int] = set()
         self._whole_weights = whole_weights
-        self._real: list[Tensor] = []
+        # The storage that stands in for each real one.
+        self.storage_for: dict[int, int] = {}
+        self._held: list[object] = []
         self._saved: list[tuple[Any, dict[str, Any]]] = []
 
     @contextmanager
@@ -46,11 +48,14 @@ class Sandbox:
     def stand_in(self, real: Tensor) -> Tensor:
         if id(real) not in self.stand_ins:
             self.stand_ins[id(real)] = self._make_stand_in(real)
-            self._real.append(real)
+            self._held.append(real)
+            self.note_pair(torch_internals.storage_key(real), self.stand_ins[id(real)])
         return self.stand_ins[id(real)]
 
-    def pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [(real, self.stand_ins[id(real)]) for real in self._real]
+    def note_pair(self, storage: int, stand_in: Tensor) -> None:
+        if storage and storage not in self.storage_for:
+            self.storage_for[storage] = torch_internals.storage_key(stand_in)
+            self._held.append(torch_internals.reserve_storage_key(stand_in))
 
     def copy_of(self, value: Tensor) -> Tensor:
         copied = value.detach().clone()

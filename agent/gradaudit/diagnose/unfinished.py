@@ -8,6 +8,8 @@ from torch import Tensor
 from gradaudit import graph, sites
 from gradaudit.deep.audit import DeepAudits
 from gradaudit.diagnose.context import Context, name_parameters, set_place
+from gradaudit.diagnose.cut_replay import replay_for_cut
+from gradaudit.diagnose.deadline import termination_deferred
 from gradaudit.sites import printable
 from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import Finding
@@ -24,6 +26,9 @@ class UnfinishedReductions:
         self._deep = deep
         self._held: weakref.WeakKeyDictionary[AuditedModel, Finding] = weakref.WeakKeyDictionary()
         self._reported: weakref.WeakSet[AuditedModel] = weakref.WeakSet()
+        # Once a second backward has finished a reduction, that is the script's habit. It then
+        # pays neither for a replay nor for the disk until a finding is confirmed.
+        self._withdrawn = 0
         self._misses: Counter[tuple[str, sites.Stack]] = Counter()
 
     def check(self, model: AuditedModel, roots: list[Tensor]) -> None:
@@ -46,12 +51,14 @@ class UnfinishedReductions:
             self.withdraw(model)
             finding = self._held[model] = self._finding(model, missing)
             seconds = min(30.0, self._context.options.stall_seconds / 2)
-            self._context.reporter.publish(finding, hold_seconds=seconds)
-            self._context.reporter.wait_until_spooled()
+            if not self._withdrawn:
+                self._context.reporter.publish(finding, hold_seconds=seconds)
+                self._context.reporter.wait_until_spooled()
 
     def withdraw(self, model: AuditedModel) -> None:
         if self._held and (finding := self._held.pop(model, None)):
             self._context.reporter.withdraw(finding)
+            self._withdrawn += 1
 
     def confirm(self, model: AuditedModel) -> None:
         if self._held and (finding := self._held.pop(model, None)):
@@ -62,7 +69,11 @@ class UnfinishedReductions:
 
     def _finding(self, model: AuditedModel, missing: list[str]) -> Finding:
         finding = self._context.new_finding(model, "missing_gradient", "error")
-        cut = self._deep.cut_of(model.parameters[name] for name in missing)
+        parameters = [model.parameters[name] for name in missing]
+        cut = self._deep.cut_of(parameters)
+        if cut is None and not self._deep.running and not self._withdrawn:
+            with termination_deferred():
+                cut = replay_for_cut(self._context, model, parameters)
         name = printable(missing[0] if cut is None else model.names[id(cut.parameters[0])])
         name_parameters(finding, missing)
         finding.cause.tensor = name

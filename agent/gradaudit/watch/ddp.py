@@ -33,6 +33,7 @@ class Averaging:
     """
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
+        torch_internals.never_compile(Averaging.__call__, nor_callees=True)
         self.group = ddp.process_group
         self.script_hook: ScriptHook | None = None
         self.watcher: DDPModel | None = None
@@ -47,7 +48,8 @@ class Averaging:
         # Held so that a Gloo thread is not the last owner of Python objects.
         self._finished: list[Any] = []
 
-    def before_forward(self) -> None:
+    def before_forward(self, ddp: DistributedDataParallel) -> None:
+        self.group, self._size = ddp.process_group, ddp.process_group.size()
         self._finished.clear()
         self.active_ranks = None
 
@@ -174,7 +176,9 @@ class DDPModel(AuditedModel):
     def scan_bucket(self, bucket: GradBucket) -> None:
         if self.pulse.joined:
             return
-        self.parts.append(scan(bucket.buffer(), bucket.parameters()))
+        # An average of finite values is finite. What a script's hook does with them may not be.
+        hooked = self.averaging is not None and self.averaging.script_hook is not None
+        self.parts.append(scan(bucket.buffer(), bucket.parameters(), exactly=hooked))
         last = bucket.is_last()
         self._complete |= last or self._last_may_be_skipped
         if last:

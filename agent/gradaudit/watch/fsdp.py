@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
+from gradaudit.guard import guard
 from gradaudit.watch.model import AuditedModel, Trouble, trainable
 from gradaudit.watch.reading import Part, gather, joint_norm
 
@@ -32,9 +33,9 @@ class FSDPModel(AuditedModel):
         self._replicas = mesh.size(0) if mesh.ndim == 2 else 1
 
     def scan_group(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        norm = joint_norm(gradients, self.device)
-        self.parts.append(Part(parameters, norm, -norm, norm))
-        self.pulse.begin_waiting()
+        # Whatever fails here, this rank must still join the all-reduce at the end of backward.
+        self.parts.append(Part(parameters, torch.zeros((), device=self.device)))
+        guard(super().scan_group, parameters, gradients)
 
     def reduced(self) -> bool:
         self.accumulating = not self.parts
@@ -42,11 +43,17 @@ class FSDPModel(AuditedModel):
         return bool(self.parts)
 
     def reduced_norms(self, weights_norms: Sequence[Tensor]) -> list[Tensor]:
+        share = guard(self._share_of_norm, weights_norms)
+        if share is None:
+            share = torch.zeros((), dtype=torch.float64, device=self.device)
+        return [self._sum(share).sqrt()]
+
+    def _share_of_norm(self, weights_norms: Sequence[Tensor]) -> Tensor:
         gradients = (each.grad for each in self.parameters.values() if each.grad is not None)
         shards = joint_norm([torch_internals.local_part(each) for each in gradients], self.device)
         # Times zero, these leave the norm alone unless one of them is not finite.
         others = gather([*self._local_norms, *weights_norms], self.device).sum() * 0
-        return [self._sum(shards.square() / self._replicas + others).sqrt()]
+        return shards.square() / self._replicas + others
 
     def agree(self, trouble: Trouble) -> Trouble:
         counts = self._sum(torch.tensor(trouble, dtype=torch.float32, device=self.device))

@@ -21,7 +21,7 @@ from gradaudit.values import is_finite
 from gradaudit.watch import user_steps
 from gradaudit.watch.allowance import Allowance
 from gradaudit.watch.buffers import Buffers, BufferValues
-from gradaudit.watch.reading import Part, Reading, read, scan
+from gradaudit.watch.reading import Part, Reading, joint_norm, read, scan
 from gradaudit.watch.weights import Fingerprint, Finiteness
 from gradaudit_protos.v1.ingest_pb2 import Model, WeightDigests
 
@@ -80,6 +80,7 @@ class AuditedModel(ABC):
         self.updates_in_backward = False
         self.compiled_wrapper: Callable[[], nn.Module | None] | None = None
         self.compare_weights = True
+        self.began_nonfinite: set[str] | None = None
         # The latest forward expects a reduction, or else was made under `no_sync`.
         self.syncing = self.accumulating = False
         # A non-finite gradient of the coming update was dropped, so the rest must go too.
@@ -123,6 +124,14 @@ class AuditedModel(ABC):
     def note_forward(self) -> None:
         self.syncing = torch.is_grad_enabled()
 
+    def note_first_forward(self) -> None:
+        """Buffers and frozen parameters are not scanned later, so note how they began."""
+        self.began_nonfinite = {
+            name
+            for name, tensor in self.named_tensors().items()
+            if id(tensor) not in self.names and not is_finite(torch_internals.local_part(tensor))
+        }
+
     def close(self) -> None:  # noqa: B027
         """Undo what was done to the model."""
 
@@ -143,6 +152,11 @@ class AuditedModel(ABC):
 
     def prepare_replay(self) -> None:  # noqa: B027
         """Change the modules for a replay. The sandbox undoes it."""
+
+    def scan_group(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Local gradients that are about to be reduced together."""
+        self.parts.append(Part(parameters, joint_norm(gradients, self.device)))
+        self.pulse.begin_waiting()
 
     def scan_gradients(self) -> bool:
         """Stand in for the hook where the script never calls the wrapper."""

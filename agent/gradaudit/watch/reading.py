@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,12 +14,12 @@ from gradaudit.values import host_bytes, real_values
 
 
 class Part(NamedTuple):
-    """One bucket of the local gradient. The extremes are exact, where a norm can overflow."""
+    """One bucket of the local gradient."""
 
     parameters: Sequence[Tensor]
     norm: Tensor
-    low: Tensor
-    high: Tensor
+    # The largest magnitude, which is exact where a norm can overflow. It costs another pass.
+    largest: Tensor | None = None
 
 
 @dataclass(slots=True)
@@ -27,21 +27,24 @@ class Reading:
     """What one synced backward showed on this rank."""
 
     local_norm: float
+    # The largest magnitude, or a bound on it.
     local_max: float
     # Overflow makes these two infinite on finite values: they only call for an exact check.
     reduced_norm: float
     weights_norm: float
     loss_scale: float | None
     weight_samples: bytes
-    # The parameters of the buckets whose local gradient was not finite.
-    suspects: list[Tensor] = field(default_factory=list)
+    # The parameters of the buckets whose local gradient was not finite, or only seemed so.
+    suspects: list[Tensor]
+    certain: bool
 
 
-def norm_of(flat: Tensor) -> Tensor:
-    if flat.dtype == torch.float32 and flat.dim() == 1:
+def norm_of(values: Tensor) -> Tensor:
+    if values.dtype == torch.float32 and values.is_contiguous() and values.numel() < 1 << 31:
+        flat = values.view(-1)
         return torch.dot(flat, flat).sqrt_()  # The fastest of torch's reductions on a CPU.
-    wide = torch.float32 if flat.dtype == torch.half else None
-    norm: Tensor = torch.linalg.vector_norm(flat, dtype=wide)
+    wide = torch.float32 if values.dtype == torch.half else None
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
     return norm
 
 
@@ -51,11 +54,12 @@ def joint_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     return norm_of(gather(each, device))
 
 
-def scan(gradient: Tensor, parameters: Sequence[Tensor]) -> Part:
+def scan(gradient: Tensor, parameters: Sequence[Tensor], *, exactly: bool = True) -> Part:
     values = real_values(gradient)
-    if values.numel() == 0:
-        values = values.new_zeros(1)
-    return Part(parameters, norm_of(values), *torch.aminmax(values))
+    if not exactly or values.numel() == 0:
+        return Part(parameters, norm_of(values))
+    low, high = torch.aminmax(values)
+    return Part(parameters, norm_of(values), torch.maximum(-low, high))
 
 
 def gather(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -75,18 +79,21 @@ def read(
     samples: Sequence[Tensor],
     device: torch.device,
 ) -> Reading:
-    scalars = [value for part in parts for value in part[1:]]
+    scalars = [part.norm for part in parts]
+    scalars += [part.norm if part.largest is None else part.largest for part in parts]
     scalars += [*reduced_norms, *weights_norms]
     if loss_scale is not None:
         scalars.append(loss_scale.reshape(()))
     pieces = [gather(scalars, device), *samples]
     data = host_bytes(torch.cat([piece.to(device).view(torch.uint8) for piece in pieces]))
     numbers = struct.unpack_from(f"{len(scalars)}d", data)
-    local, rest = numbers[: 3 * len(parts)], numbers[3 * len(parts) :]
-    magnitudes = [max(-low, high) for low, high in zip(local[1::3], local[2::3], strict=True)]
+    count = len(parts)
+    norms, magnitudes, rest = numbers[:count], numbers[count : 2 * count], numbers[2 * count :]
+    exact = all(part.largest is not None for part in parts)
     return Reading(
-        local_norm=math.hypot(*local[0::3]),
+        local_norm=math.nan if any(map(math.isnan, norms)) else math.hypot(*norms),
         local_max=max(magnitudes, default=0.0),
+        certain=exact or any(map(math.isnan, norms)),
         reduced_norm=math.hypot(*rest[: len(reduced_norms)]),
         weights_norm=math.hypot(*rest[len(reduced_norms) :][: len(weights_norms)]),
         loss_scale=None if loss_scale is None else rest[-1],

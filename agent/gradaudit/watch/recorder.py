@@ -142,8 +142,13 @@ class Recorder:
             entry.written = entry.inputs[:1]
         elif written:
             entry.written = [slot for each in written if (slot := self.tape.slot_of(each))]
+            self.note_write(written, entry.stack)
+
+    def note_write(self, written: Sequence[Tensor], stack: Stack = ()) -> None:
+        if written:
             storages = frozenset(map(torch_internals.storage_key, written))
-            self.writes.append(Write(entry.first_node, entry.stack, storages))
+            before = torch_internals.next_node_number()
+            self.writes.append(Write(before, stack or sites.current_stack(), storages))
 
     def note_update(self, optimizer: torch.optim.Optimizer, stack: Stack) -> None:
         before = torch_internals.next_node_number()

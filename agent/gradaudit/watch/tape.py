@@ -51,6 +51,7 @@ class Given(Slot):
     # It was computed with gradients before the tape began.
     has_history: bool = False
     version: int = 0
+    storage: int = 0
 
     @property
     def overwritten(self) -> bool:
@@ -137,6 +138,7 @@ class Tape:
             given.copied = self._copied + size <= _COPIED_BYTES
             given.value = tensor.detach().clone() if given.copied else tensor.detach()
             given.tensor = weakref.ref(tensor)
+            given.storage = torch_internals.storage_key(tensor)
             given.has_history = tensor.grad_fn is not None
             given.version = self._versions[id(tensor)] = torch_internals.version(tensor)
             self._copied += size * given.copied

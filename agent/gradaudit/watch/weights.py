@@ -4,19 +4,21 @@ import itertools
 import math
 import operator
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from gradaudit import torch_internals
 from gradaudit.values import extremes
-from gradaudit.watch.reading import joint_norm
+from gradaudit.watch.reading import gather, norm_of
 
-_SAMPLE_LENGTH = 8
+_SAMPLED_VALUES = 1 << 13
+_SHORTEST_SAMPLE = 8
 # Larger tensors are scanned where they lie. Smaller ones are first packed together, since
 # the cost of a call would exceed that of its work.
-_SMALL = 1024
+_SMALL = 1 << 13
+_PACK = 1 << 18
 
 
 class Finiteness:
@@ -28,27 +30,38 @@ class Finiteness:
         # Parameters that began with -inf, as the forbidden transitions of a CRF do.
         self._masks: set[int] = set()
         self._scans: dict[int, Tensor] = {}
+        self._plans: dict[int, tuple[Sequence[Tensor], list[list[Tensor]]]] = {}
+        self._sharded = any(map(torch_internals.is_dtensor, parameters.values()))
         self._started = False
 
-    def scan(self, parameters: Iterable[Tensor], key: int) -> None:
+    def scan(self, parameters: Sequence[Tensor], key: int) -> None:
         """Leave the result on the device. A later scan with the same key replaces it."""
-        large: list[Tensor] = []
-        small: list[Tensor] = []
-        for parameter in parameters:
-            if id(parameter) not in self._masks:
-                local = torch_internals.local_part(parameter)
-                (small if local.ndim == 1 and local.numel() <= _SMALL else large).append(local)
+        plan = self._plans.get(key)
+        if plan is None or plan[0] is not parameters:
+            wanted = [each for each in parameters if self._is_scanned(each)]
+            plan = self._plans[key] = (parameters, _packs(wanted))
         with torch.no_grad():
-            if len({each.device for each in small}) == 1:
-                small = [torch.cat(small)]
-            self._scans[key] = joint_norm(large + small, self._device)
+            packs = (
+                [*map(torch_internals.local_part, pack)] if self._sharded else pack
+                for pack in plan[1]
+            )
+            norms = [norm_of(pack[0] if len(pack) == 1 else torch.cat(pack)) for pack in packs]
+            self._scans[key] = norm_of(gather(norms, self._device))
+
+    def _is_scanned(self, parameter: Tensor) -> bool:
+        """A table with sparse gradients is far larger than the work that a step does on it."""
+        sparse = parameter.grad is not None and parameter.grad.is_sparse
+        return id(parameter) not in self._masks and not (
+            self._started and sparse and parameter.numel() > _PACK
+        )
 
     def pending_scans(self) -> list[Tensor]:
         return list(self._scans.values())
 
     def take_scans(self) -> list[Tensor]:
         if not self._started and not self._scans:
-            self.scan(self._parameters.values(), key=0)
+            self.scan(list(self._parameters.values()), key=0)
+            del self._plans[0]
         scans, self._scans = self.pending_scans(), {}
         return scans
 
@@ -62,11 +75,31 @@ class Finiteness:
             only_negative = low == -math.inf and high < math.inf
             if only_negative and not self._started:
                 self._masks.add(id(parameter))
+                self._plans.clear()
             mask = only_negative and id(parameter) in self._masks
             if not (math.isfinite(low) and math.isfinite(high)) and not mask:
                 names.append(name)
         self._started = True
         return names
+
+
+def _packs(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Group the small tensors that `torch.cat` can join as they are."""
+    packs: list[list[Tensor]] = []
+    filling: dict[object, tuple[list[Tensor], int]] = {}
+    for parameter in parameters:
+        local = torch_internals.local_part(parameter)
+        kind = (local.shape[1:], local.dtype, local.device)
+        pack, size = filling.get(kind, ([], _PACK))
+        if not local.ndim or local.numel() > _SMALL:
+            packs.append([parameter])
+            continue
+        if size >= _PACK:
+            packs.append(pack := [])
+            size = 0
+        pack.append(parameter)
+        filling[kind] = (pack, size + local.numel())
+    return packs
 
 
 class Fingerprint:
@@ -88,7 +121,8 @@ class Fingerprint:
         if addresses != self._addresses:  # The script may have rebound `.data`.
             self._addresses = addresses
             kind = operator.attrgetter("dtype", "device")
-            groups = itertools.groupby(map(_middle_of, self._parameters), kind)
+            length = max(_SHORTEST_SAMPLE, _SAMPLED_VALUES // max(1, len(self._parameters)))
+            groups = itertools.groupby((_middle_of(p, length) for p in self._parameters), kind)
             self._views = [list(group) for _, group in groups]
         return [torch.cat(views) for views in self._views]
 
@@ -101,9 +135,11 @@ class Fingerprint:
         return b"".join(zlib.crc32(samples[a:b]).to_bytes(4, "big")[:2] for a, b in bounds)
 
 
-def _middle_of(parameter: Tensor) -> Tensor:
-    """The start of the middle row: chosen by index, since ranks may differ in memory layout."""
-    row = parameter.data.reshape(1) if parameter.ndim == 0 else parameter.data
-    while row.ndim > 1:
-        row = row[len(row) // 2]
-    return row[:_SAMPLE_LENGTH]
+def _middle_of(parameter: Tensor, length: int) -> Tensor:
+    """A run of values in memory order, on which DDP requires its ranks to agree."""
+    values = parameter.data
+    values = values.permute(sorted(range(values.ndim), key=lambda d: -values.stride()[d]))
+    while not values.is_contiguous():
+        values = values[len(values) // 2]
+    start = max(0, (values.numel() - length) // 2)
+    return values.view(-1)[start : start + length]
