@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 5
+ROUNDS = 7
 BIN = Path(sys.executable).parent
 JOB = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py"]
 SCRIPT = """
@@ -28,7 +28,9 @@ torch.distributed.destroy_process_group()
 def seconds(program: str, *arguments: str) -> float:
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     started = time.monotonic()
-    subprocess.run([BIN / program, *arguments], env=env, capture_output=True, check=True)
+    result = subprocess.run([BIN / program, *arguments], env=env, capture_output=True, text=True)
+    if result.returncode:
+        print(f"{program} exited with {result.returncode}:\n{result.stderr}", file=sys.stderr)
     return time.monotonic() - started
 
 
