@@ -23,6 +23,7 @@ from gradaudit.imports import when_imported
 from gradaudit.watch.listener import Listener
 
 _DDP = "nn.parallel.DistributedDataParallel"
+_SAVING_HOOKS = "autograd.graph.saved_tensors_hooks"
 _ABSENT = object()
 _UNSUPPORTED = {
     "deepspeed": ("DeepSpeedEngine.__init__", "DeepSpeed"),
@@ -96,11 +97,19 @@ def _patch_training_loop() -> None:
     if not internals.has(internals.REPLAY):
         return
     _wrap(internals.NEXT_BATCH, _event("next_batch"))
-    _wrap("autograd.graph.saved_tensors_hooks.__enter__", _event("enter_saving_hooks"))
+    _wrap(f"{_SAVING_HOOKS}.__enter__", _event("enter_saving_hooks"))
     module, function = torch.nn.Module, torch.autograd.Function
     _set(module, "__call__", _when_heard(module.__call__, "module_call"))
-    apply = _when_heard(vars(function)["apply"].__func__, "function_apply")
-    _set(function, "apply", classmethod(apply))
+    descriptor = vars(function)["apply"]
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return descriptor.__get__(None, cls)(*args, **kwargs)
+
+    internals.never_compile(apply, nor_callees=False)
+    _set(function, "apply", classmethod(_when_heard(apply, "function_apply")))
+    if not internals.has_raw_saved_tensors():
+        for name, change in (("__enter__", 1), ("__exit__", -1)):
+            _wrap(f"{_SAVING_HOOKS}.{name}", functools.partial(internals.note_saving_hooks, change))
     # A function mode takes these off their fast path, also when `.forward()` is called directly.
     for name in ("MultiheadAttention", "TransformerEncoderLayer", "TransformerEncoder"):
         layer = getattr(torch.nn, name)

@@ -114,6 +114,14 @@ def test_an_op_whose_output_reaches_the_loss_is_blamed_before_its_derivative(sol
     blames(solo.only_finding(), "forward", "div")
 
 
+def test_a_nan_that_the_script_spells_out(solo):
+    def middle(h, x):
+        return h * torch.where(x == 0, torch.tensor(math.nan), x)  # fault
+
+    train(solo.wrap(Around(middle), deep_every=1))
+    blames(solo.only_finding(), "forward", "tensor", "")
+
+
 def test_a_hint_follows_the_operands_and_not_the_name(solo):
     def negative(h, x):
         return h * (x - 0.25).sqrt()  # fault

@@ -25,7 +25,7 @@ def checksum(tensor: Tensor) -> int:
         return zlib.crc32(ctypes.string_at(tensor.data_ptr(), size))
     tensor = compact(tensor.detach()).resolve_conj().resolve_neg()
     in_memory_order = tensor.permute(sorted(range(tensor.ndim), key=lambda d: -strides[d]))
-    data = in_memory_order.contiguous().view(-1).view(torch.uint8)
+    data = in_memory_order.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
     rows, rest = divmod(data.numel(), _ROW_BYTES)

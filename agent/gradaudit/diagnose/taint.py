@@ -95,6 +95,14 @@ class TaintTracer(Tracer):
             if self._healed and argument and not is_finite(tensor):
                 self._heal(tensor, self._source_origin(tensor))
 
+    def note_literal(self, tensor: Tensor) -> None:
+        super().note_literal(tensor)
+        if not is_finite(tensor):
+            position = self.position()
+            origin = Origin("backward" if position.node else "forward", "tensor", position.place)
+            origin.deliberate, origin.output = not has_nan(tensor), describe(tensor, "output")
+            self._set(tensor, {self._register(origin): ()})
+
     def note_guessed(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             self._guessed[torch_internals.storage_key(tensor)] = (

@@ -85,6 +85,10 @@ class Tracer(torch_internals.TorchDispatchMode):
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
         """A tensor that the replay starts from: an input, or a parameter or buffer."""
 
+    def note_literal(self, tensor: Tensor) -> None:
+        """A tensor that `torch.tensor` made from Python's numbers."""
+        self.own_storages.add(torch_internals.storage_key(tensor))
+
     def note_guessed(self, tensors: Iterable[Tensor]) -> None:
         """Values that stand in for the result of a collective."""
 
@@ -124,7 +128,7 @@ class Tracer(torch_internals.TorchDispatchMode):
             return result
         if operation.facts.is_view:
             if operation.facts.name == "lift_fresh" and args[0].untyped_storage().resizable():
-                self.own_storages.add(torch_internals.storage_key(args[0]))
+                self.note_literal(args[0])
             return func(*args, **kwargs)
         for tensor in operation.written:
             self._protect(tensor)
