@@ -181,7 +181,11 @@ print(*sorted({name.partition(".")[0] for name in sys.modules} - before))
     result = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
     )
-    imported = {name for name in result.stdout.splitlines()[-1].split() if not name.startswith(("_", "cython"))}
+    imported = {
+        name
+        for name in result.stdout.splitlines()[-1].split()
+        if not name.startswith(("_", "cython"))
+    }
     assert (
         {"grpc", "google"}
         <= imported
