@@ -29,11 +29,11 @@ from gradaudit.report.reporter import Reporter
 from gradaudit.watch import calls
 from gradaudit.watch.listener import Listener
 from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.recorder import Recorder
+from gradaudit.watch.recorder import Recorder, has_gradients
 from gradaudit.watch.skipped import SkippedBackwards
 from gradaudit.watch.spikes import report_spike
 from gradaudit.watch.tape import CALL, MODEL, Entry
-from gradaudit.watch.updates import Updates
+from gradaudit.watch.updates import Updates, parameters_of
 from gradaudit.watch.user_steps import USER_STEPS
 from gradaudit_protos.connect import Credentials
 
@@ -69,6 +69,8 @@ class Agent(Receiver):
         self._loading = 0
         self._in_backward = self._updating = False
         self._loss_scale: Tensor | None = None
+        # Losses that a scaler has scaled and whose backward is still to come.
+        self._scaled_losses = 0
         self._without_models: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
         ERRORS.on_first = self._announce
         self._announce()
@@ -168,7 +170,13 @@ class Agent(Receiver):
             return None
         self.listener.switch(False)
         try:
-            taped = self._taping() and not torch_internals.in_func_transform()
+            if torch_internals.in_transform():
+                return self._span(quiet=True)
+            taped = self._taping()
+            if taped and self._recorder.early:
+                weights = list(target.parameters()) if isinstance(target, nn.Module) else []
+                taped = has_gradients((args, kwargs, weights[:64]))
+                quiet |= not taped
             entry = self._recorder.begin_call(CALL, target, args, kwargs) if taped else None
             then = self._deep.opaque_call(target, args, kwargs)
         except Exception:
@@ -194,7 +202,7 @@ class Agent(Receiver):
         name = calls.name_of(function)
         if name is None or threading.get_ident() != self._thread:
             return None
-        if torch_internals.in_func_transform():
+        if torch_internals.in_transform():
             return None
         deep = self._deep.operation(function, name, args, kwargs) if self._deep.running else None
         taped = None
@@ -218,6 +226,8 @@ class Agent(Receiver):
         model = self.model_of(args[0])
         if model is None or self._in_backward or self.listener.handling:
             return None
+        if torch_internals.in_transform() or torch_internals.in_graph_capture():
+            return self.unheard_call(args, kwargs)
         recorder = self._recorder
         if threading.get_ident() != self._thread and recorder.open is None:
             self._thread = self._reporter.training_thread = threading.get_ident()
@@ -230,7 +240,7 @@ class Agent(Receiver):
         if training:
             self._before_training_forward(model)
         entry = None
-        if self._records and (training or recorder.listening):
+        if self._records and (training or (recorder.listening and not recorder.early)):
             if recorder.open is None:
                 recorder.before_model_call(model)
                 entry = recorder.begin_call(MODEL, model, args[1:], kwargs)
@@ -247,7 +257,7 @@ class Agent(Receiver):
         if model.began_nonfinite is None:
             model.note_first_forward()
         model.pulse.global_step = USER_STEPS.now(model.pulse.model.key, model.updates)
-        self._lost_loss.confirm()
+        self._lost_loss.note_forward()
         self._unfinished.confirm(model)
         if self._context.options.on_nonfinite != "report" and model.before_update is None:
             model.before_update = model.buffers.copy(everything=True)
@@ -296,7 +306,7 @@ class Agent(Receiver):
         return self._opaque(module.forward, args[1:], kwargs, quiet=not module.training)
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
-        if self._taping() or not self._hears():
+        if self._taping() or not self._hears() or torch_internals.in_transform():
             return self._opaque(args[0].apply, args[1:], kwargs, quiet=False)
         with torch_internals.no_function_modes():
             then = self._deep.opaque_call(args[0], args[1:], kwargs)
@@ -333,6 +343,7 @@ class Agent(Receiver):
 
         def finish(scaled: Any, error: BaseException | None) -> None:
             self._loss_scale = torch_internals.scale_of(scaler)
+            self._scaled_losses += len(nested.find(scaled))
             if error is None and self._taping():
                 self._recorder.note_scaled(loss, scaled)
             if deep is not None:
@@ -359,16 +370,18 @@ class Agent(Receiver):
     def backward(self, args: Any, kwargs: Any) -> Reaction:
         if self._in_backward or self.listener.handling or torch_internals.in_backward():
             return None
+        if torch_internals.in_graph_capture():
+            return None
         self.listener.switch(False)
         roots = nested.find(args[0] if args else kwargs.get("tensors"))
         options = dict(zip(("retain_graph", "create_graph"), args[2:], strict=False)) | kwargs
         keeps_graph = bool(options.get("retain_graph") or options.get("create_graph"))
         for model in self.models.values():
             model.before_backward()
-        if self._records and self._recorder.unreduced:
-            guard(self._recorder.note_backward, args, kwargs)
+        recorded = self._records and self._recorder.unreduced
+        entry = guard(self._recorder.note_backward, args, kwargs) if recorded else None
         guard(self._deep.before_backward, roots, keeps_graph)
-        guard(self._lost_loss.backward_began)
+        guard(self._lost_loss.backward_began, entry)
         self._skipped.note_backward()
         self._updates.note_backward()
         self._in_backward = True
@@ -384,11 +397,14 @@ class Agent(Receiver):
             finally:
                 self._recorder.end_backward(reduced, keeps_graph and self._records)
                 self._deep.after_backward(reduced, keeps_graph)
+                if any(model.accumulating for model in self._recorder.unreduced):
+                    self._recorder.listen_early()
 
         return self._span(quiet=True, then=finish)
 
     def _after_backward(self, reduced: list[AuditedModel], roots: list[Tensor]) -> None:
-        scale, self._loss_scale = self._loss_scale, None
+        scale = self._loss_scale if self._scaled_losses else None
+        self._scaled_losses = max(0, self._scaled_losses - 1)
         for model in reduced:
             self._unfinished.withdraw(model)
             self._finish_step(model, scale)
@@ -427,9 +443,14 @@ class Agent(Receiver):
     # The update
 
     def zero_grad(self, args: Any, kwargs: Any) -> Reaction:
-        if isinstance(args[0], Optimizer):
-            self._context.optimizers.add(args[0])
-        for model in self.models.values():
+        owner = args[0]
+        if isinstance(owner, Optimizer):
+            self._context.optimizers.add(owner)
+            zeroed = [each for each, _ in self._updates.touched_by(owner, self.models.values())]
+        else:
+            zeroed = [m for m in self.models.values() if owner is m.root or owner is m.wrapper()]
+        for model in zeroed:
+            self._recorder.discard_accumulated(model)
             if model.dropping:
                 model.dropping, model.before_update = False, None
         return self.unheard_call(args, kwargs)
@@ -439,6 +460,7 @@ class Agent(Receiver):
         optimizer = args[1] if len(args) > 1 else kwargs["optimizer"]
 
         def finish(_result: Any, _error: BaseException | None) -> None:
+            self._scaled_losses = 0
             self._deep.report_cuts(optimizer)
             for model, _ in self._updates.touched_by(optimizer, self.models.values()):
                 model.dropping, model.before_update = False, None
@@ -446,22 +468,26 @@ class Agent(Receiver):
         return self._span(quiet=True, then=finish) if self._hears() else None
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._in_backward or not self._hears():
+        if self._in_backward or not self._hears() or torch_internals.in_graph_capture():
             return
         self._updating = True
         self._listen()
         self._context.optimizers.add(optimizer)
         self._deep.before_update(optimizer)
-        for model, _ in self._updates.touched_by(optimizer, self.models.values()):
+        touched = self._updates.touched_by(optimizer, self.models.values())
+        if any(model.dropping for model, _ in touched):
+            for parameter in parameters_of(optimizer):
+                parameter.grad = None
+        for model, _ in touched:
             self._unfinished.confirm(model)
             model.pulse.bypassed = self._updates.bypasses_wrapper(model)
             if model.pulse.bypassed and model.scan_gradients():
-                self._finish_step(model, self._loss_scale)
+                self._finish_step(model, None)
             elif model.accumulating and model in self._recorder.unreduced:
                 model.compare_weights = False  # Local SGD: the replicas part on purpose.
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._in_backward or not self._hears():
+        if self._in_backward or not self._hears() or torch_internals.in_graph_capture():
             return
         self.listener.switch(False)
         try:
@@ -473,6 +499,7 @@ class Agent(Receiver):
                 model.note_update(optimizer, stack)
                 model.finiteness.scan(parameters, id(optimizer))
                 self._nonfinite.after_update(model)
+            self._recorder.listen_early()
         finally:
             self._updating = False
             self._listen()

@@ -269,6 +269,8 @@ class Attachment:
         return module in self._left_alone
 
     def shards_reduced(self, args: Any, kwargs: Any) -> Reaction:
+        if torch_internals.in_graph_capture():
+            return None
         shards = [torch_internals.sharded_parameter(each) for each in args[0]]
         for model in self._agent.models.values() if self._agent else ():
             if model.sharded and id(shards[0]) in model.names:

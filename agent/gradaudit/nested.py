@@ -7,9 +7,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 _MAX_DEPTH = 6
 _LONG_LIST = 256
+_DATASET = 2048
+_NO_DATA = (torch.Tensor, ModuleType, enum.Enum, Optimizer, DataLoader, Dataset)
 _ATOMS = frozenset(
     {int, float, bool, str, bytes, type(None), type(...), slice, torch.dtype, torch.device}
 )
@@ -81,10 +85,13 @@ def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
 def _children(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, list | tuple):
         plain_data = len(value) > _LONG_LIST and type(value[0]) in _ATOMS
-        return [] if plain_data else list(enumerate(value))
+        return [] if plain_data or len(value) > _DATASET else list(enumerate(value))
     if isinstance(value, dict):
-        return list(value.items())
-    if callable(value) or isinstance(value, torch.Tensor | ModuleType | enum.Enum):
+        return [] if len(value) > _DATASET else list(value.items())
+    if callable(value) or isinstance(value, _NO_DATA):
+        return []
+    # A copy of such an object would close what the original still uses.
+    if any(hasattr(type(value), name) for name in ("__del__", "__next__", "close")):
         return []
     if fields := getattr(type(value), "__dataclass_fields__", None):
         named = {name: getattr(value, name, None) for name in fields}

@@ -84,8 +84,9 @@ def _patch_ddp() -> None:
 
 
 def _patch_training_loop() -> None:
-    _wrap("autograd.backward", _event("backward"))
-    _wrap("autograd.grad", _event("grad"))
+    for name in ("backward", "grad"):
+        _wrap(f"autograd.{name}", _event(name))
+        internals.keep_scriptable(getattr(torch.autograd, name), f"aten::{name}")
     _wrap("Tensor.backward", _event("unheard_call"))
     _wrap("optim.Optimizer.__init__", ATTACHMENT.optimizer_built)
     _wrap("optim.Optimizer.zero_grad", _event("zero_grad"))

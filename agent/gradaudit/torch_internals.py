@@ -40,6 +40,9 @@ _NEEDS = {
         f"{_DDP}._sync_buffers",
         f"{_DDP}._match_all_reduce_for_bwd_pass",
         "_foreach_norm",
+        "jit._builtins._register_builtin",
+        "_C._are_functorch_transforms_active",
+        "_C._get_tracing_state",
         "autograd.Variable._execution_engine.queue_callback",
         "_C._current_graph_task_id",
         "_C._dynamo.eval_frame.set_code_exec_strategy",
@@ -53,7 +56,6 @@ _NEEDS = {
         "_C._len_torch_function_stack",
         "_C._pop_torch_function_stack",
         "_C._push_on_torch_function_stack",
-        "_C._are_functorch_transforms_active",
         "_C._autograd._unsafe_set_version_counter",
         "_C._distributed_c10d._create_work_from_future",
         "UntypedStorage._weak_ref",
@@ -126,7 +128,7 @@ def storage_key(tensor: Tensor) -> int:
         tensor = tensor._values()
     try:
         return int(tensor.untyped_storage()._cdata)
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, NotImplementedError, ValueError):
         return 0
 
 
@@ -295,8 +297,18 @@ def no_function_modes() -> AbstractContextManager[None]:
     return context
 
 
-def in_func_transform() -> bool:
-    return bool(_C._are_functorch_transforms_active())
+def in_transform() -> bool:
+    """Under `torch.func` or a TorchScript trace, tensors are not what they seem."""
+    return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state())
+
+
+def in_graph_capture() -> bool:
+    """Reading a value on the host would invalidate the CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def keep_scriptable(function: Callable[..., Any], op: str) -> None:
+    _torch.jit._builtins._register_builtin(function, op)
 
 
 def never_compile(function: Callable[..., Any], *, nor_callees: bool) -> None:

@@ -33,6 +33,8 @@ class Decoder:
         self._part = part
         self._scripts = scripts
         self._device = device
+        # For each slot that came from outside the tape, the entry inside which it was made.
+        self.sources: dict[int, int | None] = {}
         self._made: dict[tuple[str, int], Any] = {}
 
     def decode(self, data: Any) -> Any:
@@ -93,13 +95,15 @@ class Decoder:
             given = self._part["slots"][number]
             if given is None:
                 return Slot()
-            value, name, requires_grad, has_history = map(self.decode, given)
+            value, name, requires_grad, node_name, source = map(self.decode, given)
+            self.sources[number] = source
             return Given(
                 value=value,
                 name=name,
                 copied=True,
                 requires_grad=requires_grad,
-                has_history=has_history,
+                has_history=bool(node_name),
+                node_name=node_name,
             )
         tensor: Tensor = self._part["tensors"][number]
         return nn.Parameter(tensor, requires_grad) if kind == "parameter" else tensor

@@ -114,7 +114,13 @@ class Encoder:
         if id(slot) not in self._numbers:
             self._numbers[id(slot)] = (len(self.slots), slot)
             self.slots.append(
-                [self._tensor(slot.value), slot.name, slot.requires_grad, slot.has_history]
+                [
+                    self._tensor(slot.value),
+                    slot.name,
+                    slot.requires_grad,
+                    slot.node_name,
+                    slot.source and slot.source.number,
+                ]
                 if isinstance(slot, Given)
                 else None
             )

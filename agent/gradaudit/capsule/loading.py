@@ -15,6 +15,7 @@ from gradaudit.capsule.decoding import Decoder, Missing
 from gradaudit.capsule.saving import FORMAT, source_digest
 from gradaudit.capsule.scripts import Scripts, locate
 from gradaudit.diagnose.origin import Step
+from gradaudit.watch.attributes import Attribute
 from gradaudit.watch.buffers import BufferValue
 from gradaudit.watch.model import trainable
 from gradaudit.watch.random_state import RandomState
@@ -90,6 +91,9 @@ class Capsule:
                 root()
         models = [RebuiltModel(root, self.device) for root in roots]
         entries = [_entry(decoder, each, models) for each in part["entries"]]
+        numbered = {record["number"]: e for record, e in zip(part["entries"], entries, strict=True)}
+        for slot, source in decoder.sources.items():
+            decoder.decode(["slot", slot]).source = numbered.get(source)
         loss = decoder.decode(part["loss"])
         entries = self._with_current_code(decoder, part["entries"], entries, loss)
         return Step(entries, models[part["model"]], models, self.device, loss, part["raised"])
@@ -161,6 +165,7 @@ def _entry(decoder: Decoder, record: Mapping[str, Any], models: list[RebuiltMode
         buffers=[
             BufferValue(m, name, value, value, 0) for m, name, value in decode(record["buffers"])
         ],
+        attributes=[Attribute(*each) for each in decode(record["attributes"])],
         training=record["training"],
         contains_backward=record["contains_backward"],
     )

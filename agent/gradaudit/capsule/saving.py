@@ -133,6 +133,8 @@ def _encode_entry(
         "random": encode(entry.random and tuple(entry.random)),
         "generator_state": encode(entry.generator_state),
         "buffers": encode([(b.module, b.name, b.value) for b in entry.buffers if with_weights]),
+        "attributes": encode([tuple(each) for each in entry.attributes if with_weights]),
+        "number": entry.number,
         "training": entry.training,
         "method": _redirected_method(entry),
         "contains_backward": entry.contains_backward,

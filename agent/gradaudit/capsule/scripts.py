@@ -30,9 +30,10 @@ class Scripts:
         module, tree = self._load(locate(file))
         parts = name.rpartition("<locals>.")[2].split(".")
         if not hasattr(module, parts[0]):
-            for node in ast.walk(tree):
-                if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == parts[0]:
-                    _run(node, module)
+            for outer in ast.walk(tree):
+                body = outer.body if isinstance(outer, ast.FunctionDef) else []
+                if any(getattr(statement, "name", None) == parts[0] for statement in body):
+                    _define(body, module, guarded=False)
         found: Any = module
         for part in parts:
             found = getattr(found, part)
@@ -45,12 +46,7 @@ class Scripts:
             module.__file__ = str(path)
             sys.modules[module.__name__] = module
             self._loaded[path] = (module, tree)
-            guarded = any(map(_is_main_guard, tree.body))
-            for statement in tree.body:
-                if _is_definition(statement, guarded):
-                    # A line that needs the job's environment fails; one that matters shows later.
-                    with contextlib.suppress(Exception):
-                        _run(statement, module)
+            _define(tree.body, module, guarded=any(map(_is_main_guard, tree.body)))
         return self._loaded[path]
 
 
@@ -59,9 +55,13 @@ def locate(file: str) -> Path:
     return Path(file) if Path(file).is_file() else Path(Path(file).name).absolute()
 
 
-def _run(statement: ast.stmt, module: ModuleType) -> None:
-    code = compile(ast.Module([statement], []), module.__file__ or "", "exec", dont_inherit=True)
-    exec(code, vars(module))
+def _define(body: list[ast.stmt], module: ModuleType, *, guarded: bool) -> None:
+    for statement in body:
+        if _is_definition(statement, guarded):
+            # A line that needs the job's environment fails. If it matters, that shows later.
+            with contextlib.suppress(Exception):
+                code = compile(ast.Module([statement], []), module.__file__ or "", "exec")
+                exec(code, vars(module))
 
 
 def _is_main_guard(statement: ast.stmt) -> bool:

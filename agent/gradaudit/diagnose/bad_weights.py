@@ -35,7 +35,7 @@ def bad_weights_finding(
         evidence.notes.append("Look for code that writes the weights between steps.")
     else:
         finding.cause.phase = "optimizer"
-        finding.summary = f"the optimizer wrote {what} into {name} from finite gradients"
+        finding.summary = f"the update wrote {what} into {name}, after a finite backward"
         set_place(finding, Place(update.stack))
         _explain_update(finding, update, model.parameters[names[0]])
     return finding
@@ -79,7 +79,7 @@ def _explain_update(finding: Finding, update: Update, parameter: Tensor) -> None
         )
         evidence.fix = "Use a larger eps, or keep the weights in float32."
     else:
-        evidence.notes.append("The optimizer's state is finite. Check the learning rate.")
+        evidence.fix = "Check code that changes gradients after backward, and the learning rate."
         return
     finding.verdict = "reproduced"
 

@@ -36,7 +36,7 @@ def explain(origin: Origin, *, loss_is_finite: bool) -> Hint:
             "Check the checkpoint, or the code that initialises this tensor.",
         )
     if origin.op is None:
-        return Hint(f"a tensor that is neither an input nor a weight already held {what}")
+        return Hint(f"a tensor that was made outside the recorded step held {what}")
     name = re.sub(r"Backward\d*$", "", origin.op.partition(" ")[0]).lower().rstrip("_")
     hint = _backward(origin, name) if origin.phase == "backward" else _forward(origin, name)
     if hint is None:

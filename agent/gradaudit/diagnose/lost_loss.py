@@ -1,7 +1,7 @@
 """A non-finite loss that never reaches backward, because the script skips it or raises."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,7 +23,16 @@ from gradaudit_protos.v1.ingest_pb2 import Finding
 
 _CHECKS = frozenset({"isnan", "isinf", "isfinite", "ne", "__ne__"})
 _READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
+_FORWARDS_PER_STEP = 8
 _ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit[ey]|finite|invalid values)\b", re.IGNORECASE)
+
+
+class _Held(NamedTuple):
+    finding: Finding
+    # The line that read the value, and the model's call that it came from.
+    line: sites.Line | None
+    forward: Entry
+    forwards: int
 
 
 class LostLoss:
@@ -37,7 +46,8 @@ class LostLoss:
         self._context = context
         self._nonfinite = nonfinite
         self._checked: list[tuple[str, Tensor, Slot]] = []
-        self._held: tuple[Finding, sites.Line | None] | None = None
+        self._held: _Held | None = None
+        self._trains_in_eval_mode = False
         self._seen = False
         self._latest: Finding | None = None
         # Lines that read a non-finite value and then trained on, finitely.
@@ -64,7 +74,7 @@ class LostLoss:
         about_nan = isinstance(error, FloatingPointError) or _ABOUT_NAN.search(str(error))
         if about_nan and entries and entries[-1].target is model:
             self._diagnose(needed_for(entries, entries[-1:]), None)
-            self.confirm()
+            self._confirm()
 
     def _look_into(self, slot: Slot) -> None:
         entries = self._context.recorder.tape.entries
@@ -76,8 +86,18 @@ class LostLoss:
         model = next((each for entry in reversed(entries) for each in entry.models), None)
         if self._seen or model is None or line in self._harmless or self._nonfinite.poisoned:
             return
+        forward = next(entry for entry in reversed(entries) if entry.models)
+        evaluating = forward.training is False and not self._trains_in_eval_mode
+        if evaluating or model not in self._context.recorder.unreduced:
+            return
         self._seen = True
+        if self._held is not None:
+            self._held.finding.count += 1
+            return
         if not self._allowance.take(self._forwards):
+            if self._latest is not None:
+                self._latest.count += 1
+                self._context.reporter.publish(self._latest, at_once=False)
             return
         with termination_deferred():
             self._huddle.arrive(diagnosing=True)
@@ -115,38 +135,48 @@ class LostLoss:
         origin.write_into(finding, diagnosis)
         self._nonfinite.doubt_weights_phase(finding)
         finding.evidence.notes.append("No backward followed, so no gradient was affected.")
-        self._held = (finding, line)
+        self._held = _Held(
+            finding, line, next(e for e in reversed(entries) if e.models), self._forwards
+        )
         seconds = min(30.0, context.options.stall_seconds / 2)
         saving.publish_with_capsule(context, finding, step, diagnosis, deadline, seconds)
         context.reporter.wait_until_spooled()
 
-    def backward_began(self) -> None:
+    def backward_began(self, backward: Entry | None) -> None:
         self._checked.clear()
-        held, self._held, self._seen = self._held, None, False
-        if held is not None:
-            self._context.reporter.withdraw(held[0])
-            saving.discard(self._context, held[0])
-            self._harmless.add(held[1])
+        held, self._seen = self._held, False
+        entries = self._context.recorder.tape.entries
+        if not self._trains_in_eval_mode and backward is not None:
+            self._trains_in_eval_mode = all(e.training is False for e in entries if e.models)
+        if held is None:
+            return
+        if backward is not None and held.forward not in needed_for(entries, [backward]):
+            self._confirm()
+            return
+        self._held = None
+        self._context.reporter.withdraw(held.finding)
+        saving.discard(self._context, held.finding)
+        self._harmless.add(held.line)
 
     def note_faulty_gradient(self) -> None:
         """The value did matter, so the line that read it is worth listening to again."""
         self._harmless.clear()
 
-    def confirm(self) -> None:
-        """A new forward begins, so the last one will have no backward."""
+    def note_forward(self) -> None:
         self._forwards += 1
         self._checked.clear()
-        held, seen, latest = self._held, self._seen, self._latest
-        self._held, self._seen = None, False
+        self._seen = False
+        if self._held is not None and self._forwards > self._held.forwards + _FORWARDS_PER_STEP:
+            self._confirm()
+
+    def _confirm(self) -> None:
+        held, self._held = self._held, None
         if held is not None:
-            self._latest = held[0]
-            self._context.reporter.publish(held[0])
-        elif seen and latest is not None:
-            latest.count += 1
-            self._context.reporter.publish(latest, at_once=False)
+            self._latest = held.finding
+            self._context.reporter.publish(held.finding)
 
     def before_exit(self) -> None:
         """A peer may be diagnosing the value that made this rank give up."""
         if self._seen and torch_internals.has(torch_internals.REPLAY):
             self._huddle.wait(self._context.options.diagnose_seconds, for_all=False)
-        self.confirm()
+        self._confirm()

@@ -17,7 +17,7 @@ from gradaudit.diagnose.context import Context, name_parameters
 from gradaudit.diagnose.deadline import Deadline, termination_deferred
 from gradaudit.diagnose.huddle import Huddle
 from gradaudit.diagnose.origin import Diagnosis, Step
-from gradaudit.diagnose.steps import step_behind_gradient
+from gradaudit.diagnose.steps import loss_was_bad, step_behind_gradient
 from gradaudit.guard import guard, log
 from gradaudit.stopping import TrainingStopped
 from gradaudit.values import is_finite
@@ -25,7 +25,7 @@ from gradaudit.watch import buffers
 from gradaudit.watch.allowance import Allowance
 from gradaudit.watch.model import AuditedModel, Trouble, Update
 from gradaudit.watch.reading import Reading
-from gradaudit.watch.tape import SCALE
+from gradaudit.watch.updates import parameters_of
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT, Finding
 
 # After this many faulty steps in a row, further ones are counted and not diagnosed.
@@ -41,6 +41,8 @@ class _History:
     faulty_in_a_row: int = 0
     skipped_in_a_row: int = 0
     poisoned: bool = False
+    # Its gradients are not finite because another model is poisoned.
+    follows_another: bool = False
     last_clean: Update | None = None
 
 
@@ -65,6 +67,7 @@ class NonFinite:
         if earlier is not None and self._context.options.on_nonfinite == "report":
             if earlier.finding is not None:
                 self._context.count_again(earlier.finding, model)
+            history.follows_another = earlier is not history
             return False
         trouble, bad_weights = _look_closely(model, reading)
         if not any(trouble) and not (reading.suspects and reading.certain):
@@ -76,7 +79,7 @@ class NonFinite:
     def _healthy(self, model: AuditedModel, history: _History) -> bool:
         if history.finding is not None:
             self._set_poisoned(history, False)
-        history.faulty_in_a_row, history.poisoned = 0, False
+        history.faulty_in_a_row, history.poisoned, history.follows_another = 0, False, False
         history.last_clean = model.last_update
         if model.dropping:
             self._drop(model, scaled=False)
@@ -142,7 +145,7 @@ class NonFinite:
             finding = _gradient_finding(context, model, reading, replays)
         _add_last_clean(finding, history.last_clean, model)
         finding.evidence.action = context.options.on_nonfinite
-        real = not excused or (replays and self._loss_is_bad())
+        real = not excused or (replays and loss_was_bad(context.recorder.tape.entries))
         if real:
             history.finding = finding
             context.reporter.publish(finding)
@@ -190,7 +193,7 @@ class NonFinite:
             diagnosis = origin.diagnose(step, deadline, judge_clean=real)
         else:
             diagnosis = Diagnosis(notes=[step])
-        if not real and diagnosis.origin is None and not diagnosis.parameters:
+        if not real and diagnosis.origin is None:
             return False
         origin.write_into(finding, diagnosis)
         self.doubt_weights_phase(finding)
@@ -212,12 +215,6 @@ class NonFinite:
             context.reporter.publish(finding)
         context.reporter.wait_until_spooled()
         return True
-
-    def _loss_is_bad(self) -> bool:
-        """No scale explains a loss that is not finite before it is scaled."""
-        entries = self._context.recorder.tape.entries
-        losses = [entry.loss for entry in entries if entry.kind == SCALE]
-        return any(loss is not None and not is_finite(loss) for loss in losses)
 
     def _count_overflow(self, model: AuditedModel, history: _History, reading: Reading) -> None:
         if history.overflows is not None:
@@ -256,7 +253,11 @@ class NonFinite:
     def _drop(self, model: AuditedModel, *, scaled: bool) -> None:
         """A scaler skips by itself, and fails if it finds no gradients."""
         model.dropping = not scaled
-        for parameter in () if scaled else model.parameters.values():
+        audited = {key for each in self._context.models.values() for key in each.names}
+        stepped = (p for optimizer in self._context.optimizers for p in parameters_of(optimizer))
+        # A loss's own parameters, such as a temperature, had the same backward.
+        outside = [each for each in stepped if id(each) not in audited]
+        for parameter in () if scaled else (*model.parameters.values(), *outside):
             parameter.grad = None
         buffers.restore(model.before_update or [])
 
@@ -319,7 +320,7 @@ class NonFinite:
     def last_look(self, model: AuditedModel) -> None:
         """No further backward will show what the last update did."""
         history = self._histories.get(model)
-        if history is not None and not history.poisoned:
+        if history is not None and not history.poisoned and not history.follows_another:
             written = not all(map(is_finite, model.finiteness.pending_scans()))
             if history.faulty_in_a_row and (written or not model.sharded):
                 self._set_poisoned(history, written and bool(model.finiteness.bad_names()))

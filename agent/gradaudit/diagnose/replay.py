@@ -2,9 +2,10 @@
 
 import inspect
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from types import FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -17,7 +18,7 @@ from gradaudit.diagnose.tracer import Tracer, call_entry
 from gradaudit.events import ROUTE, Instead, Reaction, Receiver
 from gradaudit.guard import from_signal_handler
 from gradaudit.values import is_finite
-from gradaudit.watch.tape import BACKWARD, MODEL, SCALE, Entry, Given, Slot
+from gradaudit.watch.tape import BACKWARD, CALL, MODEL, SCALE, Entry, Given, Slot
 
 
 class Replayable(Protocol):
@@ -87,7 +88,15 @@ class Replay(Receiver):
         for entry in self._entries:
             owner = getattr(entry.target, "__self__", entry.target)
             roots += nested.find((owner, entry.args, entry.kwargs), nn.Module)
-        with self.sandbox.entered(roots, self._device), self._receiving():
+        calls = [e.target for e in self._entries if e.kind == CALL]
+        calls += [each for e in self._entries for each in nested.find(e.args, FunctionType)]
+        calls += [
+            hook
+            for m in self._models
+            for p in m.parameters.values()
+            for hook in torch_internals.gradient_hooks(p)
+        ]
+        with self.sandbox.entered(roots, calls, self._device), self._receiving():
             try:
                 for model in self._models:
                     model.prepare_replay()
@@ -146,8 +155,14 @@ class Replay(Receiver):
 
     def _run_entries(self, keep: Sequence[Slot]) -> None:
         uses = Counter(slot for entry in self._entries for slot in entry.inputs) + Counter(keep)
+        side_doors = defaultdict(list)
+        for slot in uses:
+            if isinstance(slot, Given) and slot.source is not None:
+                side_doors[slot.source].append(slot)
         for entry in self._entries:
             self._deadline.check()
+            if self._tracer is not None:
+                self._tracer.made.clear()
             with self._untraced():
                 arguments = self._arguments(entry)
                 self._restore_state(entry)
@@ -162,7 +177,25 @@ class Replay(Receiver):
             for made, output in zip(entry.outputs, outputs, strict=False):
                 if made is not None and uses[made] > 0:
                     self.values[made] = output
+            for given in side_doors.get(entry, ()):
+                self._bind(given)
             del arguments, outputs
+
+    def _bind(self, given: Given) -> None:
+        """Find the replay's own version of a tensor that left a call by an attribute or a hook."""
+        made = (each() for each in self._tracer.made) if self._tracer is not None else ()
+        with self._untraced():
+            alike = [
+                tensor
+                for tensor in made
+                if tensor is not None
+                and tensor.grad_fn is not None
+                and (tensor.grad_fn.name(), tensor.shape) == (given.node_name, given.value.shape)
+            ]
+            if len(alike) > 1:
+                alike = [each for each in alike if _close(each, given.value)]
+        if alike:
+            self.values[given] = alike[-1]
 
     def _arguments(self, entry: Entry) -> tuple[Any, Any]:
         def value_of(slot: Slot, _path: str) -> Tensor:
@@ -188,7 +221,9 @@ class Replay(Receiver):
         self.sandbox.note_pair(given.storage, tensor)
         if self._tracer is not None:
             self._tracer.own_storages.add(torch_internals.storage_key(tensor) * given.has_history)
-            self._tracer.note_source(tensor, argument=_argument_name(given, entry))
+            # What was computed with gradients is not the batch, and its making is not on record.
+            name = "" if given.has_history else _argument_name(given, entry)
+            self._tracer.note_source(tensor, argument=name)
         return tensor
 
     def _restore_state(self, entry: Entry) -> None:
@@ -204,6 +239,8 @@ class Replay(Receiver):
                     buffer.data.copy_(value)
                     continue
             table[name] = self.sandbox.copy_of(value)
+        for module, name, value in entry.attributes:
+            vars(module)[name] = self.sandbox.copy_of(value) if isinstance(value, Tensor) else value
         root = entry.target.root if entry.kind == MODEL else entry.target
         if isinstance(root, nn.Module):
             if entry.forward is not None:
@@ -290,6 +327,8 @@ class Replay(Receiver):
         names = ("tensors", "grad_tensors", "retain_graph", "create_graph")
         given = dict(zip(names, args, strict=False)) | kwargs
         self.roots = nested.find(given["tensors"])
+        if not any(root.requires_grad for root in self.roots):
+            return  # Its model has been frozen since.
         nodes = list(graph.nodes_behind(self.roots))
         leaves = graph.leaves_of(nodes)
         ours = set(map(id, self.sandbox.stand_ins.values())) - self.sandbox.stand_ins.keys()
@@ -344,6 +383,11 @@ class Replay(Receiver):
                 if not is_finite(gradient):
                     self._found = True
                     self._on_bad_gradient(name, gradient)
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    comparable = first.dtype == second.dtype and first.layout == second.layout == torch.strided
+    return comparable and torch.allclose(first, second, rtol=1e-3, atol=1e-8, equal_nan=True)
 
 
 def _argument_name(given: Given, entry: Entry) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
+from gradaudit.diagnose.python_state import PythonState
 from gradaudit.watch.random_state import RandomState
 
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
@@ -30,18 +31,22 @@ class Sandbox:
         # The storage that stands in for each real one.
         self.storage_for: dict[int, int] = {}
         self._held: list[object] = []
-        self._saved: list[tuple[Any, dict[str, Any]]] = []
+        self._python = PythonState(())
 
     @contextmanager
-    def entered(self, roots: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
+    def entered(
+        self, roots: Iterable[nn.Module], functions: Iterable[Any], device: torch.device
+    ) -> Iterator[None]:
         random = RandomState.capture(device)
+        modules = _modules_in(roots)
+        self._python = PythonState([*modules, *functions])
         with ExitStack() as stack:
             stack.callback(random.restore, device)
-            stack.callback(self._restore)
+            stack.callback(self._python.restore)
             stack.enter_context(_muted())
             # Autograd numbers its nodes by thread, and signals reach the main one alone.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            for module in _modules_in(roots):
+            for module in modules:
                 self._isolate(module)
             yield
 
@@ -63,15 +68,7 @@ class Sandbox:
         return copied
 
     def counters_changed(self) -> list[str]:
-        """Numbers that the forward changes in its modules, so that no two runs are alike."""
-        return [
-            f"{type(owner).__name__}.{name}"
-            for owner, before in self._saved
-            for name, value in before.items()
-            if type(value) in (int, float)
-            and type(now := vars(owner).get(name)) in (int, float)
-            and now != value
-        ]
+        return self._python.changed_numbers()
 
     def _make_stand_in(self, real: Tensor) -> Tensor:
         if not isinstance(real, nn.Parameter):
@@ -89,14 +86,11 @@ class Sandbox:
 
     def _isolate(self, module: nn.Module) -> None:
         state = vars(module)
-        self._saved.append((module, dict(state)))
         for name, value in list(state.items()):
             if isinstance(value, Tensor):
                 state[name] = self.stand_in(value)
             elif type(value) in _CONTAINERS and "hook" not in name:
                 state[name] = self._copy_container(value)
-            elif hasattr(value, "__dict__") and not callable(value) and _is_plain(value):
-                self._saved.append((value, dict(vars(value))))
         if isinstance(module, nn.SyncBatchNorm):
             state["forward"] = torch_internals.local_batch_norm(module)
         if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
@@ -113,20 +107,6 @@ class Sandbox:
                 elif type(item) in _CONTAINERS and item is not container:
                     copied[key] = copy.copy(item)
         return copied
-
-    def _restore(self) -> None:
-        for owner, before in reversed(self._saved):
-            state = vars(owner)
-            for name in state.keys() - before.keys():
-                del state[name]
-            state.update(before)
-
-
-def _is_plain(value: Any) -> bool:
-    """An object that only the model's code changes: not a module, a logger or a trainer."""
-    package = type(value).__module__.partition(".")[0]
-    shared = package in sys.stdlib_module_names and package != "types"
-    return type(vars(value)) is dict and not shared and not isinstance(value, type(sys))
 
 
 def _modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:

@@ -36,7 +36,7 @@ def step_behind_gradient(
         step.doubts.append("it leaves out the sum over micro-batches")
     if follows_a_fault:
         step.doubts.append("the step before was not finite either")
-    if any(entry.kind == SCALE for entry in step.entries) and not _loss_was_bad(step.entries):
+    if any(entry.kind == SCALE for entry in step.entries) and not loss_was_bad(step.entries):
         step.doubts.append("it ran at another loss scale")
     return step
 
@@ -58,5 +58,15 @@ def _is_whole(entries: Sequence[Entry]) -> bool:
     return all(isinstance(slot, Given) or slot.recorded for e in entries for slot in e.inputs)
 
 
-def _loss_was_bad(entries: Sequence[Entry]) -> bool:
-    return any(e.kind == SCALE and e.loss is not None and not e.loss.isfinite() for e in entries)
+def loss_was_bad(entries: Sequence[Entry]) -> bool:
+    """No scale explains a loss that is not finite before it is scaled.
+
+    A gradient penalty is the exception: it is computed from gradients that were scaled.
+    """
+    return any(
+        entry.kind == SCALE
+        and entry.loss is not None
+        and not entry.loss.isfinite()
+        and sum(each.kind == SCALE for each in needed_for(list(entries), [entry])) == 1
+        for entry in entries
+    )

@@ -1,6 +1,7 @@
 """The dispatch mode of a replay: it keeps the replay harmless, and knows where each op lies."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
@@ -58,6 +59,8 @@ class Tracer(torch_internals.TorchDispatchMode):
         self.met_collective = False
         self.used_own_generator = False
         self.operations = 0
+        # What the running entry has computed.
+        self.made: list[weakref.ref[Tensor]] = []
         # Where each autograd node was made, by its number.
         self.births: dict[int, Birth] = {}
         self.own_storages: set[int] = set()
@@ -129,13 +132,17 @@ class Tracer(torch_internals.TorchDispatchMode):
         if operation.facts.is_view:
             if operation.facts.name == "lift_fresh" and args[0].untyped_storage().resizable():
                 self.note_literal(args[0])
-            return func(*args, **kwargs)
+            return self._note_made(func(*args, **kwargs))
         for tensor in operation.written:
             self._protect(tensor)
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self._generators.append((generator, generator.get_state()))
             self.used_own_generator |= generator is not self.entry_generator
-        return self.run(operation)
+        return self._note_made(self.run(operation))
+
+    def _note_made(self, result: Any) -> Any:
+        self.made += map(weakref.ref, nested.find(result))
+        return result
 
     def _protect(self, tensor: Tensor) -> None:
         if torch_internals.storage_key(tensor) not in self.own_storages:

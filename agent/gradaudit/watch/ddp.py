@@ -62,7 +62,7 @@ class Averaging:
             }
 
     def __call__(self, _state: None, bucket: GradBucket) -> Future[Tensor]:
-        watcher = self.watcher
+        watcher = None if torch_internals.in_graph_capture() else self.watcher
         if watcher is not None:
             guard(watcher.scan_bucket, bucket)
         if self.script_hook is None:

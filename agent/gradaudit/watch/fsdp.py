@@ -56,8 +56,11 @@ class FSDPModel(AuditedModel):
         return shards.square() / self._replicas + others
 
     def agree(self, trouble: Trouble) -> Trouble:
-        counts = self._sum(torch.tensor(trouble, dtype=torch.float32, device=self.device))
-        return Trouble(*(count > 0 for count in counts.tolist()))
+        return Trouble(*self._any_rank(*trouble))
+
+    def _any_rank(self, *flags: bool) -> list[bool]:
+        counts = self._sum(torch.tensor(flags, dtype=torch.float32, device=self.device))
+        return [count > 0 for count in counts.tolist()]
 
     def _sum(self, value: Tensor) -> Tensor:
         for group in self._groups:
@@ -66,14 +69,17 @@ class FSDPModel(AuditedModel):
 
     def gather_weights(self, wanted: bool) -> dict[int, Tensor] | None:
         """The collectives follow a fixed order and precede the replay, so none can be missed."""
-        if sum(each.numel() * each.itemsize for each, _ in self._shards) > MAX_GATHERED_BYTES:
+        sizes = [each.numel() * each.itemsize for each, _ in self._shards]
+        wanted = wanted and _has_room(self.device, sum(sizes) + 4 * max(sizes))
+        cramped = not _has_room(self.device, 4 * max(sizes))
+        some_want, some_cannot = self._any_rank(wanted, cramped)
+        if sum(sizes) > MAX_GATHERED_BYTES or some_cannot or not some_want:
             return None
         whole = {}
         with torch.no_grad():
             for shard, dtype in self._shards:
                 sharded: Any = shard.detach().to(self.device, dtype)
                 gathered = sharded.full_tensor()
-                wanted = wanted and _has_room(self.device, 4 * gathered.nbytes)
                 if wanted:
                     whole[id(shard)] = gathered
         return whole if wanted else None

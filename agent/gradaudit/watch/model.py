@@ -20,6 +20,7 @@ from gradaudit.sites import Stack, printable
 from gradaudit.values import is_finite
 from gradaudit.watch import user_steps
 from gradaudit.watch.allowance import Allowance
+from gradaudit.watch.attributes import Attributes
 from gradaudit.watch.buffers import Buffers, BufferValues
 from gradaudit.watch.reading import Part, Reading, joint_norm, read, scan
 from gradaudit.watch.weights import Fingerprint, Finiteness
@@ -70,6 +71,7 @@ class AuditedModel(ABC):
         self.known_parameters = {id(each): each for each in root.parameters()}
         self.device = torch_internals.local_part(next(iter(parameters.values()))).device
         self.buffers = Buffers(root)
+        self.attributes = Attributes(root)
         self.finiteness = Finiteness(self.parameters, self.device)
         self.fingerprint = Fingerprint({n: p for n, p in parameters.items() if compared(n)})
         self.norms: deque[float] = deque(maxlen=_NORM_HISTORY)

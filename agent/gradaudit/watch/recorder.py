@@ -1,5 +1,6 @@
 """Writing the tape: what becomes an entry, and how long entries are kept."""
 
+import dataclasses
 import sys
 import weakref
 from collections import deque
@@ -27,6 +28,7 @@ from gradaudit.watch.tape import (
 
 # A script that goes this long without a backward is doing something other than a loss.
 _MAX_OPERATIONS = 8192
+_MAX_ARGUMENT_ITEMS = 32
 _KEEPS_THE_VALUE = frozenset(
     "detach data clone cpu to float double mean sum div __truediv__ mul __mul__ stack".split()
 )
@@ -48,6 +50,9 @@ class Recorder:
         self.device = device
         # Between a model's return and backward, where the loss is computed.
         self.listening = False
+        # Before the model's call. Preparing the batch is no part of the step, so only what has
+        # gradients is recorded.
+        self.early = False
         # The entry that is running. Nothing inside it is recorded.
         self.open: Entry | None = None
         self.writes: deque[Write] = deque(maxlen=1024)
@@ -71,11 +76,20 @@ class Recorder:
         return entry
 
     def end_call(self, entry: Entry, result: Any) -> None:
-        self.open = None
+        self.open, entry.end_node = None, torch_internals.next_node_number()
+        for model in entry.models:
+            entry.attributes += model.attributes.flags()
         outputs = nested.find(result)
         self.tape.give_out(entry, outputs, any(each.requires_grad for each in outputs))
         if entry.models and entry.grad_enabled and not entry.contains_backward:
-            self.listening, self._operations = True, 0
+            self.listening, self.early, self._operations = True, False, 0
+
+    def listen_early(self) -> None:
+        """Between steps, for a script that computes with gradients before it calls the model."""
+        if self.tape.began_late and not self.listening and self.open is None:
+            self.drop_spent()
+            self.listening, self.early, self._operations = True, True, 0
+            self._loop_frames = set()
 
     def before_model_call(self, model: AuditedModel) -> None:
         """Forget the steps that are over."""
@@ -94,6 +108,7 @@ class Recorder:
         """The model runs, as the open entry or somewhere inside it."""
         if self.open is not None:
             self.open.models[model] = model.updates
+            self.open.attributes += model.attributes.numbers()
             self.open.buffers += model.buffers.copy()
             if torch.is_grad_enabled():
                 self.unreduced.setdefault(model, self.open.number)
@@ -110,6 +125,11 @@ class Recorder:
     ) -> Callable[[Any], None]:
         written = calls.written(function, name, args, kwargs)
         entry, first_node = None, torch_internals.next_node_number()
+        self._operations += 1
+        self.listening &= self._operations < _MAX_OPERATIONS
+        if self.early and not has_gradients((args, kwargs)):
+            self.note_write(written)
+            return lambda result: None
         if written or calls.is_random(name) or name == "register_hook":
             # What the call starts from is gone after it.
             entry = self._entry(OP, function, args, kwargs)
@@ -128,8 +148,6 @@ class Recorder:
             self.tape.give_out(added, outputs, from_model)
             if not any(isinstance(each, nn.Parameter) for each in written):
                 self.tape.add(added)
-            self._operations += 1
-            self.listening &= self._operations < _MAX_OPERATIONS
 
         return finish
 
@@ -175,8 +193,13 @@ class Recorder:
         waiting = {model for model in self.unreduced if not model.accumulating}
         self._passed_over = waiting
         self._spent = True
-        self.listening = keeps_graph or bool(waiting)
+        self.listening, self.early = keeps_graph or bool(waiting), False
         self.tape.forget_given()
+
+    def discard_accumulated(self, model: AuditedModel) -> None:
+        """Its gradients were zeroed before any reduction."""
+        if self._spent and model.accumulating:
+            self.unreduced.pop(model, None)
 
     def forget(self, model: AuditedModel) -> None:
         self.unreduced.pop(model, None)
@@ -223,12 +246,24 @@ class Recorder:
         if self._function is None or self._function[0] != key:
             code, values = outermost.f_code, outermost.f_locals
             names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            arguments = {name: values.get(name) for name in names if name != "self"}
+            arguments = {name: _small(values.get(name)) for name in names if name != "self"}
             call = FunctionCall(
                 code.co_filename, code.co_name, self.tape.take_in(entry, arguments, "")
             )
             self._function = (key, call)
         return self._function[1]
+
+
+def has_gradients(value: Any) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in nested.find(value))
+
+
+def _small(argument: Any) -> Any:
+    """A loss function may be handed the whole dataset or trainer, which is no part of the step."""
+    if isinstance(argument, list | tuple | dict) and len(argument) > _MAX_ARGUMENT_ITEMS:
+        return None
+    plain = isinstance(argument, Tensor | list | tuple | dict) or dataclasses.is_dataclass(argument)
+    return argument if plain or not nested.find(argument, depth=3) else None
 
 
 def _value_of(loss: Any) -> Tensor | None:

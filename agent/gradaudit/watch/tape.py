@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
 from gradaudit.sites import Stack
+from gradaudit.watch.attributes import Attribute
 from gradaudit.watch.buffers import BufferValues
 from gradaudit.watch.random_state import RandomState
 
@@ -50,6 +51,9 @@ class Given(Slot):
     requires_grad: bool = False
     # It was computed with gradients before the tape began.
     has_history: bool = False
+    # The call inside which it was made, if it left by an attribute or a hook, and its node.
+    source: "Entry | None" = None
+    node_name: str = ""
     version: int = 0
     storage: int = 0
 
@@ -97,7 +101,9 @@ class Entry:
     sync_wrote: bool = False
     loss: Tensor | None = None
     inside: FunctionCall | None = None
+    attributes: list[Attribute] = field(default_factory=list)
     first_node: int = 0
+    end_node: int = 0
     number: int = 0
     size: int = 0
 
@@ -106,6 +112,8 @@ class Tape:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.next_number = 0
+        # The script has computed with gradients before calling the model.
+        self.began_late = False
         self._slots: dict[int, Slot] = {}
         self._versions: dict[int, int] = {}
         self._bytes = self._copied = 0
@@ -139,7 +147,12 @@ class Tape:
             given.value = tensor.detach().clone() if given.copied else tensor.detach()
             given.tensor = weakref.ref(tensor)
             given.storage = torch_internals.storage_key(tensor)
-            given.has_history = tensor.grad_fn is not None
+            if (node := tensor.grad_fn) is not None:
+                given.has_history, given.node_name = True, node.name()
+                number = torch_internals.node_number(node)
+                made_in = (e for e in reversed(self.entries) if e.first_node <= number < e.end_node)
+                given.source = next(made_in, None)
+                self.began_late |= given.source is None
             given.version = self._versions[id(tensor)] = torch_internals.version(tensor)
             self._copied += size * given.copied
             entry.size += size
@@ -175,7 +188,8 @@ class Tape:
         self._versions.clear()
 
     def drop_before(self, number: int) -> None:
-        self._keep([entry for entry in self.entries if entry.number >= number])
+        later = [entry for entry in self.entries if entry.number >= number]
+        self._keep(needed_for(self.entries, later) if later else [])
 
     def _sweep(self) -> None:
         """Drop what no backward can need any more, and then the oldest if it is still too much."""
@@ -192,6 +206,7 @@ class Tape:
         for entry in set(self.entries).difference(kept):
             for slot in filter(None, entry.outputs):
                 slot.recorded = False
+            entry.inputs = []  # A later entry may still name it as a source.
         used = {slot for entry in kept for slot in (*entry.inputs, *entry.outputs)}
         self.entries = kept
         self._slots = {key: slot for key, slot in self._slots.items() if slot in used}
@@ -216,6 +231,8 @@ def _may_matter(entry: Entry) -> bool:
 def needed_for(entries: list[Entry], ends: Iterable[Entry]) -> list[Entry]:
     """`ends`, the entries that they draw on, and those that write into what they draw on."""
     producer = {slot: entry for entry in entries for slot in entry.outputs if slot}
+    givens = (slot for entry in entries for slot in entry.inputs if isinstance(slot, Given))
+    producer |= {given: given.source for given in givens if given.source is not None}
     needed: set[Entry] = set()
     used: set[Slot] = set()
     pending = list(ends)

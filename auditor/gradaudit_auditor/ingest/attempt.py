@@ -254,8 +254,9 @@ class Attempt:
     def _advance(self, step: int | None, global_step: int | None) -> None:
         summary = self.summary
         if step is not None and (summary.step is None or step >= summary.step):
-            summary.step = step
-            if global_step is not None:
+            moved, summary.step = step != summary.step, step
+            # One from an earlier step would pass for the latest.
+            if global_step is not None or moved:
                 summary.global_step = global_step
 
     def _count_members(self) -> None:
