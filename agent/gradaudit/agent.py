@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,25 +18,24 @@ from gradaudit.diagnose.context import Context
 from gradaudit.diagnose.lost_loss import LostLoss
 from gradaudit.diagnose.nonfinite import NonFinite
 from gradaudit.diagnose.unfinished import UnfinishedReductions
-from gradaudit.events import Finish, Reaction, Receiver
+from gradaudit.events import Reaction
 from gradaudit.guard import ERRORS, guard
+from gradaudit.hearing import Hearing
 from gradaudit.identity import RunIdentity
 from gradaudit.launch import Attached, Launch
 from gradaudit.options import Options
 from gradaudit.report.reporter import Reporter
-from gradaudit.watch import calls
-from gradaudit.watch.listener import Listener
 from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.recorder import Recorder, has_gradients
+from gradaudit.watch.recorder import Recorder
 from gradaudit.watch.skipped import SkippedBackwards
 from gradaudit.watch.spikes import report_spike
-from gradaudit.watch.tape import CALL, MODEL, Entry
+from gradaudit.watch.tape import MODEL
 from gradaudit.watch.updates import Updates, parameters_of
 from gradaudit.watch.user_steps import USER_STEPS
 from gradaudit_protos.connect import Credentials
 
 
-class Agent(Receiver):
+class Agent(Hearing):
     def __init__(
         self,
         options: Options,
@@ -48,30 +45,18 @@ class Agent(Receiver):
     ) -> None:
         launch = Launch.from_env()
         rank = identity.describe_rank(device, embedded=not options.auditor)
-        self.models: dict[int, AuditedModel] = {}
-        self.listener = Listener(self._operation)
         self._reporter = Reporter(rank, options, Credentials.from_env(), launch)
-        self._recorder = Recorder(device)
-        self._context = Context(
-            options, self._reporter, self._recorder, self.models, optimizers, launch
-        )
-        self._deep = DeepAudits(self._context)
-        self._nonfinite = NonFinite(self._context)
-        self._lost_loss = LostLoss(self._context, self._nonfinite)
+        context = Context(options, self._reporter, Recorder(device), {}, optimizers, launch)
+        self._nonfinite = NonFinite(context)
+        super().__init__(context, DeepAudits(context), LostLoss(context, self._nonfinite))
+        self._in_backward = False
         self._conflicts = Conflicts(self._context)
         self._unfinished = UnfinishedReductions(self._context, self._deep)
         self._skipped = SkippedBackwards()
         self._updates = Updates()
-        self._records = torch_internals.has(torch_internals.REPLAY)
-        self._thread = threading.get_ident()
-        # How many calls under way must not be heard: backward, compiled code.
-        self._quiet = 0
-        self._loading = 0
-        self._in_backward = self._updating = False
         self._loss_scale: Tensor | None = None
         # Losses that a scaler has scaled and whose backward is still to come.
         self._scaled_losses = 0
-        self._without_models: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
         ERRORS.on_first = self._announce
         self._announce()
 
@@ -93,10 +78,6 @@ class Agent(Receiver):
         self._recorder.listening = False
         self._listen()
 
-    def model_of(self, wrapper: object) -> AuditedModel | None:
-        model = self.models.get(id(wrapper))
-        return model if model is not None and model.wrapper() is wrapper else None
-
     def adopt_policy(self, options: Options) -> None:
         """Take what can change once a run has begun."""
         now = self._context.options
@@ -106,7 +87,7 @@ class Agent(Receiver):
     def close(self) -> None:
         self._recorder.listening = False
         guard(self._deep.end)
-        if self._on_training_thread():
+        if self._hears():
             self.listener.switch(False)
         guard(self._lost_loss.before_exit)
         for model in list(self.models.values()):
@@ -127,98 +108,6 @@ class Agent(Receiver):
     def _remove_dropped_models(self) -> None:
         for model in [each for each in self.models.values() if each.wrapper() is None]:
             self.remove(model)
-
-    # Who is heard
-
-    def _on_training_thread(self) -> bool:
-        return threading.get_ident() == self._thread and os.getpid() == self._reporter.rank.pid
-
-    def _hears(self) -> bool:
-        return threading.get_ident() == self._thread and not self.listener.handling
-
-    def _taping(self) -> bool:
-        return self._recorder.listening and self._recorder.open is None and not self._loading
-
-    def _listen(self) -> None:
-        wanted = self._taping() or self._deep.running or self._loading > 0
-        if threading.get_ident() == self._thread:
-            self.listener.switch(wanted and not self._quiet and not self._updating)
-
-    def _span(
-        self, *, quiet: bool, entry: Entry | None = None, then: Finish | None = None
-    ) -> Finish:
-        """Stop hearing, or only taping, until a call ends."""
-        self._quiet += quiet
-        self._listen()
-
-        def finish(result: Any, error: BaseException | None) -> None:
-            try:
-                self.listener.switch(False)
-                if entry is not None:
-                    self._recorder.end_call(entry, result)
-                if then is not None:
-                    then(result, error)
-            finally:
-                self._quiet -= quiet
-                self._listen()
-
-        return finish
-
-    def _opaque(self, target: Any, args: Any, kwargs: Any, *, quiet: bool) -> Reaction:
-        """A call that the tape takes whole. With `quiet`, so does a deep audit."""
-        if not self._hears() or not self.listener.on or not (quiet or self._taping()):
-            return None
-        self.listener.switch(False)
-        try:
-            if torch_internals.in_transform():
-                return self._span(quiet=True)
-            taped = self._taping()
-            if taped and self._recorder.early:
-                weights = list(target.parameters()) if isinstance(target, nn.Module) else []
-                taped = has_gradients((args, kwargs, weights[:64]))
-                quiet |= not taped
-            entry = self._recorder.begin_call(CALL, target, args, kwargs) if taped else None
-            then = self._deep.opaque_call(target, args, kwargs)
-        except Exception:
-            self._listen()
-            raise
-        return self._span(quiet=quiet, entry=entry, then=then)
-
-    def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
-        return self._span(quiet=True) if self.listener.on and self._hears() else None
-
-    def next_batch(self, args: Any, kwargs: Any) -> Reaction:
-        """A batch that is fetched before backward is no part of the loss, but may overwrite one."""
-        if not self.listener.on or not self._hears():
-            return None
-        self._loading += 1
-
-        def finish(_result: Any, _error: BaseException | None) -> None:
-            self._loading -= 1
-
-        return self._span(quiet=False, then=finish)
-
-    def _operation(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        name = calls.name_of(function)
-        if name is None or threading.get_ident() != self._thread:
-            return None
-        if torch_internals.in_transform():
-            return None
-        deep = self._deep.operation(function, name, args, kwargs) if self._deep.running else None
-        taped = None
-        if self._loading:
-            self._recorder.note_write(calls.written(function, name, args, kwargs))
-        elif self._taping():
-            self._lost_loss.operation(name, args)
-            taped = self._recorder.begin_operation(function, name, args, kwargs)
-
-        def finish(result: Any, error: BaseException | None) -> None:
-            if error is None and deep is not None:
-                deep(result)
-            if error is None and taped is not None:
-                taped(result)
-
-        return finish
 
     # Forward
 
@@ -290,49 +179,6 @@ class Agent(Receiver):
                 deep()
 
         return finish
-
-    def module_call(self, args: Any, kwargs: Any) -> Reaction:
-        module = args[0]
-        if self.model_of(module):
-            return None
-        compiled = torch_internals.is_compiled(module)
-        if compiled and self.model_of(torch_internals.compiled_inside(module)):
-            return self.unheard_call(args, kwargs)
-        quiet = compiled or isinstance(module, torch.jit.ScriptModule)
-        return self._opaque(module, args[1:], kwargs, quiet=quiet)
-
-    def fast_path_call(self, args: Any, kwargs: Any) -> Reaction:
-        module = args[0]
-        return self._opaque(module.forward, args[1:], kwargs, quiet=not module.training)
-
-    def function_apply(self, args: Any, kwargs: Any) -> Reaction:
-        if self._taping() or not self._hears() or torch_internals.in_transform():
-            return self._opaque(args[0].apply, args[1:], kwargs, quiet=False)
-        with torch_internals.no_function_modes():
-            then = self._deep.opaque_call(args[0], args[1:], kwargs)
-        return self._span(quiet=False, then=then)
-
-    def compiled_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        recorder = self._recorder
-        if self.listener.on:
-            return self._opaque(function, args, kwargs, quiet=True)
-        idle = recorder.open is None and not self._quiet and not self._updating
-        if not (idle and self._hears() and self._records and torch.is_grad_enabled()):
-            return None
-        if function in self._without_models:
-            return None
-        # A compiled function may hold the call of the model, the loss, or the whole step.
-        recorder.drop_spent()
-        entry = recorder.begin_call(CALL, function, args, kwargs)
-
-        def finish(_result: Any, _error: BaseException | None) -> None:
-            if not entry.models:
-                self._without_models.add(function)
-
-        return self._span(quiet=True, entry=entry, then=finish)
-
-    def enter_saving_hooks(self, args: Any, kwargs: Any) -> Reaction:
-        return self._deep.saving_hooks(args[0]) if self.listener.on and self._hears() else None
 
     # Backward
 

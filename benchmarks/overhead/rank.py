@@ -57,7 +57,7 @@ def main(socket_path, model_name, precision, variant, habit):
 
     with Client(socket_path) as coordinator, contextlib.suppress(EOFError):
         while steps := coordinator.recv():
-            step()  # The caches went cold while the others had their turns.
+            dist.barrier()
             began = time.perf_counter()
             for _ in range(steps):
                 step()

@@ -4,13 +4,11 @@ import argparse
 import contextlib
 import random
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
-from job import ENVIRONMENT, LAUNCHERS, PLAIN, TORCHRUN, Job
+from job import Job
+from launch import launch_time
 
 WORKLOADS = (
     "transformer/fp32",
@@ -25,7 +23,8 @@ CLOSE = ("plain", "control", "gradaudit")
 # These differ from plain by more than the noise, so they get fewer turns.
 FAR = ("gradaudit_deep", "isfinite_hooks", "detect_anomaly", "msprobe")
 DEEP_EVERY = 1000
-TURN_SECONDS = 0.5
+# As long as the agent's and the wrapper's timers, so that a turn pays for each of them once.
+TURN_SECONDS = 1.0
 
 
 def interval(ratios, rng):
@@ -44,12 +43,12 @@ def step_time(workload, options):
             jobs[variant] = Job(*workload.split("/"), variant, python_path=path)
             stack.callback(jobs[variant].close)
         for job in jobs.values():
-            job.turn(2)
+            job.turn(3)
         steps = max(1, round(TURN_SECONDS / jobs["plain"].turn(1)["seconds"]))
         ratios, peaks, plain = {variant: [] for variant in variants}, {}, []
         deadline = time.monotonic() + options.seconds
         while time.monotonic() < deadline or len(plain) < 5:
-            due = variants if len(plain) % 4 == 0 else CLOSE
+            due = variants if len(plain) % 6 == 0 else CLOSE
             turns = {variant: jobs[variant].turn(steps) for variant in rng.sample(due, len(due))}
             plain.append(turns["plain"]["seconds"])
             for variant, turn in turns.items():
@@ -72,27 +71,6 @@ def memory_growth():
         print(f"  {habit:16} {early:.1f} MB, {late:.1f} MB", flush=True)
 
 
-def launch_time():
-    script = (
-        "import torch, torch.distributed as dist; dist.init_process_group('gloo');"
-        "model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2));"
-        "model(torch.ones(2)).sum().backward(); dist.barrier(); dist.destroy_process_group()"
-    )
-    times = {"plain": [], "gradaudit": []}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "one_step.py").write_text(script)
-        for _ in range(7):
-            for variant, taken in times.items():
-                command = [sys.executable, *LAUNCHERS.get(variant, PLAIN), *TORCHRUN, "one_step.py"]
-                began = time.monotonic()
-                subprocess.run(
-                    command, cwd=folder, env=ENVIRONMENT, check=True, capture_output=True
-                )
-                taken.append(time.monotonic() - began)
-    plain, audited = map(statistics.median, times.values())
-    print(f"\nA one-step job, start to exit: {audited:.2f} s against {plain:.2f} s")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parts = (*WORKLOADS, "memory", "launch")
@@ -107,9 +85,10 @@ def main():
     if options.msprobe is None:
         print("msprobe is not measured: pass --msprobe")
     for part in options.only:
-        {"memory": memory_growth, "launch": launch_time}.get(
-            part, lambda part=part: step_time(part, options)
-        )()
+        if part in WORKLOADS:
+            step_time(part, options)
+        else:
+            {"memory": memory_growth, "launch": launch_time}[part]()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Naming the operation, module and line behind a non-finite gradient."""
 
 import dataclasses
+import itertools
 import math
 import random
 import time
@@ -346,21 +347,84 @@ def test_a_fault_that_fires_once_is_not_reproduced(solo):
     assert not finding.cause.ListFields()
 
 
-def test_a_model_that_counts_its_calls_does_not_count_against_the_host(solo):
+def test_a_replay_starts_from_the_models_own_counters(solo):
     class Scheduled(nn.Module):
-        calls = 0
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
 
         def forward(self, h, x):
             self.calls += 1
-            return h * (math.nan if self.calls == 3 else 1.0)
+            return h / (self.calls - 3)  # fault
 
     net = Around(Scheduled())
     train(solo.wrap(net))
-    assert solo.only_finding().verdict == "inconclusive"
+    blames(solo.only_finding(), "forward", "div", "middle")
     assert net.middle.calls == 4
 
 
-def test_a_term_computed_before_the_forward_does_not_count_against_the_host(solo):
+@pytest.mark.parametrize(("fault", "phase", "op", "_hint"), KNOWN[:3:2])
+def test_an_auxiliary_loss_that_leaves_by_an_attribute(solo, fault, phase, op, _hint):
+    def middle(h, x):
+        net.auxiliary = fault(h, x).mean()
+        return h
+
+    net = Around(middle)
+    train(solo.wrap(net), lambda out, x: out.sum() + net.auxiliary)
+    blames(solo.only_finding(), phase, op, "")
+
+
+def test_features_that_a_hook_captured(solo):
+    net, features = Around(), []
+    net.first.register_forward_hook(lambda module, inputs, output: features.append(output))
+    train(solo.wrap(net), lambda out, x: out.sum() + sqrt_at_zero(features.pop(), x).sum())
+    blames(solo.only_finding(), "backward", "sqrt")
+    assert features == []
+
+
+def test_a_layer_that_runs_before_the_model(solo):
+    model, stem = solo.wrap(Around()), nn.Linear(4, 4)
+    train(model, batches=lambda step: zero_over_zero(stem(batch(step)), batch(step)))
+    blames(solo.only_finding(), "forward", "div")
+
+
+def test_a_generator_whose_noise_is_drawn_after_the_critics_call(solo):
+    generator, critic = solo.wrap(Around()), solo.wrap(Around())
+    for step in range(3):
+        real = critic(batch(0)).mean()
+        fake = generator(torch.randn(6, 4))
+        (real - critic(fake.detach()).mean()).backward()
+        (critic(fake).mean() + sqrt_at_zero(fake, batch(step)).mean()).backward()
+    blames(solo.only_finding(), "backward", "sqrt")
+
+
+def test_a_model_that_a_poisoned_one_feeds_is_no_second_fault(solo):
+    both = nn.Sequential(solo.wrap(Around(sqrt_at_zero)), solo.wrap(Around()))
+    train(both, steps=6)
+    blames(solo.only_finding(), "backward", "sqrt", "")
+
+
+def test_a_micro_batch_that_was_zeroed_is_not_blamed(solo):
+    model = solo.wrap(Around())
+    train(model, steps=2)
+    with model.no_sync():
+        sqrt_at_zero(model(batch(2)), batch(2)).sum().backward()
+    model.zero_grad()
+    log_of_zero(model(batch(2)), batch(2)).sum().backward()
+    blames(solo.only_finding(), "forward", "log")
+
+
+def test_a_logged_nan_between_two_forwards_or_in_evaluation_is_no_finding(solo):
+    model = solo.wrap(Around())
+    for step in range(3):
+        first = model.train()(batch(step))
+        assert math.isnan(first[:0].mean().item())
+        (first + model(batch(step))).sum().backward()
+        assert math.isinf((model.eval()(batch(step)).abs().sum() + 999).exp().item())
+    assert solo.findings() == []
+
+
+def test_a_term_computed_before_the_first_forward_does_not_count_against_the_host(solo):
     model = solo.wrap(net := Around())
     penalty = (net.last.weight * 0).square().sum().sqrt()
     (model(batch(0)).sum() + penalty).backward()
@@ -393,11 +457,10 @@ def talking():
     ("obstacle", "reason"), [(raising, "KeyError"), (sleeping, "ran out"), (talking, "collective")]
 )
 def test_a_replay_that_fails_still_gives_step_and_parameters(solo, obstacle, reason):
-    calls = []
+    calls = itertools.count(1)
 
     def middle(h, x):
-        calls.append(1)
-        if len(calls) == 4:
+        if next(calls) == 4:
             obstacle()
         return sqrt_at_zero(h, x)
 
@@ -407,7 +470,7 @@ def test_a_replay_that_fails_still_gives_step_and_parameters(solo, obstacle, rea
     assert list(finding.evidence.parameters) == ["first.weight", "first.bias"]
     assert reason in finding.evidence.notes[0]
     assert not finding.cause.ListFields()
-    assert len(calls) == 6
+    assert next(calls) == 7
 
 
 def test_weights_that_were_loaded_bad(solo):

@@ -123,6 +123,42 @@ def test_a_second_hook_gets_pytorchs_own_error(solo):
         model.register_comm_hook(None, allreduce_hook)
 
 
+def test_an_object_that_the_loss_is_handed_is_never_copied(solo):
+    closed = []
+
+    class Writer:
+        def __init__(self):
+            self.last = torch.ones(1)
+
+        def __del__(self):
+            closed.append(1)
+
+    def loss(out, writers):
+        return out.sum() * writers[0].last
+
+    writers = [Writer()]
+    model = solo.wrap(Around())
+    for step in range(2):
+        loss(model(batch(step)), writers).backward()
+    gc.collect()
+    assert closed == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_scripting_and_transforms_work_during_a_deep_audit(solo):
+    def slope(x: torch.Tensor):
+        return torch.autograd.grad([x.sum()], [x])[0]
+
+    model = solo.wrap(
+        Around(lambda h, x: h + torch.func.grad(lambda v: v.sin().sum())(x)), deep_every=1
+    )
+    out = model(batch(0))
+    assert torch.jit.trace(nn.Linear(4, 4), batch(0))(batch(0)).shape == (6, 4)
+    assert torch.jit.script(slope)(torch.ones(2, requires_grad=True)).tolist() == [1, 1]
+    out.sum().backward()
+    assert solo.findings() == []
+
+
 def test_the_scripts_own_modes_unwind_as_before(solo):
     model = solo.wrap(Around(), deep_every=1)
     for step in range(2):

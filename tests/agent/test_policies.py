@@ -27,6 +27,7 @@ class Stateful(nn.Module):
         self.recurrent = nn.GRU(4, 4)
         self.calls = 0
         self.seen = []
+        self.generators = (np.random.default_rng(0), random.Random(0))
 
     def forward(self, h, x):
         self.calls += 1
@@ -34,7 +35,7 @@ class Stateful(nn.Module):
         OUTSIDE.add_(1)
         print("forward")
         noise = random.random() + np.random.rand() + torch.rand(1, generator=GENERATOR)
-        h = nn.functional.dropout(h) + noise
+        h = nn.functional.dropout(h) + noise + sum(each.random() for each in self.generators)
         return self.recurrent(self.norm(h * x / x.sum(1, keepdim=True)))[0]
 
 
@@ -84,6 +85,18 @@ def test_skip_drops_the_later_micro_batches_of_the_step_too(solo):
     assert torch.equal(net.last.weight, before)
     train(model, steps=1, optimizer=optimizer)
     assert not torch.equal(net.last.weight, before)
+
+
+def test_skip_spares_the_other_parameters_of_the_step(solo):
+    first, second = (
+        solo.wrap(Around(lambda h, x: (h * x).abs().sqrt()), on_nonfinite="skip"),
+        Around(),
+    )
+    everything = nn.Sequential(nn.PReLU(), first, solo.wrap(second, on_nonfinite="skip"))
+    optimizer = train(everything, steps=2)
+    before = copy.deepcopy(everything.state_dict())
+    train(everything, steps=1, batches=lambda _: batch(2), optimizer=optimizer)
+    torch.testing.assert_close(everything.state_dict(), before, rtol=0, atol=0)
 
 
 def test_skip_stops_after_too_many_in_a_row(solo):
@@ -148,6 +161,16 @@ def test_a_real_fault_among_the_overflows_is_an_error(solo, action):
         train_scaled(model, 20, lambda step: batch(step, zero_at=3), 2.0**28)
     finding = solo.only_finding()
     assert (finding.step, finding.count, finding.cause.op) == (3, 1, "SqrtBackward0")
+
+
+def test_a_gradient_penalty_that_overflows_with_the_scale_is_routine(solo):
+    model, scaler = solo.wrap(Around(), on_nonfinite="stop"), torch.amp.GradScaler("cpu", 2.0**24)
+    x = batch(0).requires_grad_()
+    with torch.autocast("cpu", torch.float16):
+        score = model(x).float().sum()
+    (slopes,) = torch.autograd.grad(scaler.scale(score), x, create_graph=True)
+    scaler.scale(score + (slopes / scaler.get_scale()).square().sum()).backward()
+    assert [finding.kind for finding in solo.findings()] == ["scaler_overflow"]
 
 
 def test_a_scale_that_collapses_is_an_error(solo):

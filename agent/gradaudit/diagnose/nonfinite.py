@@ -11,21 +11,18 @@ from dataclasses import dataclass, field
 import torch
 
 from gradaudit.capsule import saving
-from gradaudit.diagnose import origin
+from gradaudit.diagnose import actions, origin
 from gradaudit.diagnose.bad_weights import bad_weights_finding
 from gradaudit.diagnose.context import Context, name_parameters
 from gradaudit.diagnose.deadline import Deadline, termination_deferred
 from gradaudit.diagnose.huddle import Huddle
 from gradaudit.diagnose.origin import Diagnosis, Step
 from gradaudit.diagnose.steps import loss_was_bad, step_behind_gradient
-from gradaudit.guard import guard, log
-from gradaudit.stopping import TrainingStopped
+from gradaudit.guard import guard
 from gradaudit.values import is_finite
-from gradaudit.watch import buffers
 from gradaudit.watch.allowance import Allowance
 from gradaudit.watch.model import AuditedModel, Trouble, Update
 from gradaudit.watch.reading import Reading
-from gradaudit.watch.updates import parameters_of
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT, Finding
 
 # After this many faulty steps in a row, further ones are counted and not diagnosed.
@@ -39,7 +36,6 @@ class _History:
     finding: Finding | None = None
     overflows: Finding | None = None
     faulty_in_a_row: int = 0
-    skipped_in_a_row: int = 0
     poisoned: bool = False
     # Its gradients are not finite because another model is poisoned.
     follows_another: bool = False
@@ -82,7 +78,7 @@ class NonFinite:
         history.faulty_in_a_row, history.poisoned, history.follows_another = 0, False, False
         history.last_clean = model.last_update
         if model.dropping:
-            self._drop(model, scaled=False)
+            actions.drop_step(self._context, model, scaled=False)
         return True
 
     def _faulty(
@@ -119,7 +115,9 @@ class NonFinite:
         if scale is not None:
             model.skipped_updates += 1
         if real and (any(trouble) or fatal) and not model.pulse.bypassed:
-            self._act(model, history, fatal, scaled=scale is not None)
+            actions.act(
+                self._context, model, history.finding, fatal=fatal, scaled=scale is not None
+            )
 
     def _new_fault(
         self,
@@ -204,12 +202,8 @@ class NonFinite:
         if 0 < finding.evidence.loss_scale < 1:
             finding.summary = f"the loss scale collapsed: {finding.summary}"
         history.finding = finding
-        worth_saving = isinstance(step, Step) and finding.role == ROLE_ORIGIN
-        if (
-            isinstance(step, Step)
-            and worth_saving
-            and huddle.add("capsules") <= _CAPSULES_PER_FAULT
-        ):
+        is_origin = finding.role == ROLE_ORIGIN
+        if isinstance(step, Step) and is_origin and huddle.add("capsules") <= _CAPSULES_PER_FAULT:
             saving.publish_with_capsule(context, finding, step, diagnosis, deadline)
         else:
             context.reporter.publish(finding)
@@ -229,54 +223,6 @@ class NonFinite:
             )
             finding.evidence.loss_scale = reading.loss_scale or 0
             self._context.reporter.publish(finding)
-
-    def _act(self, model: AuditedModel, history: _History, fatal: bool, *, scaled: bool) -> None:
-        options = self._context.options
-        if options.on_nonfinite == "report":
-            return
-        history.skipped_in_a_row += not model.dropping
-        if fatal:
-            reason = "the weights are not finite"
-        elif model.updates_in_backward:
-            reason = "a gradient is not finite, and the optimizer has run inside backward"
-        elif options.on_nonfinite == "stop":
-            reason = "a gradient is not finite"
-        elif history.skipped_in_a_row > options.max_skips:
-            reason = f"the gradient is still not finite after {options.max_skips} skipped steps"
-        else:
-            model.skipped_updates += not (scaled or model.dropping)
-            self._drop(model, scaled=scaled)
-            return
-        self._drop(model, scaled=scaled)
-        self._stop(model, history, reason, poisoned=fatal or model.updates_in_backward)
-
-    def _drop(self, model: AuditedModel, *, scaled: bool) -> None:
-        """A scaler skips by itself, and fails if it finds no gradients."""
-        model.dropping = not scaled
-        audited = {key for each in self._context.models.values() for key in each.names}
-        stepped = (p for optimizer in self._context.optimizers for p in parameters_of(optimizer))
-        # A loss's own parameters, such as a temperature, had the same backward.
-        outside = [each for each in stepped if id(each) not in audited]
-        for parameter in () if scaled else (*model.parameters.values(), *outside):
-            parameter.grad = None
-        buffers.restore(model.before_update or [])
-
-    def _stop(self, model: AuditedModel, history: _History, reason: str, *, poisoned: bool) -> None:
-        context = self._context
-        if history.finding is not None:
-            history.finding.evidence.action = "stop"
-            history.finding.evidence.weights_poisoned = poisoned
-            context.reporter.publish(history.finding)
-        context.reporter.wait_until_stored()
-        if context.launch is not None:
-            guard(context.launch.mark, "stopped")
-        elif context.reporter.rank.rank == 0:
-            log.error("gradaudit: stopping the job: %s", reason)
-        # The first rank to exit gets the others killed, and each node needs its own mark.
-        huddle = Huddle(f"{context.reporter.rank.attempt_id}/stop", model.pulse.model.group_size)
-        huddle.arrive(diagnosing=False)
-        huddle.wait(0)
-        raise TrainingStopped(f"gradaudit stopped the job in step {model.step}: {reason}")
 
     def doubt_weights_phase(self, finding: Finding) -> None:
         """A buffer that began finite was spoilt in some earlier step, which is not on record."""
@@ -311,7 +257,7 @@ class NonFinite:
         if history is None:
             return
         if not model.dropping and not history.faulty_in_a_row:
-            history.skipped_in_a_row = 0
+            model.skipped_in_a_row = 0
         model.dropping = False
         if history.faulty_in_a_row and not history.poisoned and not model.sharded:
             history.poisoned = bool(model.finiteness.bad_names())

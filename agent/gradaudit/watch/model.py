@@ -88,7 +88,7 @@ class AuditedModel(ABC):
         # A non-finite gradient of the coming update was dropped, so the rest must go too.
         self.dropping = False
         self.updates = 0
-        self.skipped_updates = 0
+        self.skipped_updates = self.skipped_in_a_row = 0
         self.last_update: Update | None = None
         self.previous_update: Update | None = None
         self.before_update: BufferValues | None = None

@@ -17,7 +17,7 @@ from gradaudit_cli.wrapper.job import is_alive
 from gradaudit_cli.wrapper.link import Link
 from gradaudit_protos.v1.ingest_pb2 import RunEnd
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 1.0
 # All the wrappers of a job together ask a shared auditor about this often, in a second.
 _POLLS_PER_JOB = 10
 _CALL_SECONDS = 5.0

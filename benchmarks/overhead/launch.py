@@ -1,6 +1,6 @@
 """Times a tiny two-rank job with and without the wrapper, and the queries, in turns."""
 
-import os
+import functools
 import signal
 import statistics
 import subprocess
@@ -9,9 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from job import ENVIRONMENT, TORCHRUN
+
 ROUNDS = 7
 BIN = Path(sys.executable).parent
-JOB = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py"]
+JOB = [*TORCHRUN, "train.py"]
 SCRIPT = """
 import torch
 torch.distributed.init_process_group("gloo")
@@ -25,16 +27,18 @@ torch.distributed.destroy_process_group()
 """
 
 
-def seconds(program: str, *arguments: str) -> float:
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+def seconds_in(folder: str, program: str, *arguments: str) -> float:
     started = time.monotonic()
-    result = subprocess.run([BIN / program, *arguments], env=env, capture_output=True, text=True)
+    result = subprocess.run(
+        [BIN / program, *arguments], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True
+    )
     if result.returncode:
         print(f"{program} exited with {result.returncode}:\n{result.stderr}", file=sys.stderr)
     return time.monotonic() - started
 
 
-def measure(frozen_address: str) -> None:
+def measure(folder: str, frozen_address: str) -> None:
+    seconds = functools.partial(seconds_in, folder)
     times: dict[str, list[float]] = {}
     for _ in range(ROUNDS):
         plain = seconds("torchrun", *JOB)
@@ -49,22 +53,20 @@ def measure(frozen_address: str) -> None:
             times.setdefault(name, []).append(value)
     for name, values in times.items():
         spread = f"{min(values):.2f} to {max(values):.2f}"
-        print(f"{name:<28} median {statistics.median(values):.2f} s ({spread})")
+        print(f"  {name:<28} median {statistics.median(values):.2f} s ({spread})")
 
 
-def main() -> None:
-    Path("train.py").write_text(SCRIPT)
+def launch_time() -> None:
+    print("\nSeconds from start to exit")
     command = [BIN / "gradaudit", "serve", "--listen", "127.0.0.1:0", "--metrics", "off"]
-    with subprocess.Popen([*command, "--db", "frozen.db"], stderr=subprocess.PIPE) as auditor:
-        try:
-            address = auditor.stderr.readline().split()[-1].decode()
-            auditor.send_signal(signal.SIGSTOP)
-            measure(address)
-        finally:
-            auditor.kill()
-
-
-if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main()
+        Path(folder, "train.py").write_text(SCRIPT)
+        with subprocess.Popen(
+            [*command, "--db", "frozen.db"], cwd=folder, stderr=subprocess.PIPE
+        ) as auditor:
+            try:
+                address = auditor.stderr.readline().split()[-1].decode()
+                auditor.send_signal(signal.SIGSTOP)
+                measure(folder, address)
+            finally:
+                auditor.kill()
