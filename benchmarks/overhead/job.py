@@ -5,12 +5,15 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from multiprocessing.connection import Listener
 from pathlib import Path
 
 import psutil
 
 RANKS = 2
+# Every timer that expired during the freeze fires at once, which a job that runs on never pays.
+THAW_SECONDS = 0.05
 TORCHRUN = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(RANKS)]
 LAUNCHERS = {
     "gradaudit": ["-m", "gradaudit_cli", "run"],
@@ -21,7 +24,7 @@ ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 class Job:
-    def __init__(self, model, precision, variant, habit="healthy", python_path=""):
+    def __init__(self, workload, variant, habit="healthy", python_path=""):
         self._folder = tempfile.TemporaryDirectory(prefix="gradaudit-bench-")
         self._log = Path(self._folder.name, "log.txt")
         self._listener = Listener(str(Path(self._folder.name, "turns")), backlog=RANKS)
@@ -35,8 +38,7 @@ class Job:
                     *LAUNCHERS.get(variant, PLAIN),
                     *TORCHRUN,
                     *script,
-                    model,
-                    precision,
+                    *workload.split("/"),
                     variant,
                     habit,
                 ],
@@ -55,6 +57,7 @@ class Job:
             self._ranks.append(self._accept())
             self._processes = [self._process, *self._process.children(recursive=True)]
         self._each(psutil.Process.resume)
+        time.sleep(THAW_SECONDS)
         for rank in self._ranks:
             rank.send(steps)
         try:

@@ -1,4 +1,4 @@
-"""The models whose steps are timed, each with a function that makes its batch."""
+"""The models whose steps are timed, each with a batch of the size asked for."""
 
 import torch
 from torch import nn
@@ -20,34 +20,32 @@ class Transformer(nn.Module):
         return self.head(self.layers(self.embed(tokens))).flatten(0, 1)
 
 
-def transformer(width=256, layers=6):
-    return Transformer(width, layers), lambda: (
-        torch.randint(1000, (8, 128)),
-        torch.randint(1000, (1024,)),
-    )
+def transformer(sequences, width=256):
+    shape = (sequences, 128)
+    return Transformer(width, 6), (torch.randint(1000, shape), torch.randint(1000, shape).flatten())
 
 
-def convnet():
+def convnet(images):
     layers, channels = [], 3
     for width, stride in ((32, 1), (64, 2), (128, 2), (128, 1), (256, 2), (256, 1)):
         layers += [nn.Conv2d(channels, width, 3, stride, 1), nn.BatchNorm2d(width), nn.ReLU()]
         channels = width
     net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 10))
-    return net, lambda: (torch.randn(32, 3, 32, 32), torch.randint(10, (32,)))
+    return net, (torch.randn(images, 3, 32, 32), torch.randint(10, (images,)))
 
 
-def narrow(depth=300):
+def narrow(rows, depth=300):
     layers = [layer for _ in range(depth) for layer in (nn.Linear(64, 64), nn.Tanh())]
     for linear in layers[::2]:  # Default weights make the gradient vanish into slow denormals.
         nn.init.orthogonal_(linear.weight)
         nn.init.zeros_(linear.bias)
-    return nn.Sequential(*layers), lambda: (torch.randn(32, 64), torch.randint(64, (32,)))
+    return nn.Sequential(*layers), (torch.randn(rows, 64), torch.randint(64, (rows,)))
 
 
 MODELS = {
     "transformer": transformer,
-    "transformer-large": lambda: transformer(width=832),
+    "transformer-large": lambda batch: transformer(batch, width=832),
     "convnet": convnet,
     "narrow": narrow,
-    "narrow-short": lambda: narrow(30),
+    "narrow-short": lambda batch: narrow(batch, depth=30),
 }

@@ -37,14 +37,13 @@ def check_finite(gradient):
         raise FloatingPointError
 
 
-def main(socket_path, model_name, precision, variant, habit):
+def main(socket_path, model_name, precision, batch, variant, habit):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
-    net, make_batch = MODELS[model_name]()
+    net, (inputs, labels) = MODELS[model_name](int(batch))
     model = DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     watch_with(variant, model, optimizer)
-    inputs, labels = make_batch()
 
     def step():
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):

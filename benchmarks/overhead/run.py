@@ -10,14 +10,16 @@ from pathlib import Path
 from job import Job
 from launch import launch_time
 
+# Model, precision and batch. Most CPUs emulate bf16, slowly, so those batches are small.
 WORKLOADS = (
-    "transformer/fp32",
-    "transformer/bf16",
-    "convnet/fp32",
-    "convnet/bf16",
-    "narrow/fp32",
-    "narrow-short/fp32",
-    "transformer-large/fp32",
+    "transformer/fp32/16",
+    "transformer/bf16/1",
+    "convnet/fp32/64",
+    "convnet/bf16/8",
+    "narrow/fp32/32",
+    "narrow-short/fp32/32",
+    "transformer/fp32/4",
+    "transformer-large/fp32/4",
 )
 CLOSE = ("plain", "control", "gradaudit")
 # These differ from plain by more than the noise, so they get fewer turns.
@@ -40,7 +42,7 @@ def step_time(workload, options):
         jobs = {}
         for variant in variants:
             path = str(options.msprobe.absolute()) if variant == "msprobe" else ""
-            jobs[variant] = Job(*workload.split("/"), variant, python_path=path)
+            jobs[variant] = Job(workload, variant, python_path=path)
             stack.callback(jobs[variant].close)
         for job in jobs.values():
             job.turn(3)
@@ -66,7 +68,7 @@ def step_time(workload, options):
 def memory_growth():
     print("\nResident memory of a rank after 2,000 steps and after 20,000")
     for habit in ("healthy", "nan", "nan-skipped", "no-backward"):
-        with contextlib.closing(Job("narrow-short", "fp32", "gradaudit", habit)) as job:
+        with contextlib.closing(Job("narrow-short/fp32/32", "gradaudit", habit)) as job:
             early, late = job.turn(2000)["rss_mb"], job.turn(18_000)["rss_mb"]
         print(f"  {habit:16} {early:.1f} MB, {late:.1f} MB", flush=True)
 
