@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gradaudit_auditor.correlate.facts import KINDS, MAX_DROP_REASONS, SEVERITIES
+from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, SEVERITIES
 from gradaudit_auditor.ingest.attempt import Attempt
 from gradaudit_auditor.ingest.auditor import Auditor
 from gradaudit_auditor.ingest.run import Run
+from gradaudit_protos.kinds import KINDS
 
 EXPORTED_SUSPECTS = 8
 # These are exported as zeros from the start, so that `increase` sees the first of each.

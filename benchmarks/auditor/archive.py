@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ranks import fault
 
-from gradaudit_auditor.correlate.facts import KINDS
 from gradaudit_auditor.offline import import_batches
+from gradaudit_protos.kinds import KINDS
 from gradaudit_protos.v1.ingest_pb2 import Batch, Rank
 
 _PER_RUN = 10

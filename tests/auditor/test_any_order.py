@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from auditor.reports import cause, finding, progress, site
 from auditor.story import Story
-from gradaudit_auditor.correlate.facts import KINDS
+from gradaudit_protos.kinds import KINDS
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT
 
 WORLD = 3

@@ -8,7 +8,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from auditor.reports import MODEL, Job, origin
-from gradaudit_auditor.correlate.facts import KINDS
+from gradaudit_protos.kinds import KINDS
 from gradaudit_protos.v1.ingest_pb2 import Batch, RunEnd
 
 BATCHES = 250

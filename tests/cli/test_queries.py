@@ -13,9 +13,8 @@ import pytest
 
 from cli.harness import GRADAUDIT, auditor, background, environment, gradaudit, query
 from cli.stand_in import SUMMARY, batch, identity, site
-from gradaudit_auditor.correlate.facts import KINDS as CORRELATED_KINDS
 from gradaudit_auditor.offline import import_batches
-from gradaudit_cli.commands.lists import KINDS, parse_since
+from gradaudit_cli.commands.lists import parse_since
 from gradaudit_cli.render.explanation import sparkline
 from gradaudit_cli.render.text import ranges
 from gradaudit_protos.connect import Credentials
@@ -246,9 +245,6 @@ def test_neither_queries_nor_the_wrapper_import_torch(tmp_path, diagnosed):
         assert b"click" in imported
         assert b"torch" not in imported
 
-
-def test_small_pieces():
-    assert set(KINDS) == set(CORRELATED_KINDS)
     assert parse_since("2023-11-15T12:00:00Z") == parse_since("2023-11-15T13:00+01:00") == NOON
     assert parse_since("2023-11-15 12:00") == NOON
     assert ranges(range(0, 16384, 2)) == "0, 2, 4, 6, 8, 10, 12, 14 and 8,184 more"

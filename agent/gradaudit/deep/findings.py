@@ -9,17 +9,13 @@ from gradaudit.deep.cuts import Cut
 from gradaudit.deep.mutations import Saved
 from gradaudit.deep.unregistered import Stray
 from gradaudit.diagnose.context import Context, name_parameters, set_place, set_saved_site
+from gradaudit.diagnose.hints import WRITE_FIXES
 from gradaudit.sites import printable
 from gradaudit.values import describe
 from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 _MAX_FINDINGS = 64
-_FIXES = {
-    "user": "Write into a copy, or move the write after backward.",
-    "optimizer": "Call `backward()` before this `step()`, or repeat the forward after it.",
-    "ddp_buffer_sync": "Use `buffer.clone()` in the forward, or pass `broadcast_buffers=False`.",
-}
 
 
 class DeepFindings:
@@ -72,7 +68,7 @@ class DeepFindings:
         saver = sites.short(sites.user_line(saved.stack))
         finding.summary = printable(f"{name or 'a tensor'} that {saver} saved was changed {how}")
         evidence.why = "PyTorch did not notice, so backward used the new values and is wrong."
-        evidence.fix = _FIXES[write.writer if write else "user"]
+        evidence.fix = WRITE_FIXES[write.writer if write else "user"]
         evidence.operands.append(describe(tensor, "saved tensor"))
         context.reporter.publish(finding)
 

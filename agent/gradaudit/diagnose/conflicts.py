@@ -10,6 +10,7 @@ from torch.autograd.graph import Node
 from gradaudit import graph, sites, torch_internals
 from gradaudit.diagnose.context import Context, set_place, set_saved_site
 from gradaudit.diagnose.deadline import Deadline, termination_deferred
+from gradaudit.diagnose.hints import WRITE_FIXES
 from gradaudit.diagnose.replay import Replay
 from gradaudit.diagnose.steps import can_replay_alone
 from gradaudit.diagnose.tracer import Birth, Operation, Tracer
@@ -22,13 +23,6 @@ from gradaudit_protos.v1.ingest_pb2 import Finding
 
 _CONFLICT = "modified by an inplace operation"
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
-_FIXES = {
-    "user": "Use the out-of-place form of the operation, write into a `.clone()`, or move the"
-    " write after backward.",
-    "optimizer": "Call `backward()` before this `step()`, repeat the forward after it, or"
-    " `detach()` what is carried from one step to the next.",
-    "ddp_buffer_sync": "Use `buffer.clone()` in the forward, or pass `broadcast_buffers=False`.",
-}
 
 
 class Stale(NamedTuple):
@@ -309,7 +303,7 @@ def _write_into(finding: Finding, answer: Answer) -> None:
     line = sites.short(sites.user_line(place.stack))
     finding.summary = printable(f"{who} at {line} overwrote {subject}, but {saver}")
     finding.evidence.why = "Backward needs the value that the tensor had when it was saved."
-    finding.evidence.fix = _FIXES[kind]
+    finding.evidence.fix = WRITE_FIXES[kind]
 
 
 def _add_note(error: BaseException, note: str) -> None:

@@ -12,17 +12,6 @@ from typing import Any
 from gradaudit_auditor.correlate.observations import Observations
 from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Progress, Rank, RunEnd
 
-KINDS = (
-    "nonfinite",
-    "scaler_overflow",
-    "version_conflict",
-    "silent_mutation",
-    "missing_gradient",
-    "unregistered_parameter",
-    "replica_drift",
-    "gradient_spike",
-    "rank_stall",
-)
 # The worst first.
 SEVERITIES = ("error", "warning", "info")
 MAX_DROP_REASONS = 16

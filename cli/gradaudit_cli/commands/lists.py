@@ -17,18 +17,8 @@ from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.brief import brief
 from gradaudit_cli.render.text import plain, say
 from gradaudit_cli.source import Source
+from gradaudit_protos.kinds import KINDS
 
-KINDS = (
-    "nonfinite",
-    "scaler_overflow",
-    "version_conflict",
-    "silent_mutation",
-    "missing_gradient",
-    "unregistered_parameter",
-    "replica_drift",
-    "gradient_spike",
-    "rank_stall",
-)
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _FOLLOW_SECONDS = 1.0
 _DIAGNOSIS_SECONDS = 60.0
