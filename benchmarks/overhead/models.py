@@ -46,6 +46,7 @@ MODELS = {
     "transformer": transformer,
     "transformer-large": lambda batch: transformer(batch, width=832),
     "convnet": convnet,
+    "tiny": lambda batch: narrow(batch, depth=3),
     "narrow": narrow,
     "narrow-short": lambda batch: narrow(batch, depth=30),
 }

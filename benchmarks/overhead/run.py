@@ -68,7 +68,7 @@ def step_time(workload, options):
 def memory_growth():
     print("\nResident memory of a rank after 2,000 steps and after 20,000")
     for habit in ("healthy", "nan", "nan-skipped", "no-backward"):
-        with contextlib.closing(Job("narrow-short/fp32/32", "gradaudit", habit)) as job:
+        with contextlib.closing(Job("tiny/fp32/32", "gradaudit", habit)) as job:
             early, late = job.turn(2000)["rss_mb"], job.turn(18_000)["rss_mb"]
         print(f"  {habit:16} {early:.1f} MB, {late:.1f} MB", flush=True)
 

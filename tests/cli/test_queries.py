@@ -245,6 +245,8 @@ def test_neither_queries_nor_the_wrapper_import_torch(tmp_path, diagnosed):
         assert b"click" in imported
         assert b"torch" not in imported
 
+
+def test_small_pieces():
     assert parse_since("2023-11-15T12:00:00Z") == parse_since("2023-11-15T13:00+01:00") == NOON
     assert parse_since("2023-11-15 12:00") == NOON
     assert ranges(range(0, 16384, 2)) == "0, 2, 4, 6, 8, 10, 12, 14 and 8,184 more"
