@@ -11,7 +11,7 @@ from pathlib import Path
 
 from job import ENVIRONMENT, TORCHRUN
 
-ROUNDS = 7
+ROUNDS = 5
 BIN = Path(sys.executable).parent
 JOB = [*TORCHRUN, "train.py"]
 SCRIPT = """
