@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -19,6 +20,7 @@ from gradaudit_auditor.config import Limits, ServerConfig
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.ingest import service as ingest
 from gradaudit_auditor.ingest.auditor import Auditor
+from gradaudit_auditor.ingest.worker import Worker
 from gradaudit_auditor.queries import service as query
 from gradaudit_auditor.queries.database import DatabaseQueries
 from gradaudit_auditor.store.writer import Store
@@ -28,6 +30,7 @@ from gradaudit_protos.v1.query_pb2_grpc import add_QueryServicer_to_server
 __all__ = ["Addresses", "Limits", "ServerConfig", "serve"]
 
 _STOP_SECONDS = 2
+_HEALTH_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,9 +96,10 @@ async def _serve(
         if on_ready is not None:
             on_ready(Addresses(listen.with_port(port), metrics_address))
 
+        waiter = Worker("gradaudit-stop")
+        stack.callback(waiter.close)
         serving = True
-        while not stop.is_set():
-            await asyncio.sleep(0.05)
+        while not await waiter.run(partial(stop.wait, _HEALTH_SECONDS)):
             if serving != auditor.health.store_up:
                 serving = not serving
                 await _set_health(health, serving=serving)

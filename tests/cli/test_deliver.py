@@ -10,6 +10,7 @@ from cli.harness import auditor, gradaudit, query
 from cli.stand_in import batch, identity
 from gradaudit.report.spool import Spool, SpoolError, read_spooled, spooled_files
 from gradaudit_cli.delivery import import_spool
+from gradaudit_protos.v1.ingest_pb2 import Batch
 
 MAGIC = b"gradaudit spool 1\n"
 SOUND = batch(identity(process_id="p"), id="f", time=1_700_000_000).SerializeToString()
@@ -70,7 +71,7 @@ def test_a_damaged_file_is_never_read_as_something_else(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "damaged.finding"
     path.write_bytes(data)
     try:
-        assert read_spooled(path).SerializeToString() == SOUND or data == framed(b"")
+        assert read_spooled(path) == Batch.FromString(SOUND) or data == framed(b"")
     except SpoolError as error:
         assert str(path) in str(error)
 

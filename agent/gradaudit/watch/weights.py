@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradaudit import torch_internals
 from gradaudit.values import extremes
-from gradaudit.watch.reading import gather, norm_of
+from gradaudit.watch.reading import gather, joint_norm, norm_of
 
 _SAMPLED_VALUES = 1 << 13
 _SHORTEST_SAMPLE = 8
@@ -41,6 +41,10 @@ class Finiteness:
             wanted = [each for each in parameters if self._is_scanned(each)]
             plan = self._plans[key] = (parameters, _packs(wanted))
         with torch.no_grad():
+            if self._device.type != "cpu":  # A few fused kernels there, for any number of tensors.
+                local = [torch_internals.local_part(each) for pack in plan[1] for each in pack]
+                self._scans[key] = joint_norm(local, self._device)
+                return
             packs = (
                 [*map(torch_internals.local_part, pack)] if self._sharded else pack
                 for pack in plan[1]

@@ -23,7 +23,7 @@ from gradaudit_auditor.store.records import (
 from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Progress, Rank
 
 # The stored step is at most this old, and the stored sign of life at most the second.
-PROGRESS_SECONDS = 1
+PROGRESS_SECONDS = 5
 HEARTBEAT_SECONDS = 15
 OUTLIVED_SECONDS = 60
 # What a finding costs in memory beside its own bytes.
@@ -324,9 +324,9 @@ class Attempt:
         return [record for _, record in records.values()]
 
     def _heartbeat_due(self, now: float) -> bool:
-        age = abs(now - self._saved_at)
-        if self.summary != self._saved_summary:
-            return age >= PROGRESS_SECONDS
+        age, saved = abs(now - self._saved_at), self._saved_summary
+        if self.summary != saved:
+            return age >= PROGRESS_SECONDS or saved is None or saved.state != self.summary.state
         return bool(self.streams) and age >= HEARTBEAT_SECONDS
 
 

@@ -25,6 +25,9 @@ from gradaudit_protos.v1.ingest_pb2 import Rank
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
+# While nothing waits to be stored or decided. An embedded auditor shares its cores with the job.
+_IDLE_TICK_SECONDS = 1.0
+_LAG_SECONDS = 0.5
 # A run stays in memory and in metrics this long after it was last heard.
 LINGER_SECONDS = 900
 SUPERSEDED_SECONDS = 60
@@ -35,7 +38,7 @@ _FROZEN_SECONDS = 30
 # An attempt is correlated again after this many times what its last correlation took.
 _REST_RATIO = 12
 # A longer gap between ticks means that the auditor, and not the ranks, went quiet.
-_PAUSE_SECONDS = 1.5
+_PAUSE_SECONDS = 1.75
 
 
 @dataclass(slots=True)
@@ -235,7 +238,8 @@ class Auditor:
 
     def _pause(self) -> float:
         rests = (self._rested.get(attempt, 0) - time.monotonic() for attempt in self._awaited)
-        return max(0.001, min([TICK_SECONDS, *rests]))
+        idle = all(each.settled for run in self.runs.values() for each in run.attempts.values())
+        return max(0.001, min([_IDLE_TICK_SECONDS if idle else TICK_SECONDS, *rests]))
 
     async def _commit(self, *, everything: bool, stopping: bool) -> None:
         self._notice_pause()
@@ -345,8 +349,8 @@ class Auditor:
     async def _watch_lag(self) -> None:
         while True:
             self._awake = self.clock()
-            await asyncio.sleep(TICK_SECONDS)
-            self.health.lag_seconds = max(0, self.clock() - self._awake - TICK_SECONDS)
+            await asyncio.sleep(_LAG_SECONDS)
+            self.health.lag_seconds = max(0, self.clock() - self._awake - _LAG_SECONDS)
             self._notice_pause()
 
     def _notice_pause(self) -> None:

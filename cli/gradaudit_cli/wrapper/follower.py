@@ -84,6 +84,7 @@ class Follower:
         while not self._ended.wait(pause):
             with contextlib.suppress(OSError):  # The launch folder goes when the job ends.
                 if attached := self._launch.attached():
+                    self._announcer.ranks(attached, monotonic())
                     self._poll(attached)
                     pause = self._pause(attached)
 
@@ -93,7 +94,8 @@ class Follower:
             dead = [rank for rank in attached if not is_alive(rank.pid)]
             if paths := self._spooled(dead):
                 self._name_kept(self._link.deliver(paths, [], _CALL_SECONDS).kept)
-            incidents = self._link.incidents({rank.run_id for rank in attached}, _CALL_SECONDS)
+            run_ids = {rank.run_id for rank in attached}
+            incidents = [each for id in run_ids for each in self._link.poll(id, _CALL_SECONDS)]
         except (AuditorError, Failure) as error:
             if self._silence() > _ABSENCE_SECONDS:
                 self._announcer.once(f"cannot follow the run: {error}; training goes on", "away")

@@ -24,6 +24,17 @@ class Link:
         self._launch = launch
         # The embedded store could not be read at the end, so what it held is out of reach.
         self.store_lost = False
+        self._polled: tuple[str, Queries] | None = None
+
+    def poll(self, run_id: str, timeout: float) -> list[Document]:
+        """Like `incidents`, over a connection that stays open. For one thread only."""
+        address = auditor_for(self._current_addresses(), run_id)
+        if self._polled is None or self._polled[0] != address:
+            source = open_auditor(address, self._credentials(reading=True), timeout=timeout)
+            if self._polled is not None:
+                self._polled[1].close()
+            self._polled = (address, source)
+        return _incidents_of(self._polled[1], [run_id])
 
     def incidents(self, run_ids: Iterable[str], timeout: float) -> list[Document]:
         found = []

@@ -23,7 +23,7 @@ from gradaudit_cli.wrapper.job import Job, is_alive, shell_status
 from gradaudit_cli.wrapper.pager import Pager
 from gradaudit_cli.wrapper.summary import sum_up, why_none_attached
 
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 1.0
 # Beyond the diagnosis's own deadline: for its finding to arrive, or a stopped rank to exit.
 _GRACE_SECONDS = 10.0
 # After `stop`: how long the launcher may outlast its ranks, and then SIGTERM.
