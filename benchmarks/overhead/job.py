@@ -47,6 +47,8 @@ class Job:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                # A frozen member can get its whole process group a SIGHUP, the caller included.
+                start_new_session=True,
             )
         self._ranks = []
         self._processes = []

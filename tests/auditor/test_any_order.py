@@ -75,7 +75,7 @@ def outcome(items, delays):
     return incidents
 
 
-@settings(max_examples=200, deadline=None, database=None)
+@settings(max_examples=200, deadline=None, derandomize=True)
 @given(reports(), st.data())
 def test_order_duplication_and_delay_change_nothing(items, data):
     repeated = items + data.draw(st.lists(st.sampled_from(items), max_size=6))

@@ -65,7 +65,7 @@ def test_deliver_to_an_auditor_needs_its_token_and_keeps_bad_files(tmp_path, spo
         check_delivery(tmp_path, spool, "--auditor", address)
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300, deadline=None, derandomize=True)
 @given(mutations(framed(SOUND)) | st.binary())
 def test_a_damaged_file_is_never_read_as_something_else(tmp_path_factory, data):
     path = tmp_path_factory.getbasetemp() / "damaged.finding"
@@ -76,7 +76,7 @@ def test_a_damaged_file_is_never_read_as_something_else(tmp_path_factory, data):
         assert str(path) in str(error)
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(mutations(SOUND), min_size=1, max_size=10))
 def test_any_payload_with_a_right_checksum_is_delivered_or_kept(tmp_path_factory, payloads):
     folder = tmp_path_factory.mktemp("spool")
