@@ -21,7 +21,7 @@ WORKLOADS = (
     "transformer/fp32/4",
     "transformer-large/fp32/4",
 )
-CLOSE = ("plain", "control", "gradaudit")
+CLOSE = ("control", "gradaudit")
 # These differ from plain by more than the noise, so they get fewer turns.
 FAR = ("gradaudit_deep", "isfinite_hooks", "detect_anomaly", "msprobe")
 DEEP_EVERY = 1000
@@ -35,34 +35,51 @@ def interval(ratios, rng):
     return statistics.median(ratios), medians[50], medians[-51]
 
 
+def take_turns(plain, jobs, seconds, rng):
+    """Return the turns of the plain job and of each other job, one for each round."""
+    jobs = {"plain": plain, **jobs}
+    for job in jobs.values():
+        job.turn(3)
+    steps = max(1, round(TURN_SECONDS / plain.turn(1)["seconds"]))
+    turns = {variant: [] for variant in jobs}
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline or len(turns["plain"]) < 5:
+        for variant in rng.sample(list(jobs), len(jobs)):
+            turns[variant].append(jobs[variant].turn(steps))
+    return turns
+
+
 def step_time(workload, options):
+    """At most three jobs live at once: all seven together can exhaust a machine's memory."""
     rng = random.Random(0)
-    variants = [*CLOSE, *(each for each in options.beside if each != "msprobe" or options.msprobe)]
-    with contextlib.ExitStack() as stack:
-        jobs = {}
-        for variant in variants:
-            path = str(options.msprobe.absolute()) if variant == "msprobe" else ""
-            jobs[variant] = Job(workload, variant, python_path=path)
-            stack.callback(jobs[variant].close)
-        for job in jobs.values():
-            job.turn(3)
-        steps = max(1, round(TURN_SECONDS / jobs["plain"].turn(1)["seconds"]))
-        ratios, peaks, plain = {variant: [] for variant in variants}, {}, []
-        deadline = time.monotonic() + options.seconds
-        while time.monotonic() < deadline or len(plain) < 5:
-            due = variants if len(plain) % 6 == 0 else CLOSE
-            turns = {variant: jobs[variant].turn(steps) for variant in rng.sample(due, len(due))}
-            plain.append(turns["plain"]["seconds"])
-            for variant, turn in turns.items():
-                ratios[variant].append(turn["seconds"] / plain[-1])
-                peaks[variant] = turn["peak_mb"]
-    print(f"\n{workload}: {1000 * statistics.median(plain):.1f} ms a step, {len(plain)} rounds")
-    deep = statistics.median(ratios.get("gradaudit_deep") or [1])
-    ratios["gradaudit"] = [each + (deep - 1) / DEEP_EVERY for each in ratios["gradaudit"]]
-    for variant in variants[1:]:
-        median, low, high = interval(ratios[variant], rng)
-        memory = f"peak {peaks[variant]:.0f} MB against {peaks['plain']:.0f}"
-        print(f"  {variant:16} {median:.3f} [{low:.3f}, {high:.3f}]  {memory}", flush=True)
+    far = [each for each in options.beside if each != "msprobe" or options.msprobe]
+    groups = [([each], options.seconds / 10) for each in far] + [(CLOSE, options.seconds)]
+    deep = 1
+    print(f"\n{workload}")
+    with contextlib.closing(Job(workload, "plain")) as plain:
+        for variants, seconds in groups:
+            with contextlib.ExitStack() as stack:
+                jobs = {}
+                for variant in variants:
+                    path = str(options.msprobe.absolute()) if variant == "msprobe" else ""
+                    job = Job(workload, variant, python_path=path)
+                    jobs[variant] = stack.enter_context(contextlib.closing(job))
+                turns = take_turns(plain, jobs, seconds, rng)
+            for variant in variants:
+                pairs = zip(turns[variant], turns["plain"], strict=True)
+                ratios = [turn["seconds"] / base["seconds"] for turn, base in pairs]
+                if variant == "gradaudit_deep":
+                    deep = statistics.median(ratios)
+                if variant == "gradaudit":
+                    ratios = [each + (deep - 1) / DEEP_EVERY for each in ratios]
+                median, low, high = interval(ratios, rng)
+                peak = f"peak {turns[variant][-1]['peak_mb']:.0f} MB"
+                print(f"  {variant:16} {median:.3f} [{low:.3f}, {high:.3f}]  {peak}", flush=True)
+    step = 1000 * statistics.median(turn["seconds"] for turn in turns["plain"])
+    peak = f"peak {turns['plain'][-1]['peak_mb']:.0f} MB"
+    print(
+        f"  {'plain':16} {step:.1f} ms a step in {len(turns['plain'])} rounds, {peak}", flush=True
+    )
 
 
 def memory_growth():
