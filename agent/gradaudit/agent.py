@@ -5,6 +5,7 @@ import functools
 import sys
 import threading
 import weakref
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -70,6 +71,7 @@ class Agent(Hearing):
         self._nonfinite.last_look(model)
         model.send_parameter_digests()
         model.close()
+        model.pulse.removed = True
         for key in [key for key, each in self.models.items() if each is model]:
             del self.models[key]
         self._recorder.forget(model)
@@ -78,11 +80,12 @@ class Agent(Hearing):
         self._recorder.listening = False
         self._listen()
 
-    def adopt_policy(self, options: Options) -> None:
-        """Take what can change once a run has begun."""
-        now = self._context.options
-        fixed = ("auditor", "name", "run_id", "dir", "stall_seconds")
-        self._context.options = dataclasses.replace(options, **{f: getattr(now, f) for f in fixed})
+    def adopt_policy(self, options: Options, named: Set[str]) -> Options:
+        """Take those of the named options that can change once a run has begun."""
+        fixed = {"auditor", "name", "run_id", "dir", "stall_seconds"}
+        changes = {name: getattr(options, name) for name in named - fixed}
+        self._context.options = dataclasses.replace(self._context.options, **changes)
+        return self._context.options
 
     def close(self) -> None:
         self._recorder.listening = False

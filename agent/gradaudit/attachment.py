@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import weakref
 from collections import Counter
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -57,11 +58,13 @@ class Attachment:
         self._sharded_depth = 0
         self._parents_agents: list[Agent] = []
 
-    def attach_by_hand(self, wrapper: nn.Module, options: Options) -> AuditedModel | None:
+    def attach_by_hand(
+        self, wrapper: nn.Module, options: Options, named: Set[str]
+    ) -> AuditedModel | None:
         if self._agent is None:
             self._options = options
         else:
-            self._agent.adopt_policy(options)
+            self._options = self._agent.adopt_policy(options, named)
         self._left_alone.discard(wrapper)
         return self._model(wrapper) or self._attach(wrapper)
 

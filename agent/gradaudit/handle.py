@@ -54,6 +54,7 @@ def attach(model: nn.Module, overrides: Mapping[str, Any]) -> Handle:
     guard(lambda: patches.install(automatic=False))
     if not torch_internals.has(torch_internals.WATCH):
         return Handle(None)
-    audited = guard(ATTACHMENT.attach_by_hand, wrapper, options)
+    named = {name for name, value in overrides.items() if value is not None}
+    audited = guard(ATTACHMENT.attach_by_hand, wrapper, options, named)
     guard(ATTACHMENT.compiled, model)
     return Handle(audited)

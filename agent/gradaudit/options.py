@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 ACTIONS = ("report", "skip", "stop")
+_WITHOUT_NAMES = ("gradient_spike", "scaler_overflow")
 SILENCEABLE = (
     "silent_mutation",
     "missing_gradient",
     "unregistered_parameter",
     "replica_drift",
-    "gradient_spike",
-    "scaler_overflow",
+    *_WITHOUT_NAMES,
 )
 
 
@@ -52,12 +52,17 @@ class Options:
                 raise OptionError(f"{_flag(name)} must be 0 or more, not {value}")
         if self.stall_seconds == 0:
             raise OptionError("stall-seconds must be more than 0")
-        for address in _split(self.auditor):
+        for address in _split(self.auditor) or filter(None, [self.auditor]):
             host, _, port = address.rpartition(":")
             if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
                 raise OptionError(f"auditor must be HOST:PORT, not {address!r}")
         for rule in _split(self.ignore):
-            if rule.partition(":")[0] not in SILENCEABLE:
+            kind, _, pattern = rule.partition(":")
+            if pattern and kind in _WITHOUT_NAMES:
+                raise OptionError(
+                    f"ignore takes no pattern for {kind}, which concerns a whole model"
+                )
+            if kind not in SILENCEABLE:
                 raise OptionError(
                     f"ignore takes KIND or KIND:PATTERN with one of {', '.join(SILENCEABLE)},"
                     f" not {rule!r}"

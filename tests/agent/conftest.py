@@ -72,7 +72,7 @@ def solo(group_of_one, tmp_path):
 def torchrun(tmp_path):
     """Run a script of `tests/agent/jobs` on real ranks, under the wrapper unless `plain`."""
 
-    def run(script, *arguments, ranks=2, options=(), plain=False, status=0, **env):
+    def run(script, *arguments, ranks=2, options=(), plain=False, status=0, patience=2, **env):
         launcher = [GRADAUDIT, "run", "--report", "report.json", *map(str, options)]
         command = [sys.executable, "-m", "torch.distributed.run"] if plain else launcher
         command += ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
@@ -83,7 +83,7 @@ def torchrun(tmp_path):
             env=environment(**env),
             capture_output=True,
             text=True,
-            timeout=2 * PATIENCE_SECONDS,
+            timeout=patience * PATIENCE_SECONDS,
         )
         assert result.returncode == status, result.stdout + result.stderr
         assert "internal error" not in result.stderr, result.stderr

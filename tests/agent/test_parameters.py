@@ -74,6 +74,13 @@ def test_a_module_that_is_skipped_on_a_later_step(solo, set_to_none):
     assert (finding.step, list(finding.evidence.parameters)) == (2, ["first.weight", "first.bias"])
 
 
+def test_silencing_one_missing_parameter_leaves_the_others(solo):
+    model = solo.wrap(Around(lambda h, x: x), ignore="missing_gradient:*.weight")
+    with pytest.raises(RuntimeError, match="Expected to have finished reduction"):
+        train(model)
+    assert list(solo.only_finding().evidence.parameters) == ["first.bias"]
+
+
 def test_two_backwards_that_finish_the_reduction_together_are_fine(solo):
     class TwoHeads(Around):
         def forward(self, x):

@@ -189,3 +189,10 @@ def test_a_scale_that_collapses_is_an_error(solo):
     findings = [each for each in solo.findings() if each.severity == "error"]
     assert findings[0].step == 9
     assert "collapsed" in findings[0].summary
+
+
+def test_attaching_a_second_model_keeps_the_policy(solo):
+    model = solo.wrap(Around(lambda h, x: h * x / x), on_nonfinite="stop")
+    solo.wrap(Around())
+    with pytest.raises(gradaudit.TrainingStopped):
+        train(model)

@@ -54,9 +54,10 @@ def test_healthy_training_is_bit_identical_in_every_configuration(torchrun, tmp_
         assert read(tmp_path) == []
 
 
+@pytest.mark.timeout(0)  # The job's own limit grows with the count.
 def test_a_fault_at_a_random_rank_step_and_op_is_always_named(torchrun, tmp_path):
     count = int(os.environ.get("PLANTINGS", 60))
-    torchrun("plantings.py", 0, count, plain=True)
+    torchrun("plantings.py", 0, count, plain=True, patience=2 + count / 200)
     results = [
         each for rank in range(2) for each in read(tmp_path, f"plantings-{rank}.json").items()
     ]

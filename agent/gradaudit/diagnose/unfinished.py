@@ -45,9 +45,11 @@ class UnfinishedReductions:
         missing = [
             name
             for name, each in model.parameters.items()
-            if id(each) not in reached and (each.grad is None or not each.grad.any())
+            if id(each) not in reached
+            and (each.grad is None or not each.grad.any())
+            and not self._context.options.ignores("missing_gradient", name)
         ]
-        if missing and not self._context.options.ignores("missing_gradient", *missing):
+        if missing:
             self.withdraw(model)
             finding = self._held[model] = self._finding(model, missing)
             seconds = min(30.0, self._context.options.stall_seconds / 2)

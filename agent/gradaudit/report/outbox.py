@@ -18,6 +18,8 @@ class _Waiting:
     finding: Finding
     # A held finding is not sent before this time, so that it can be withdrawn.
     held_until: float | None
+    # A write that failed is tried again, but nobody waits for that.
+    tried: bool = False
     spooled: bool = False
     sent: bool = False
 
@@ -61,7 +63,7 @@ class Outbox:
     def release_held(self, before: float) -> None:
         for waiting in self._snapshot():
             if waiting.held_until is not None and waiting.held_until <= before:
-                waiting.held_until, waiting.spooled = None, False
+                waiting.held_until, waiting.tried, waiting.spooled = None, False, False
 
     def take_unsent(self, limit: int) -> list[Finding]:
         unsent = [each for each in self._snapshot() if not each.sent and each.held_until is None]
@@ -74,7 +76,7 @@ class Outbox:
             waiting.sent = False
 
     def all_spooled(self) -> bool:
-        return all(waiting.spooled for waiting in self._snapshot())
+        return all(waiting.tried for waiting in self._snapshot())
 
     def all_committed(self) -> bool:
         return all(waiting.held_until is not None for waiting in self._snapshot())
@@ -88,8 +90,9 @@ class Outbox:
     def write_spool(self, wrap: Callable[[Finding], Batch]) -> None:
         for waiting in self._snapshot():
             if not waiting.spooled:
-                self._on_disk(self._write, wrap(waiting.finding), waiting.held_until is not None)
-                waiting.spooled = True
+                held = waiting.held_until is not None
+                waiting.spooled = self._on_disk(self._write, wrap(waiting.finding), held)
+                waiting.tried = True
 
     def close(self) -> None:
         self.remove_finished()
@@ -102,10 +105,12 @@ class Outbox:
         with self._lock:
             return list(self._waiting.values())
 
-    def _on_disk(self, action: Callable[..., None], *args: object) -> None:
+    def _on_disk(self, action: Callable[..., None], *args: object) -> bool:
         try:
             action(*args)
         except OSError as error:
             if not self._spool_failed:
                 log.warning("gradaudit: findings wait in memory only: %s", error)
             self._spool_failed = True
+            return False
+        return True

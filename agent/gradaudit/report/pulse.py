@@ -25,6 +25,8 @@ class Pulse:
         self.loss_scale = 0.0
         self.joined = False
         self.bypassed = False
+        # The script has dropped the model, or ended its audit.
+        self.removed = False
         self.skipped_backward_step: int | None = None
         self.round_began = time.monotonic()
         # When the training thread entered the collective that it is in.
@@ -46,6 +48,9 @@ class Pulse:
 
     def end_waiting(self) -> None:
         self.waiting_since = None
+
+    def has_news(self) -> bool:
+        return bool(self._rounds or self.parameter_digests)
 
     def drain(self) -> Progress:
         rounds = [self._rounds.popleft() for _ in range(len(self._rounds))]

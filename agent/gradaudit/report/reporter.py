@@ -27,6 +27,7 @@ EXIT_SECONDS = 1.5
 _SMALL_WORLD = 256
 _FINDINGS_PER_BATCH = 16
 _MAX_BACKLOG = 4
+_REMOVED_MODELS = 8
 _MAX_RETRY_SECONDS = 30.0
 
 
@@ -152,8 +153,8 @@ class Reporter:
 
     def _keep_connected(self, now: float) -> None:
         if self._stream is not None and self._stream.ended:
-            if self._stream.refusal and not self._failures:
-                self._warn(f"the auditor refuses reports: {self._stream.refusal}")
+            if self._stream.refusal:
+                self._warn_once("the auditor refuses reports", self._stream.refusal)
             self._stream.close()
             self._stream = None
             self._back_off(now)
@@ -161,8 +162,8 @@ class Reporter:
             try:
                 self._connect(now)
             except OSError as error:
-                if not self._failures and not isinstance(error, _NoAuditor):
-                    self._warn(f"cannot connect to the auditor: {error}")
+                if not isinstance(error, _NoAuditor):
+                    self._warn_once("cannot connect to the auditor", str(error))
                 self._back_off(now)
 
     def _connect(self, now: float) -> None:
@@ -190,7 +191,7 @@ class Reporter:
     def _send(self, stream: Stream, with_progress: bool, goodbye: bool) -> None:
         batch = Batch(agent_errors=ERRORS.count)
         if with_progress:
-            batch.progress.extend(pulse.drain() for pulse in self._pulses.values())
+            batch.progress.extend(pulse.drain() for pulse in self._current_pulses())
             for progress in batch.progress:
                 self.stalls.add_whereabouts(progress, self.training_thread)
         if stream.backlog >= _MAX_BACKLOG:
@@ -214,6 +215,12 @@ class Reporter:
                 return
             batch = Batch(agent_errors=ERRORS.count)
 
+    def _current_pulses(self) -> list[Pulse]:
+        """Peers may still wait in a model that this rank has left, but not in a whole sweep's."""
+        pulses = self._pulses.values()
+        past = set([pulse for pulse in pulses if pulse.removed][:-_REMOVED_MODELS])
+        return [pulse for pulse in pulses if pulse not in past or pulse.has_news()]
+
     def _spooled_batch(self, finding: Finding) -> Batch:
         pulse = self._pulses.get(finding.model)
         return Batch(rank=self.rank, models=[pulse.model] if pulse else [], findings=[finding])
@@ -223,9 +230,11 @@ class Reporter:
         self._goodbye_heard |= ack.goodbye
         self._wake.set()
 
-    def _warn(self, text: str) -> None:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
-            log.warning("gradaudit: %s; findings wait in the spool", sites.printable(text))
+    def _warn_once(self, trouble: str, reason: str) -> None:
+        if trouble not in self._logged and os.environ.get("LOCAL_RANK", "0") == "0":
+            self._logged.add(trouble)
+            text = sites.printable(f"{trouble}: {reason}")
+            log.warning("gradaudit: %s; findings wait in the spool", text)
 
 
 class _NoAuditor(OSError):

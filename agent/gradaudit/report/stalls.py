@@ -26,8 +26,9 @@ class Stalls:
         since = pulse.waiting_since
         reported = self._open.get(pulse.model.key)
         if reported and reported[1].evidence.collective_failed:
-            return
-        if reported and reported[0] != since:
+            if pulse.round > reported[1].round:  # The script caught the error, and trains on.
+                del self._open[pulse.model.key]
+        elif reported and reported[0] != since:
             del self._open[pulse.model.key]
             reported[1].resolved = True
             self._publish(reported[1])
