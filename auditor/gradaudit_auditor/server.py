@@ -39,6 +39,7 @@ class Addresses:
 
     listen: str
     metrics: str | None
+    metrics_scheme: str = "http"
 
 
 def serve(
@@ -74,7 +75,7 @@ async def _serve(
         auditor = Auditor(Store(config.db, f"{socket.gethostname()}:{listen.port}"), config, clock)
         stack.push_async_callback(auditor.stop, _STOP_SECONDS)
         await auditor.start()
-        metrics_address = None
+        metrics_address, guarded = None, False
         if metrics is not None:
             from gradaudit_auditor.scrape import MetricsServer
 
@@ -94,7 +95,8 @@ async def _serve(
         stack.push_async_callback(server.stop, None)
         await _set_health(health, serving=True)
         if on_ready is not None:
-            on_ready(Addresses(listen.with_port(port), metrics_address))
+            scheme = "https" if guarded else "http"
+            on_ready(Addresses(listen.with_port(port), metrics_address, scheme))
 
         waiter = Worker("gradaudit-stop")
         stack.callback(waiter.close)

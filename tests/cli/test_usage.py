@@ -19,6 +19,8 @@ from gradaudit_cli.wrapper.torchrun import find_script
         ("run --on-nonfinite ignore train.py", 2, "report, skip, stop"),
         ("exec --deep-every often -- true", 2, "deep-every must be a whole number"),
         ("exec --auditor nowhere -- true", 2, "HOST:PORT"),
+        ("exec --auditor , -- true", 2, "HOST:PORT"),
+        ("exec --ignore gradient_spike:head -- true", 2, "no pattern for gradient_spike"),
         ("exec --reprot r.json -- true", 2, "--report"),
         ("exec -- no-such-launcher", 127, "cannot start no-such-launcher"),
         ("exec", 2, "give a launcher"),
@@ -53,8 +55,10 @@ def test_a_mistake_gets_one_line(tmp_path, arguments, status, words):
     assert words in line
 
 
-def test_a_token_file_that_is_absent_gets_one_line(tmp_path):
-    result = gradaudit(tmp_path, "serve", GRADAUDIT_TOKEN_FILE="absent")
+@pytest.mark.parametrize("command", ["serve", "exec --auditor 127.0.0.1:1 -- true"])
+def test_a_token_file_that_is_absent_gets_one_line(tmp_path, command):
+    tokens = {"GRADAUDIT_TOKEN_FILE": "absent", "GRADAUDIT_READ_TOKEN": "good"}
+    result = gradaudit(tmp_path, *command.split(), **tokens)
     (line,) = result.stderr.splitlines()
     assert "cannot read the token in absent" in line
 

@@ -1,6 +1,7 @@
 """What the wrapper tells the user, and how it copes when its auditor or its folder fails."""
 
 import json
+import os
 import socket
 import sys
 
@@ -249,3 +250,38 @@ def test_the_embedded_auditor_refuses_those_who_lack_its_token(tmp_path):
     assert result.returncode == 1
     assert "token" in result.stderr
     assert len({link.laddr.port for link in listening if link.status == "LISTEN"}) == 1
+
+
+def test_a_broken_wrapper_lets_the_job_finish(tmp_path):
+    (tmp_path / "grpc.py").write_text("raise ImportError('built for another Python')")
+    job = python("print(input()); raise SystemExit(7)")
+    with background(tmp_path, [GRADAUDIT, "exec", "--", *job], PYTHONPATH=str(tmp_path)) as wrapper:
+        wrapper.wait_for("built for another Python; the job is left to finish")
+        wrapper.process.stdin.write(b"trained\n")
+        assert (wrapper.finish(), wrapper.stdout) == (7, "trained\n")
+
+
+def test_without_a_temporary_folder_the_plain_job_runs(tmp_path):
+    code = "import tempfile, gradaudit_cli.main as m; tempfile.tempdir = 'absent'; m.main()"
+    with background(tmp_path, [*python(code), *wrapped("sys.exit(7)")]) as wrapper:
+        assert wrapper.finish() == 7
+        assert "nothing is audited" in wrapper.stderr
+
+
+def test_a_launcher_that_cannot_start_leaves_no_stale_report(tmp_path):
+    (tmp_path / "report.json").write_text('[{"step": 3}]')
+    assert gradaudit(tmp_path, "exec", "--report", "report.json", "--", "absent").returncode == 127
+    assert reported_steps(tmp_path) == []
+
+
+def test_a_report_goes_down_a_pipe_only_if_somebody_reads_it(tmp_path):
+    os.mkfifo(tmp_path / "report.json")
+    assert "cannot write the report" in gradaudit(tmp_path, *wrapped("")).stderr
+    with open(os.open(tmp_path / "report.json", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        gradaudit(tmp_path, *wrapped(""))
+        assert json.load(pipe) == []
+
+
+def test_a_run_with_a_damaged_finding_does_not_look_healthy(tmp_path):
+    code = "StandIn().spool(); next(Options().dir.glob('spool/*/*')).write_text('torn')"
+    assert "outcome unknown" in gradaudit(tmp_path, *wrapped(code)).stderr

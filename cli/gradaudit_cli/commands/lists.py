@@ -38,7 +38,7 @@ Examples:
     type=click.IntRange(1, MAX_LIMIT),
     default=DEFAULT_LIMIT,
     show_default=True,
-    help="List at most this many.",
+    help=f"List at most this many, up to {MAX_LIMIT:,}.",
 )
 @json_flag
 def runs(source: Source, name: str | None, limit: int, as_json: bool) -> None:

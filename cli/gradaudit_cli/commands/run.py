@@ -74,7 +74,7 @@ def _job_options(command: Command) -> Command:
             "--metrics",
             metavar="HOST:PORT",
             envvar="GRADAUDIT_METRICS",
-            help="Have the embedded auditor serve Prometheus metrics there.",
+            help="Have the embedded auditor serve Prometheus metrics there, on loopback only.",
         ),
     ]
     for option in reversed(options):

@@ -116,7 +116,8 @@ def serve(
     )
 
     def on_ready(addresses: server.Addresses) -> None:
-        scraped = f", metrics on http://{addresses.metrics}/metrics" if addresses.metrics else ""
+        url = f"{addresses.metrics_scheme}://{addresses.metrics}/metrics"
+        scraped = f", metrics on {url}" if addresses.metrics else ""
         say(f"listening on {addresses.listen}{scraped}")
         if addresses.metrics is None and metrics != "off":
             say(f"serving no metrics, since {metrics} is in use; give another with --metrics")

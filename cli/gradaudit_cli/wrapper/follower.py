@@ -57,14 +57,14 @@ class Follower:
             return self._finish_alone(attached, ends, str(error))
         self._name_kept(delivery.kept)
         self._announcer.incidents(incidents, attached, monotonic(), final=True)
-        return True
+        return not delivery.kept
 
     def _finish_alone(self, attached: list[Attached], ends: Sequence[RunEnd], reason: str) -> bool:
         paths = self._spooled(attached)
-        partial = bool(self._options.auditor)
+        partial, kept = bool(self._options.auditor), []
         try:
             incidents, delivery = self._link.correlate_here(paths, ends)
-            self._name_kept(delivery.kept)
+            self._name_kept(kept := delivery.kept)
         except AuditorError as error:
             incidents, partial, reason = [], True, str(error)
         partial = partial or self._link.store_lost
@@ -77,7 +77,7 @@ class Follower:
                 f"{counted(len(waiting), 'finding')} left in the spool; send with"
                 f" `gradaudit deliver --dir {self._options.dir}{to}`"
             )
-        return not partial
+        return not (partial or kept)
 
     def _follow(self) -> None:
         pause = _POLL_SECONDS

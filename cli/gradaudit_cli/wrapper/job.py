@@ -1,6 +1,7 @@
 """The launcher's process, which gets the signals and streams it would get with no wrapper."""
 
 import contextlib
+import math
 import os
 import queue
 import resource
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -25,13 +27,16 @@ ENDING_SIGNALS = (
 )
 _LAUNCHER_ENDED = 0
 _WITNESS_SECONDS = 1.0
+# A job that outlives a signal by this much has handled it, as one that checkpoints on USR1 does.
+_NOTICE_SECONDS = 900.0
 
 
 class Job:
     """Runs `command` in the wrapper's own process group, so the terminal treats them as one."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], launch_folder: Path) -> None:
-        self.interrupted = False
+        self._signalled_at = -math.inf
+        self._ended = False
         self._events: queue.SimpleQueue[int] = queue.SimpleQueue()
         for number in ENDING_SIGNALS:
             # Under nohup or `&` some are ignored, and the launcher must inherit that.
@@ -47,15 +52,22 @@ class Job:
         self._tell_witness(f"launcher {self._launcher.pid}")
         threading.Thread(target=self._reap, name="launcher", daemon=True).start()
 
+    @property
+    def interrupted(self) -> bool:
+        return time.monotonic() - self._signalled_at < _NOTICE_SECONDS
+
     def wait(self, seconds: float) -> int | None:
         """Pass signals on. Return the exit status, negative for a signal, or None if it runs on."""
+        if self._ended:
+            return self._launcher.returncode
         try:
             event = self._events.get(timeout=seconds)
         except queue.Empty:
             return None
         if event == _LAUNCHER_ENDED:
+            self._ended = True
             return self._launcher.returncode
-        self.interrupted = True
+        self._signalled_at = time.monotonic()
         if not self._reached_launcher(event):
             self.send(event)
         return None

@@ -1,7 +1,6 @@
 """One launch from start to end: the job, its auditor, and what the user is told."""
 
 import contextlib
-import json
 import os
 import signal
 import tempfile
@@ -10,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-from gradaudit.files import atomic_file
 from gradaudit.launch import STOPPED_STATUS, Attached, Launch
 from gradaudit.options import Options
-from gradaudit_auditor.queries import Document
 from gradaudit_cli.client import credentials_from_env, quieten_grpc
+from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.text import say
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.embedded import FOREIGN_VARIABLES, EmbeddedAuditor
-from gradaudit_cli.wrapper.job import Job, is_alive, shell_status
+from gradaudit_cli.wrapper.job import Job, become, is_alive, shell_status
 from gradaudit_cli.wrapper.pager import Pager
+from gradaudit_cli.wrapper.report_file import write_report
 from gradaudit_cli.wrapper.summary import sum_up, why_none_attached
 
 _TICK_SECONDS = 1.0
@@ -42,22 +41,47 @@ class WrapperConfig:
 
 def supervise(command: Sequence[str], config: WrapperConfig) -> int:
     """Run the job to its end. Return the status to exit with, negative for a signal."""
-    with tempfile.TemporaryDirectory(prefix="gradaudit-", ignore_cleanup_errors=True) as folder:
-        launch = Launch(Path(folder))
+    if config.options.auditor:  # A bad token is better refused now.
+        credentials_from_env(reading=False)
+        credentials_from_env(reading=True)
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="gradaudit-", ignore_cleanup_errors=True)
+    except OSError as error:
+        say(f"nothing is audited, for lack of a temporary folder: {error.strerror}")
+        write_report(config.report, [])
+        become(command)
+    with folder:
+        launch = Launch(Path(folder.name))
         env = os.environ | config.options.to_env() | launch.to_env()
         embedded = None
-        if config.options.auditor:
-            credentials_from_env(reading=True)  # A bad token is better refused now.
-        else:
+        if not config.options.auditor:
             embedded = EmbeddedAuditor(config.options.dir, launch, config.metrics)
             env = {name: value for name, value in env.items() if name not in FOREIGN_VARIABLES}
             env["GRADAUDIT_TOKEN"] = embedded.report_token
-        with contextlib.closing(Job(command, env, launch.folder)) as job:
+        try:
+            job = Job(command, env, launch.folder)
+        except Failure:
+            write_report(config.report, [])  # An earlier launch's must not pass for this one's.
+            raise
+        with contextlib.closing(job):
             try:
                 return _accompany(job, launch, embedded, config)
+            except Exception as error:
+                return _see_out(job, launch, error)
             finally:
                 if embedded is not None:
                     embedded.stop()
+
+
+def _see_out(job: Job, launch: Launch, error: Exception) -> int:
+    """The wrapper is broken, and the job must not pay for that."""
+    say(
+        f"internal error in the wrapper: {type(error).__name__}: {error}; the job is left to"
+        " finish, with no summary or report"
+    )
+    while (status := job.wait(_TICK_SECONDS)) is None:
+        pass
+    return STOPPED_STATUS if launch.marked("stopped") else status
 
 
 def _accompany(
@@ -100,8 +124,7 @@ def _accompany(
     ending = RunEnd(exit_status=shell_status(status), stopped=stopped, interrupted=job.interrupted)
     complete = follower.finish(ending)
     incidents = announcer.close()
-    if config.report:
-        _write_report(config.report, incidents)
+    write_report(config.report, incidents)
     if pager:
         pager.close()
     if stopped:
@@ -136,18 +159,3 @@ class _Stopper:
         if self._signals and now >= self._deadline:
             self._job.send(self._signals.pop(0))
             self._deadline = now + _KILL_SECONDS
-
-
-def _write_report(path: Path, incidents: list[Document]) -> None:
-    data = json.dumps(incidents, indent=2).encode() + b"\n"
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device
-            path.write_bytes(data)
-            return
-        umask = os.umask(0o077)
-        os.umask(umask)
-        with atomic_file(path.resolve()) as file:
-            os.fchmod(file.fileno(), 0o666 & ~umask)
-            file.write(data)
-    except OSError as error:
-        say(f"cannot write the report {path}: {error.strerror}")
