@@ -44,7 +44,8 @@ def narrow(rows, depth=300):
 
 MODELS = {
     "transformer": transformer,
-    "transformer-large": lambda batch: transformer(batch, width=832),
+    "transformer-2m": lambda batch: transformer(batch, width=152),
+    "transformer-20m": lambda batch: transformer(batch, width=512),
     "convnet": convnet,
     "tiny": lambda batch: narrow(batch, depth=3),
     "narrow": narrow,

@@ -18,8 +18,8 @@ WORKLOADS = (
     "convnet/bf16/8",
     "narrow/fp32/32",
     "narrow-short/fp32/32",
-    "transformer/fp32/4",
-    "transformer-large/fp32/4",
+    "transformer-2m/fp32/4",
+    "transformer-20m/fp32/4",
 )
 CLOSE = ("control", "gradaudit")
 # These differ from plain by more than the noise, so they get fewer turns.
