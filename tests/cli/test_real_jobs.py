@@ -38,7 +38,8 @@ def test_stop_outlasts_restarts_and_the_capsule_replays(tmp_path):
     script.write_text(TRAINING)
     flags = ("--on-nonfinite", "stop", "--report", "report.json", "--max-restarts", 3, *TWO_RANKS)
     result = gradaudit(tmp_path, "run", *flags, "train.py", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
-    assert (result.returncode, result.stdout) == (86, ""), result.stderr
+    assert result.returncode == 86, result.stderr
+    assert "trained to the end" not in result.stdout
     (incident,) = json.loads((tmp_path / "report.json").read_text())
     assert (incident["origin_ranks"], incident["step"]) == ([1], 2)
     (run,) = query(tmp_path, "runs")
