@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -37,7 +38,7 @@ def seconds_in(folder: str, program: str, *arguments: str) -> float:
     return time.monotonic() - started
 
 
-def measure(folder: str, frozen_address: str) -> None:
+def measure(folder: str, frozen_address: str, absent_address: str) -> None:
     seconds = functools.partial(seconds_in, folder)
     times: dict[str, list[float]] = {}
     for _ in range(ROUNDS):
@@ -47,6 +48,9 @@ def measure(folder: str, frozen_address: str) -> None:
             "added by run": seconds("gradaudit", "run", *JOB) - plain,
             "added with a frozen auditor": (
                 seconds("gradaudit", "run", "--auditor", frozen_address, *JOB) - plain
+            ),
+            "added with an absent auditor": (
+                seconds("gradaudit", "run", "--auditor", absent_address, *JOB) - plain
             ),
             "gradaudit runs": seconds("gradaudit", "runs"),
         }.items():
@@ -59,7 +63,8 @@ def measure(folder: str, frozen_address: str) -> None:
 def launch_time() -> None:
     print("\nSeconds from start to exit")
     command = [BIN / "gradaudit", "serve", "--listen", "127.0.0.1:0", "--metrics", "off"]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
         Path(folder, "train.py").write_text(SCRIPT)
         with subprocess.Popen(
             [*command, "--db", "frozen.db"], cwd=folder, stderr=subprocess.PIPE
@@ -67,6 +72,6 @@ def launch_time() -> None:
             try:
                 address = auditor.stderr.readline().split()[-1].decode()
                 auditor.send_signal(signal.SIGSTOP)
-                measure(folder, address)
+                measure(folder, address, f"127.0.0.1:{closed.getsockname()[1]}")
             finally:
                 auditor.kill()

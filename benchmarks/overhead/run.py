@@ -75,6 +75,8 @@ def step_time(workload, options):
                 median, low, high = interval(ratios, rng)
                 peak = f"peak {turns[variant][-1]['peak_mb']:.0f} MB"
                 print(f"  {variant:16} {median:.3f} [{low:.3f}, {high:.3f}]  {peak}", flush=True)
+                if variant == "control" and not low <= 1 <= high:
+                    print("  Two plain jobs differ by more than the interval: run this one again.")
     step = 1000 * statistics.median(turn["seconds"] for turn in turns["plain"])
     peak = f"peak {turns['plain'][-1]['peak_mb']:.0f} MB"
     print(

@@ -54,6 +54,8 @@ def read_secret(name: str, env: Mapping[str, str] = os.environ) -> str:
     """Return the variable `name`, or the contents of the file that `name`_FILE points to."""
     path = env.get(f"{name}_FILE")
     secret = (Path(path).read_text(encoding="utf-8-sig") if path else env.get(name, "")).strip()
+    if path and not secret:
+        raise ValueError(f"the token file {path} is empty")
     if not (secret.isascii() and secret.isprintable()):
         raise ValueError(f"{name} must be one line of printable ASCII")
     return secret

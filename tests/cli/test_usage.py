@@ -63,6 +63,12 @@ def test_a_token_file_that_is_absent_gets_one_line(tmp_path, command):
     assert "cannot read the token in absent" in line
 
 
+def test_an_empty_token_file_does_not_open_the_auditor_to_all(tmp_path):
+    (tmp_path / "token").write_text("\n")
+    result = gradaudit(tmp_path, "serve", GRADAUDIT_TOKEN_FILE="token")
+    assert (result.returncode, result.stderr) == (2, "gradaudit: the token file token is empty\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "script"),
     [
