@@ -1,5 +1,7 @@
 """The `gradaudit` command."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -36,6 +38,9 @@ def gradaudit(context: click.Context) -> None:
 
 
 def main() -> None:
+    # A quarter of a query's time would go to collecting among what its imports made.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     sys.exit(_exit_status())
 
 
