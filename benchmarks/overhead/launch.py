@@ -1,5 +1,6 @@
 """Times a tiny two-rank job with and without the wrapper, and the queries, in turns."""
 
+import collections
 import functools
 import signal
 import socket
@@ -40,21 +41,18 @@ def seconds_in(folder: str, program: str, *arguments: str) -> float:
 
 def measure(folder: str, frozen_address: str, absent_address: str) -> None:
     seconds = functools.partial(seconds_in, folder)
-    times: dict[str, list[float]] = {}
+    launches = {
+        "added by run": [],
+        "added with a frozen auditor": ["--auditor", frozen_address],
+        "added with an absent auditor": ["--auditor", absent_address],
+    }
+    times: dict[str, list[float]] = collections.defaultdict(list)
     for _ in range(ROUNDS):
         plain = seconds("torchrun", *JOB)
-        for name, value in {
-            "torchrun": plain,
-            "added by run": seconds("gradaudit", "run", *JOB) - plain,
-            "added with a frozen auditor": (
-                seconds("gradaudit", "run", "--auditor", frozen_address, *JOB) - plain
-            ),
-            "added with an absent auditor": (
-                seconds("gradaudit", "run", "--auditor", absent_address, *JOB) - plain
-            ),
-            "gradaudit runs": seconds("gradaudit", "runs"),
-        }.items():
-            times.setdefault(name, []).append(value)
+        times["torchrun"].append(plain)
+        for name, flags in launches.items():
+            times[name].append(seconds("gradaudit", "run", *flags, *JOB) - plain)
+        times["gradaudit runs"].append(seconds("gradaudit", "runs"))
     for name, values in times.items():
         spread = f"{min(values):.2f} to {max(values):.2f}"
         print(f"  {name:<28} median {statistics.median(values):.2f} s ({spread})")
