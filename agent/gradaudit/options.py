@@ -9,15 +9,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from gradaudit_protos.kinds import DECLARED
+
 ACTIONS = ("report", "skip", "stop")
-_WITHOUT_NAMES = ("gradient_spike", "scaler_overflow")
-SILENCEABLE = (
-    "silent_mutation",
-    "missing_gradient",
-    "unregistered_parameter",
-    "replica_drift",
-    *_WITHOUT_NAMES,
-)
+_WITHOUT_NAMES = tuple(name for name, kind in DECLARED.items() if kind.ignore == "whole")
+SILENCEABLE = tuple(name for name, kind in DECLARED.items() if kind.ignore != "never")
 
 
 class OptionError(ValueError):

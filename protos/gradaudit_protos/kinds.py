@@ -1,13 +1,38 @@
-"""The values of a finding's and an incident's `kind`."""
+"""Every kind of finding and incident, declared once for the agent, the auditor and the command."""
 
-KINDS = (
-    "nonfinite",
-    "scaler_overflow",
-    "version_conflict",
-    "silent_mutation",
-    "missing_gradient",
-    "unregistered_parameter",
-    "replica_drift",
-    "gradient_spike",
-    "rank_stall",
-)
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    name: str
+    # What a finding has unless its detector says otherwise.
+    severity: Literal["error", "warning", "info"]
+    # What `show` writes under the line that an incident names.
+    site_remark: str = ""
+    # The auditor weighs the ranks against each other, by a rule of this kind's own. Otherwise a
+    # rank knows the answer alone, and the findings about one place in the code are one incident.
+    compares_ranks: bool = False
+    # A drift or a stall that follows such an error is its effect, and no incident of its own.
+    splits_ranks: bool = False
+    # What `--ignore` can silence: nothing, the whole kind, or also single parameters and modules.
+    ignore: Literal["never", "whole", "by name"] = "by name"
+
+
+DECLARED = {
+    kind.name: kind
+    for kind in (
+        Kind("nonfinite", "error", compares_ranks=True, splits_ranks=True, ignore="never"),
+        Kind("scaler_overflow", "info", compares_ranks=True, ignore="whole"),
+        Kind("version_conflict", "error", "written here", splits_ranks=True, ignore="never"),
+        Kind("silent_mutation", "warning", "written here"),
+        Kind("missing_gradient", "warning", "the gradient is cut here", splits_ranks=True),
+        Kind("unregistered_parameter", "warning", "built here"),
+        Kind("replica_drift", "error", compares_ranks=True, splits_ranks=True),
+        Kind("gradient_spike", "warning", compares_ranks=True, ignore="whole"),
+        Kind("rank_stall", "error", "the rank is here", compares_ranks=True, ignore="never"),
+    )
+}
+
+KINDS = tuple(DECLARED)

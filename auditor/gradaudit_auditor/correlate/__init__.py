@@ -8,12 +8,13 @@ from gradaudit_auditor.correlate.nonfinite import nonfinite_incidents
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.correlate.spike import spike_incidents
 from gradaudit_auditor.correlate.stall import stall_incidents
+from gradaudit_protos.kinds import DECLARED
 
 # How many rounds after its cause a drift or a stall still follows from it.
 AFTERMATH_ROUNDS = 2
 
-_CROSS_RANK = ("nonfinite", "scaler_overflow", "gradient_spike", "rank_stall", "replica_drift")
-_CAUSES = ("nonfinite", "version_conflict", "missing_gradient", "replica_drift")
+_CROSS_RANK = {name for name, kind in DECLARED.items() if kind.compares_ranks}
+_CAUSES = {name for name, kind in DECLARED.items() if kind.splits_ranks}
 
 
 def correlate(facts: Facts, patience: Patience) -> list[Incident]:

@@ -10,6 +10,7 @@ from gradaudit_auditor.queries import Document
 from gradaudit_cli.render import brief
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
 from gradaudit_cli.render.text import counted, listed, location, numbered, plain, ranges, timestamp
+from gradaudit_protos.kinds import DECLARED
 
 _LABEL_WIDTH = 12
 _GUTTER = "bright_blue"
@@ -23,13 +24,7 @@ _VERDICTS = {
     "inconclusive": "a replay could not settle whether it recurs",
 }
 _ACTIONS = {"skip": "the step was skipped on all ranks", "stop": "the job was stopped"}
-_SITE_REMARKS = {
-    "version_conflict": "written here",
-    "silent_mutation": "written here",
-    "missing_gradient": "the gradient is cut here",
-    "unregistered_parameter": "built here",
-    "rank_stall": "the rank is here",
-}
+_SITE_REMARKS = {name: kind.site_remark for name, kind in DECLARED.items()}
 
 # A label, and the lines that stand beside it.
 Row = tuple[str, Sequence[str]]

@@ -4,8 +4,9 @@ isort:skip_file
 What agents tell an auditor. Fields are only ever added.
 
 Two counters appear throughout. A `step` is the number of synced backwards that a model had
-completed in one process. A `round` is the number of gradient reductions that the model's
-process group had completed. They differ only after a Join, so rounds are what ranks compare.
+completed in one process, or with no wrapper the number of its updates. A `round` is the number
+of gradient reductions that the model's process group had completed, or with no wrapper the
+number of its backwards. Steps part after a Join, so rounds are what ranks compare.
 Times are seconds since the epoch on the sender's clock: they are shown, never compared
 between ranks.
 """
@@ -432,6 +433,7 @@ class Finding(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
     RESOLVED_FIELD_NUMBER: builtins.int
+    LAST_STEP_FIELD_NUMBER: builtins.int
     id: builtins.str
     revision: builtins.int
     kind: builtins.str
@@ -456,6 +458,8 @@ class Finding(google.protobuf.message.Message):
     """`reproduced`, `compiled_only`, `not_reproduced`, `inconclusive`, or empty."""
     resolved: builtins.bool
     """For a stall: the wait ended and training went on."""
+    last_step: builtins.int
+    """The step of `last_round`. Without it, the two are taken to be equal."""
     @property
     def cause(self) -> global___Cause: ...
     @property
@@ -481,11 +485,14 @@ class Finding(google.protobuf.message.Message):
         cause: global___Cause | None = ...,
         evidence: global___Evidence | None = ...,
         resolved: builtins.bool = ...,
+        last_step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_round", b"last_round", "model", b"model", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "last_step", b"last_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_round", b"last_round", "last_step", b"last_step", "model", b"model", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_last_step", b"_last_step"]) -> typing.Literal["last_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 

@@ -4,8 +4,9 @@ isort:skip_file
 What agents tell an auditor. Fields are only ever added.
 
 Two counters appear throughout. A `step` is the number of synced backwards that a model had
-completed in one process. A `round` is the number of gradient reductions that the model's
-process group had completed. They differ only after a Join, so rounds are what ranks compare.
+completed in one process, or with no wrapper the number of its updates. A `round` is the number
+of gradient reductions that the model's process group had completed, or with no wrapper the
+number of its backwards. Steps part after a Join, so rounds are what ranks compare.
 Times are seconds since the epoch on the sender's clock: they are shown, never compared
 between ranks.
 """
