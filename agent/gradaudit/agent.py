@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradaudit import nested, sites, torch_internals
+from gradaudit import nested, sites
 from gradaudit.deep.audit import DeepAudits
 from gradaudit.diagnose.conflicts import Conflicts
 from gradaudit.diagnose.context import Context
@@ -26,6 +26,9 @@ from gradaudit.identity import RunIdentity
 from gradaudit.launch import Attached, Launch
 from gradaudit.options import Options
 from gradaudit.report.reporter import Reporter
+from gradaudit.torch_internals.engine import in_backward
+from gradaudit.torch_internals.modes import in_graph_capture, in_transform, no_function_modes
+from gradaudit.torch_internals.tensors import scale_of
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.recorder import Recorder
 from gradaudit.watch.skipped import SkippedBackwards
@@ -118,7 +121,7 @@ class Agent(Hearing):
         model = self.model_of(args[0])
         if model is None or self._in_backward or self.listener.handling:
             return None
-        if torch_internals.in_transform() or torch_internals.in_graph_capture():
+        if in_transform() or in_graph_capture():
             return self.unheard_call(args, kwargs)
         recorder = self._recorder
         if threading.get_ident() != self._thread and recorder.open is None:
@@ -191,14 +194,14 @@ class Agent(Hearing):
             return None
 
         def finish(scaled: Any, error: BaseException | None) -> None:
-            self._loss_scale = torch_internals.scale_of(scaler)
+            self._loss_scale = scale_of(scaler)
             self._scaled_losses += len(nested.find(scaled))
             if error is None and self._taping():
                 self._recorder.note_scaled(loss, scaled)
             if deep is not None:
                 deep(scaled, error)
 
-        with torch_internals.no_function_modes():
+        with no_function_modes():
             deep = self._deep.opaque_call(None, (loss,), {})
         return self._span(quiet=True, then=finish)
 
@@ -217,9 +220,9 @@ class Agent(Hearing):
         return finish
 
     def backward(self, args: Any, kwargs: Any) -> Reaction:
-        if self._in_backward or self.listener.handling or torch_internals.in_backward():
+        if self._in_backward or self.listener.handling or in_backward():
             return None
-        if torch_internals.in_graph_capture():
+        if in_graph_capture():
             return None
         self.listener.switch(False)
         roots = nested.find(args[0] if args else kwargs.get("tensors"))
@@ -317,7 +320,7 @@ class Agent(Hearing):
         return self._span(quiet=True, then=finish) if self._hears() else None
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self._in_backward or not self._hears() or torch_internals.in_graph_capture():
+        if self._in_backward or not self._hears() or in_graph_capture():
             return
         self._updating = True
         self._listen()
@@ -336,7 +339,7 @@ class Agent(Hearing):
                 model.compare_weights = False  # Local SGD: the replicas part on purpose.
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if self._in_backward or not self._hears() or torch_internals.in_graph_capture():
+        if self._in_backward or not self._hears() or in_graph_capture():
             return
         self.listener.switch(False)
         try:

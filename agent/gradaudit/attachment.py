@@ -19,6 +19,17 @@ from gradaudit.events import ROUTE, Instead, Reaction, Receiver
 from gradaudit.guard import guard, log
 from gradaudit.launch import Launch
 from gradaudit.options import OptionError, Options, disabled
+from gradaudit.torch_internals.compiler import compiled_inside
+from gradaudit.torch_internals.distributed import (
+    builtin_hook,
+    divides_by_active_ranks,
+    register_comm_hook,
+    uses_python_reducer,
+)
+from gradaudit.torch_internals.engine import in_backward
+from gradaudit.torch_internals.fsdp import fsdp_params, is_tensor_parallel, sharded_parameter
+from gradaudit.torch_internals.modes import in_graph_capture
+from gradaudit.torch_internals.tensors import is_dtensor
 
 if TYPE_CHECKING:
     from gradaudit.agent import Agent
@@ -149,7 +160,7 @@ class Attachment:
             averaging.script_hook = self._constructor_hooks[0]
         self._constructor_hooks = None
         try:
-            torch_internals.register_comm_hook(ddp, averaging)
+            register_comm_hook(ddp, averaging)
         except RuntimeError:
             return None
         self._averagings[ddp] = averaging
@@ -173,7 +184,7 @@ class Attachment:
             finally:
                 self._constructor_hooks = None
                 if hooks and error is None and ddp not in self._averagings:
-                    torch_internals.register_comm_hook(ddp, hooks[0][1], hooks[0][0])
+                    register_comm_hook(ddp, hooks[0][1], hooks[0][0])
 
         return finish
 
@@ -182,7 +193,7 @@ class Attachment:
         return self._compose(named["reducer"], (named["state"], named["comm_hook"]))
 
     def builtin_hook_registered(self, args: Any, kwargs: Any) -> Reaction:
-        hook = torch_internals.builtin_hook(args[1])
+        hook = builtin_hook(args[1])
         ddp = self._owner_of(args[0])
         return None if ddp is None else self._compose(args[0], (ddp.process_group, hook))
 
@@ -218,7 +229,7 @@ class Attachment:
             return None
 
         def finish(work: Any, _error: BaseException | None) -> None:
-            if torch_internals.divides_by_active_ranks(ddp):
+            if divides_by_active_ranks(ddp):
                 self._averagings[ddp].active_ranks = work
 
         return finish
@@ -243,14 +254,14 @@ class Attachment:
         return lambda _result, error: None if error else self.optimizers.add(args[0])
 
     def compiled(self, result: Any) -> None:
-        inner = torch_internals.compiled_inside(result) if isinstance(result, nn.Module) else None
+        inner = compiled_inside(result) if isinstance(result, nn.Module) else None
         if model := self._model(inner):
             model.compiled_wrapper = weakref.ref(result)
 
     def sharded_call(self, args: Any, kwargs: Any) -> Reaction:
         """The outermost sharded module that is called is the model."""
         root = args[0]
-        if self._sharded_depth or ROUTE.receiver.replaying or torch_internals.in_backward():
+        if self._sharded_depth or ROUTE.receiver.replaying or in_backward():
             return None
         wanted = self.automatic and not disabled() and root not in self._left_alone
         if wanted and self._model(root) is None and not self._inside_a_model(root):
@@ -272,9 +283,9 @@ class Attachment:
         return module in self._left_alone
 
     def shards_reduced(self, args: Any, kwargs: Any) -> Reaction:
-        if torch_internals.in_graph_capture():
+        if in_graph_capture():
             return None
-        shards = [torch_internals.sharded_parameter(each) for each in args[0]]
+        shards = [sharded_parameter(each) for each in args[0]]
         for model in self._agent.models.values() if self._agent else ():
             if model.sharded and id(shards[0]) in model.names:
                 model.scan_group(shards, args[1])
@@ -290,14 +301,14 @@ def _unsupported(wrapper: nn.Module) -> str:
     if not any(parameter.requires_grad for parameter in wrapper.parameters()):
         return f"{type(wrapper).__name__} has no trainable parameter"
     if not isinstance(wrapper, DistributedDataParallel):
-        records = [record for record, _ in torch_internals.fsdp_params(wrapper)]
-        parallel = not records or any(map(torch_internals.is_tensor_parallel, records))
-    elif torch_internals.uses_python_reducer(wrapper):
+        records = [record for record, _ in fsdp_params(wrapper)]
+        parallel = not records or any(map(is_tensor_parallel, records))
+    elif uses_python_reducer(wrapper):
         return "DDP's Python reducer is not supported"
     elif not hasattr(wrapper, "reducer"):
         return "a DDP model that delays every all-reduce is not supported"
     else:
-        parallel = any(map(torch_internals.is_dtensor, wrapper.parameters()))
+        parallel = any(map(is_dtensor, wrapper.parameters()))
     return "tensor parallelism is not supported" if parallel else ""
 
 

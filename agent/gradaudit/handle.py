@@ -11,6 +11,8 @@ from gradaudit import patches, torch_internals
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.guard import guard
 from gradaudit.options import Options, disabled
+from gradaudit.torch_internals.compiler import compiled_inside
+from gradaudit.torch_internals.fsdp import is_sharded
 from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.connect import Credentials
 
@@ -40,9 +42,9 @@ class Handle:
 
 
 def attach(model: nn.Module, overrides: Mapping[str, Any]) -> Handle:
-    inner = torch_internals.compiled_inside(model) if isinstance(model, nn.Module) else None
+    inner = compiled_inside(model) if isinstance(model, nn.Module) else None
     wrapper = model if inner is None else inner
-    if not isinstance(wrapper, DistributedDataParallel) and not torch_internals.is_sharded(wrapper):
+    if not isinstance(wrapper, DistributedDataParallel) and not is_sharded(wrapper):
         raise TypeError(
             "gradaudit.attach needs a DistributedDataParallel or fully_shard model,"
             f" not {type(wrapper).__name__}"

@@ -13,6 +13,8 @@ from gradaudit.deep.audit import DeepAudits
 from gradaudit.diagnose.context import Context
 from gradaudit.diagnose.lost_loss import LostLoss
 from gradaudit.events import Finish, Reaction, Receiver
+from gradaudit.torch_internals.compiler import compiled_inside, is_compiled
+from gradaudit.torch_internals.modes import in_transform, no_function_modes
 from gradaudit.watch import calls
 from gradaudit.watch.listener import Listener
 from gradaudit.watch.model import AuditedModel
@@ -79,7 +81,7 @@ class Hearing(Receiver):
             return None
         self.listener.switch(False)
         try:
-            if torch_internals.in_transform():
+            if in_transform():
                 return self._span(quiet=True)
             taped = self._taping()
             if taped and self._recorder.early:
@@ -111,7 +113,7 @@ class Hearing(Receiver):
         name = calls.name_of(function)
         if name is None or threading.get_ident() != self._thread:
             return None
-        if torch_internals.in_transform():
+        if in_transform():
             return None
         deep = self._deep.operation(function, name, args, kwargs) if self._deep.running else None
         taped = None
@@ -133,8 +135,8 @@ class Hearing(Receiver):
         module = args[0]
         if self.model_of(module):
             return None
-        compiled = torch_internals.is_compiled(module)
-        if compiled and self.model_of(torch_internals.compiled_inside(module)):
+        compiled = is_compiled(module)
+        if compiled and self.model_of(compiled_inside(module)):
             return self.unheard_call(args, kwargs)
         quiet = compiled or isinstance(module, torch.jit.ScriptModule)
         return self._opaque(module, args[1:], kwargs, quiet=quiet)
@@ -144,9 +146,9 @@ class Hearing(Receiver):
         return self._opaque(module.forward, args[1:], kwargs, quiet=not module.training)
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
-        if self._taping() or not self._hears() or torch_internals.in_transform():
+        if self._taping() or not self._hears() or in_transform():
             return self._opaque(args[0].apply, args[1:], kwargs, quiet=False)
-        with torch_internals.no_function_modes():
+        with no_function_modes():
             then = self._deep.opaque_call(args[0], args[1:], kwargs)
         return self._span(quiet=False, then=then)
 

@@ -12,10 +12,10 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
-from gradaudit import torch_internals
 from gradaudit.launch import default_run_id, default_run_name
 from gradaudit.options import Options
 from gradaudit.sites import printable
+from gradaudit.torch_internals.distributed import default_store
 from gradaudit_protos.v1.ingest_pb2 import Rank
 
 _KEY = "gradaudit/run"
@@ -40,7 +40,7 @@ class RunIdentity:
         """Call it before DDP's constructor, whose collectives then order it before the reads."""
         if not self._offered and dist.is_initialized() and dist.get_rank() == 0:
             self._offered = True
-            torch_internals.default_store().set(_key(), json.dumps(self._own))
+            default_store().set(_key(), json.dumps(self._own))
 
     def describe_rank(self, device: torch.device, *, embedded: bool) -> Rank:
         self.offer()
@@ -66,7 +66,7 @@ class RunIdentity:
     def _agreed(self) -> dict[str, object]:
         if self._offered:
             return self._own
-        store = torch_internals.default_store()
+        store = default_store()
         deadline = time.monotonic() + _WAIT_SECONDS
         while not store.check([_key()]) and time.monotonic() < deadline:
             time.sleep(0.01)

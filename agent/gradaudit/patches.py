@@ -20,6 +20,18 @@ from gradaudit.deep import built
 from gradaudit.events import ROUTE, Handler, Reaction, between
 from gradaudit.guard import guard
 from gradaudit.imports import when_imported
+from gradaudit.torch_internals.compiler import keep_scriptable, never_compile
+from gradaudit.torch_internals.distributed import (
+    BEFORE_FORWARD,
+    JOIN_END,
+    JOINED_ITERATION,
+    JOINED_REDUCTION,
+    REGISTER_BUILTIN_HOOK,
+    REGISTER_HOOK,
+    SYNC_BUFFERS,
+)
+from gradaudit.torch_internals.fsdp import FSDP_REDUCE
+from gradaudit.torch_internals.saved import has_raw_saved_tensors, note_saving_hooks
 from gradaudit.watch.listener import Listener
 
 _DDP = "nn.parallel.DistributedDataParallel"
@@ -60,24 +72,24 @@ def uninstall() -> None:
 
 
 def _keep_from_compiler() -> None:
-    internals.never_compile(guard, nor_callees=True)
+    never_compile(guard, nor_callees=True)
     # These call the script's code, which must be compiled as if they were not there.
     passing = (between, Listener.__torch_function__, _around(print, print), _when_heard(print, ""))
     for passed in (*passing, _hook("")):
-        internals.never_compile(passed, nor_callees=False)
+        never_compile(passed, nor_callees=False)
 
 
 def _patch_ddp() -> None:
     _wrap(f"{_DDP}.__init__", ATTACHMENT.ddp_built)
     _wrap(f"{_DDP}.__setstate__", ATTACHMENT.ddp_built)
     _wrap(f"{_DDP}.forward", _event("model_call"))
-    _wrap(internals.REGISTER_HOOK, ATTACHMENT.hook_registered)
-    _wrap(internals.REGISTER_BUILTIN_HOOK, ATTACHMENT.builtin_hook_registered)
-    _wrap(internals.BEFORE_FORWARD, ATTACHMENT.before_ddp_forward)
-    _wrap(internals.SYNC_BUFFERS, ATTACHMENT.buffers_synced)
-    _wrap(internals.JOINED_ITERATION, ATTACHMENT.joined)
-    _wrap(internals.JOINED_REDUCTION, ATTACHMENT.joined_reduction)
-    _wrap(internals.JOIN_END, ATTACHMENT.join_ended)
+    _wrap(REGISTER_HOOK, ATTACHMENT.hook_registered)
+    _wrap(REGISTER_BUILTIN_HOOK, ATTACHMENT.builtin_hook_registered)
+    _wrap(BEFORE_FORWARD, ATTACHMENT.before_ddp_forward)
+    _wrap(SYNC_BUFFERS, ATTACHMENT.buffers_synced)
+    _wrap(JOINED_ITERATION, ATTACHMENT.joined)
+    _wrap(JOINED_REDUCTION, ATTACHMENT.joined_reduction)
+    _wrap(JOIN_END, ATTACHMENT.join_ended)
     join = torch.distributed.algorithms.join.Join
     notify = _around(join.notify_join_context, ATTACHMENT.join_notified)
     _set(join, "notify_join_context", staticmethod(notify))
@@ -86,7 +98,7 @@ def _patch_ddp() -> None:
 def _patch_training_loop() -> None:
     for name in ("backward", "grad"):
         _wrap(f"autograd.{name}", _event(name))
-        internals.keep_scriptable(getattr(torch.autograd, name), f"aten::{name}")
+        keep_scriptable(getattr(torch.autograd, name), f"aten::{name}")
     _wrap("Tensor.backward", _event("unheard_call"))
     _wrap("optim.Optimizer.__init__", ATTACHMENT.optimizer_built)
     _wrap("optim.Optimizer.zero_grad", _event("zero_grad"))
@@ -106,11 +118,11 @@ def _patch_training_loop() -> None:
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return descriptor.__get__(None, cls)(*args, **kwargs)
 
-    internals.never_compile(apply, nor_callees=False)
+    never_compile(apply, nor_callees=False)
     _set(function, "apply", classmethod(_when_heard(apply, "function_apply")))
-    if not internals.has_raw_saved_tensors():
+    if not has_raw_saved_tensors():
         for name, change in (("__enter__", 1), ("__exit__", -1)):
-            _wrap(f"{_SAVING_HOOKS}.{name}", functools.partial(internals.note_saving_hooks, change))
+            _wrap(f"{_SAVING_HOOKS}.{name}", functools.partial(note_saving_hooks, change))
     # A function mode takes these off their fast path, also when `.forward()` is called directly.
     for name in ("MultiheadAttention", "TransformerEncoderLayer", "TransformerEncoder"):
         layer = getattr(torch.nn, name)
@@ -122,7 +134,7 @@ def _patch_training_loop() -> None:
 def _patch_fsdp() -> None:
     try:
         sharded = internals.resolve("distributed.fsdp.FSDPModule")
-        _wrap(internals.FSDP_REDUCE, ATTACHMENT.shards_reduced)
+        _wrap(FSDP_REDUCE, ATTACHMENT.shards_reduced)
     except AttributeError:
         decline(f"FSDP2 of torch {torch.__version__} is not supported")
         return
@@ -130,7 +142,7 @@ def _patch_fsdp() -> None:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return super(sharded, self).__call__(*args, **kwargs)
 
-    internals.never_compile(call, nor_callees=False)
+    never_compile(call, nor_callees=False)
     _set(sharded, "__call__", _around(call, ATTACHMENT.sharded_call))
 
 

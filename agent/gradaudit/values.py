@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from gradaudit import torch_internals
+from gradaudit.torch_internals.tensors import sparse_values
 from gradaudit_protos.v1.ingest_pb2 import Operand
 
 
@@ -14,7 +14,7 @@ def real_values(tensor: Tensor) -> Tensor:
     """The numbers in a sparse, complex or ordinary tensor, as an ordinary real one."""
     tensor = tensor.detach()
     if tensor.is_sparse:
-        tensor = torch_internals.sparse_values(tensor)
+        tensor = sparse_values(tensor)
     elif tensor.is_nested or tensor.layout != torch.strided:
         tensor = tensor.values()
     if tensor.is_complex():

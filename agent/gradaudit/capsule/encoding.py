@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import resolve_name
 
-from gradaudit import sites, torch_internals
+from gradaudit import sites
+from gradaudit.torch_internals.compiler import compiled_inside
+from gradaudit.torch_internals.fsdp import class_before_sharding
 from gradaudit.watch.tape import Given, Slot
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -128,13 +130,13 @@ class Encoder:
 
     def _object(self, value: Any, depth: int) -> Any:
         if isinstance(value, nn.Module):
-            inner = torch_internals.compiled_inside(value)
+            inner = compiled_inside(value)
             if isinstance(value, nn.parallel.DistributedDataParallel):
                 inner = value.module
             if inner is not None:
                 return self.encode(inner, depth)
         if id(value) not in self._numbers:
-            kind = torch_internals.class_before_sharding(value)
+            kind = class_before_sharding(value)
             reference, state = _reference(kind), _state_of(value)
             unwanted = kind.__module__.startswith(_LEFT_OUT) or kind.__name__ == "Trainer"
             unwanted &= not isinstance(value, nn.Module)

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradaudit import nested, patches, sites, torch_internals
+from gradaudit import nested, patches, sites
 from gradaudit.capsule.loading import Capsule, CapsuleError
 from gradaudit.diagnose import hints, origin
 from gradaudit.diagnose.deadline import Deadline
 from gradaudit.diagnose.origin import Diagnosis, Step
 from gradaudit.diagnose.taint import Origin
+from gradaudit.torch_internals.kernels import op_facts
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import OP
 
@@ -99,7 +100,7 @@ def _stop_at(wanted: Origin, step: Step) -> None:
 
 
 def _operands(op: Any, args: Any) -> dict[str, Any]:
-    names = (each.name for each in torch_internals.op_facts(op).arguments)
+    names = (each.name for each in op_facts(op).arguments)
     return {
         re.sub("^self$", "input", name): value for name, value in zip(names, args, strict=False)
     }

@@ -15,6 +15,7 @@ from gradaudit.deep.unregistered import Unregistered
 from gradaudit.diagnose.context import Context
 from gradaudit.events import Finish
 from gradaudit.sites import Place
+from gradaudit.torch_internals.compiler import is_compiled, is_compiler_frame
 from gradaudit.watch import calls
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.updates import parameters_of
@@ -76,7 +77,7 @@ class DeepAudits:
         if training:
             audit.awaiting_backward.add(model)
             self.running = True
-        compiled = any(torch_internals.is_compiler_frame(each.f_code) for each in sites.frames())
+        compiled = any(is_compiler_frame(each.f_code) for each in sites.frames())
         if compiled or model.sharded:
             audit.cuts.trust(model.parameters.values())
         return compiled or model.sharded
@@ -137,7 +138,7 @@ class DeepAudits:
         def finish(result: Any, _error: BaseException | None) -> None:
             audit.cuts.inside_function -= is_function
             outputs = nested.find(result)
-            if isinstance(owner, nn.Module) and torch_internals.is_compiled(owner):
+            if isinstance(owner, nn.Module) and is_compiled(owner):
                 audit.cuts.trust(owner.parameters())
             if not audit.cuts.inside_function:
                 audit.mutations.note_new_nodes(outputs)

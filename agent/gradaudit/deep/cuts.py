@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradaudit import graph, sites, torch_internals
+from gradaudit import graph, sites
 from gradaudit.sites import Place
+from gradaudit.torch_internals.tensors import base_of
 
 # Their gradient exists, and is zero everywhere.
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})
@@ -74,7 +75,7 @@ class Cuts:
                 kept = output.requires_grad and differentiable and output.grad_fn is not None
                 self._set(output, flow if kept else self._cut(name, flow))
                 in_place = bool(inputs) and output is inputs[0]
-                if in_place and (base := torch_internals.base_of(output)) is not None:
+                if in_place and (base := base_of(output)) is not None:
                     self._set(base, _join([self._flow_of(base), self._flow_of(output)]))
 
     def trust(self, tensors: Iterable[Tensor]) -> None:

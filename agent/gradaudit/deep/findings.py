@@ -4,13 +4,14 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from gradaudit import sites, torch_internals
+from gradaudit import sites
 from gradaudit.deep.cuts import Cut
 from gradaudit.deep.mutations import Saved
 from gradaudit.deep.unregistered import Stray
 from gradaudit.diagnose.context import Context, name_parameters, set_place, set_saved_site
 from gradaudit.diagnose.hints import WRITE_FIXES
 from gradaudit.sites import printable
+from gradaudit.torch_internals.tensors import storage_key
 from gradaudit.values import describe
 from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import Finding
@@ -37,7 +38,7 @@ class DeepFindings:
     def mutation(self, model: AuditedModel, saved: Saved, tensor: Tensor) -> None:
         context, write = self._context, saved.write
         named = context.tensor_named(saved.storage)
-        named = named or context.tensor_named(torch_internals.storage_key(tensor))
+        named = named or context.tensor_named(storage_key(tensor))
         name = printable(named[1]) if named else None
         if context.options.ignores("silent_mutation", name, write.place.module if write else None):
             return

@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit import graph, sites, torch_internals
+from gradaudit import graph, sites
 from gradaudit.deep.checksums import checksum
 from gradaudit.deep.probing import changes_gradient, derivative, differ
 from gradaudit.guard import guard
 from gradaudit.sites import Place, Stack
+from gradaudit.torch_internals.engine import is_custom, next_node_number, node_number, running_node
+from gradaudit.torch_internals.modes import no_function_modes
+from gradaudit.torch_internals.saved import is_unread_statistic, saved_tensors
+from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key, version_of
 
 _WATCHED_OUTSIDE = 16
 
@@ -63,29 +67,27 @@ class Mutations:
         self._on_change = on_change
         self._by_storage: dict[int, list[weakref.ref[Saved]]] = {}
         self._outside: list[tuple[weakref.ref[Saved], Tensor]] = []
-        self._next_node = torch_internals.next_node_number()
+        self._next_node = next_node_number()
         self._last_stack: Stack = ()
         # Tensors that hooks have packed since the last operation.
         self._packed: list[Saved] = []
         self._probing: list[_Packed] | None = None
 
     def skip_nodes(self) -> None:
-        self._next_node = torch_internals.next_node_number()
+        self._next_node = next_node_number()
 
     def note_new_nodes(self, outputs: Iterable[Tensor]) -> None:
         """Checksum what the nodes made since the last call have saved."""
-        first, end = self._next_node, torch_internals.next_node_number()
+        first, end = self._next_node, next_node_number()
         self._next_node = end
         packed, self._packed = self._packed, []
         if first == end:
             return
         stack = None
-        for node in graph.nodes_behind(
-            outputs, lambda each: first <= torch_internals.node_number(each) < end
-        ):
+        for node in graph.nodes_behind(outputs, lambda each: first <= node_number(each) < end):
             records = []
-            for position, (name, tensor) in enumerate(torch_internals.saved_tensors(node)):
-                if _is_plain(tensor) and not torch_internals.is_unread_statistic(node, name):
+            for position, (name, tensor) in enumerate(saved_tensors(node)):
+                if _is_plain(tensor) and not is_unread_statistic(node, name):
                     stack = stack or sites.current_stack(until_user=True)
                     records.append(self._record(tensor, position, stack, end - 1))
             if records or packed:
@@ -94,11 +96,11 @@ class Mutations:
     def _record(self, tensor: Tensor, position: int, stack: Stack, node_number: int) -> Saved:
         saved = Saved(
             position,
-            torch_internals.storage_key(tensor),
-            torch_internals.reserve_storage_key(tensor),
+            storage_key(tensor),
+            reserve_storage_key(tensor),
             (tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()),
             checksum(tensor),
-            torch_internals.version(tensor),
+            version_of(tensor),
             stack,
             node_number,
             shared=not tensor.untyped_storage().resizable(),
@@ -157,22 +159,22 @@ class Mutations:
         return after
 
     def _unused(self, tensor: Tensor) -> list[Saved]:
-        known = self._by_storage.get(torch_internals.storage_key(tensor), ())
+        known = self._by_storage.get(storage_key(tensor), ())
         return [saved for reference in known if (saved := reference()) and not saved.used]
 
     def _check(self, records: list[Saved], packed: list[Saved], gradients: Any) -> None:
-        node = torch_internals.running_node()
+        node = running_node()
         written = any(saved.write is not None for saved in packed)
-        if written and node is not None and not torch_internals.is_custom(node):
+        if written and node is not None and not is_custom(node):
             self._probe_packed(node, gradients)
-        now = torch_internals.saved_tensors(node) if node else []
+        now = saved_tensors(node) if node else []
         for saved in records:
             if node is None or saved.used or saved.position >= len(now):
                 continue
             saved.used = not self.keeps_graph
             tensor = now[saved.position].tensor
             # A changed version is PyTorch's to report.
-            noticed = torch_internals.version(tensor) != saved.version
+            noticed = version_of(tensor) != saved.version
             if not noticed and checksum(tensor) != saved.checksum:
                 if changes_gradient(node, gradients, tensor, saved.old_value):
                     self._on_change(saved, tensor)
@@ -199,14 +201,14 @@ class Mutations:
         return audited_pack, audited_unpack
 
     def _record_packed(self, packed: _Packed, tensor: Tensor) -> None:
-        with torch_internals.no_function_modes():
+        with no_function_modes():
             if _is_plain(tensor):
-                number = torch_internals.next_node_number() - 1
+                number = next_node_number() - 1
                 packed.saved = self._record(tensor, 0, sites.current_stack(until_user=True), number)
                 self._packed.append(packed.saved)
 
     def _check_unprobed(self, packed: _Packed, tensor: Tensor) -> None:
-        with torch_internals.no_function_modes():
+        with no_function_modes():
             if packed.saved is not None and _shows_the_write(packed.saved, tensor):
                 self._on_change(packed.saved, tensor)
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit import nested, torch_internals
+from gradaudit import nested
 from gradaudit.deep.checksums import compact
+from gradaudit.torch_internals.engine import is_custom
 
 
 def derivative(node: Node, gradients: Any) -> list[Tensor] | None:
@@ -27,7 +28,7 @@ def differ(first: list[Tensor] | None, second: list[Tensor] | None) -> bool:
 
 def changes_gradient(node: Node, gradients: Any, tensor: Tensor, old_value: Tensor | None) -> bool:
     """Without the old value, any other will do. A custom backward is not run a second time."""
-    if torch_internals.is_custom(node) or (old_value is None and not tensor.is_floating_point()):
+    if is_custom(node) or (old_value is None and not tensor.is_floating_point()):
         return True
     if old_value is not None and old_value.shape != tensor.shape:
         return True

@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
-from gradaudit import torch_internals
 from gradaudit.diagnose.context import Context, name_parameters, set_place
 from gradaudit.sites import Place, printable
+from gradaudit.torch_internals.tensors import local_part
 from gradaudit.values import describe, extremes, is_finite
 from gradaudit.watch.model import AuditedModel, Update
 from gradaudit_protos.v1.ingest_pb2 import Finding
@@ -19,7 +19,7 @@ def bad_weights_finding(
     born = update.step if update is not None and seen_after_update else model.step
     finding = context.new_finding(model, "nonfinite", "error", max(0, born))
     name_parameters(finding, names)
-    weight = describe(torch_internals.local_part(model.parameters[names[0]]), name)
+    weight = describe(local_part(model.parameters[names[0]]), name)
     what = "NaN" if weight.nans else "Inf"
     evidence = finding.evidence
     finding.cause.tensor = name
@@ -49,7 +49,7 @@ def _explain_update(finding: Finding, update: Update, parameter: Tensor) -> None
     # ZeroRedundancyOptimizer keeps the state in an inner optimizer, on one rank.
     state = getattr(optimizer, "optim", optimizer).state.get(parameter, {})
     tensors = {
-        key: torch_internals.local_part(value)
+        key: local_part(value)
         for key, value in state.items()
         if isinstance(value, Tensor) and key != "step"
     }

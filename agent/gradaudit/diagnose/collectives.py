@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradaudit import nested, torch_internals
+from gradaudit import nested
 from gradaudit.diagnose.deadline import ReplayStopped
+from gradaudit.torch_internals.distributed import finished_work
 
 
 def answer_locally(
@@ -16,15 +17,15 @@ def answer_locally(
     """Return what the op would, and the tensors whose values are therefore only a guess."""
     first = nested.find(args[0])
     if name in ("allreduce_", "broadcast_"):
-        return (args[0], torch_internals.finished_work(first)), first
+        return (args[0], finished_work(first)), first
     if name in ("allgather_", "_allgather_base_"):
         own = nested.find(args[1])[0].reshape(-1)
         for output in first:
             before_write(output)
             output.copy_(own.repeat(output.numel() // max(1, own.numel())).view_as(output))
-        return (args[0], torch_internals.finished_work(first)), first
+        return (args[0], finished_work(first)), first
     if name in ("barrier", "allreduce_coalesced_", "reduce_"):
-        return torch_internals.finished_work(first), first
+        return finished_work(first), first
     if name in ("all_reduce", "broadcast"):
         return (result := args[0].clone()), [result]
     if name == "all_gather_into_tensor":

@@ -15,6 +15,9 @@ from gradaudit.diagnose.replay import Replay
 from gradaudit.diagnose.steps import can_replay_alone
 from gradaudit.diagnose.tracer import Birth, Operation, Tracer
 from gradaudit.sites import Place, printable
+from gradaudit.torch_internals.engine import node_number, running_node
+from gradaudit.torch_internals.saved import saved_tensors, unpack_error
+from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key, version_of
 from gradaudit.values import describe
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.tape import BACKWARD, MODEL, Entry
@@ -60,9 +63,9 @@ class _WriteTracer(Tracer):
         self._reserved: list[object] = []
 
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
-        if name and (key := torch_internals.storage_key(tensor)):
+        if name and (key := storage_key(tensor)):
             self.names[key] = name
-            self._reserved.append(torch_internals.reserve_storage_key(tensor))
+            self._reserved.append(reserve_storage_key(tensor))
 
     def before_backward(self, nodes: list[Node]) -> None:
         super().before_backward(nodes)
@@ -70,15 +73,15 @@ class _WriteTracer(Tracer):
             node.register_prehook(self._note_started)
 
     def _note_started(self, _gradients: Any) -> None:
-        self.last_started = torch_internals.running_node()
+        self.last_started = running_node()
 
     def run(self, operation: Operation) -> Any:
         for tensor in operation.written:
-            if key := torch_internals.storage_key(tensor):
+            if key := storage_key(tensor):
                 writer = Writer("user", self.position().place, operation.facts.name)
                 self.writes.setdefault(key, []).append((self.operations, writer))
                 self.written_by[self.operations] = key
-                self._reserved.append(torch_internals.reserve_storage_key(tensor))
+                self._reserved.append(reserve_storage_key(tensor))
         return super().run(operation)
 
     def writer_after(self, storage: int, birth: Birth) -> Writer | None:
@@ -181,7 +184,7 @@ class Conflicts:
             _conclude(answer, matches, tracer)
             if stale is not None and entry is None and answer.writer is None:
                 # An earlier step saved it, so any write of this step comes after.
-                storage = replay.sandbox.storage_for.get(torch_internals.storage_key(stale.tensor))
+                storage = replay.sandbox.storage_for.get(storage_key(stale.tensor))
                 answer.late_writer = tracer.writer_after(storage or 0, Birth(Place(), 0))
 
         replay.run(kept, look)
@@ -191,7 +194,7 @@ class Conflicts:
     def _add_live_evidence(self, answer: Answer, stale: Stale, entry: Entry | None) -> None:
         """Writes outside the model were heard as they happened, in earlier steps too."""
         context = self._context
-        storage = torch_internals.storage_key(stale.tensor)
+        storage = storage_key(stale.tensor)
         named = context.tensor_named(storage)
         answer.tensor = named[1] if named else answer.tensor
         if answer.saved is None and entry is not None and not entry.models:
@@ -202,7 +205,7 @@ class Conflicts:
             optimizer = write.optimizer() if write.optimizer else None
             storages = write.storages
             if optimizer is not None:
-                storages = frozenset(map(torch_internals.storage_key, parameters_of(optimizer)))
+                storages = frozenset(map(storage_key, parameters_of(optimizer)))
             if write.before_node > stale.node_number and storage in storages:
                 answer.writer = Writer("optimizer" if optimizer else "user", Place(write.stack))
                 return
@@ -220,11 +223,11 @@ def _find_stale(roots: list[Tensor], text: str) -> Stale | None:
     """Backward runs the latest node first, and fails on the first that is stale."""
     versions = _VERSIONS.search(text)
     found = [
-        Stale(torch_internals.node_number(node), node.name(), saved.tensor, error)
+        Stale(node_number(node), node.name(), saved.tensor, error)
         for node in graph.nodes_behind(roots)
-        for saved in torch_internals.saved_tensors(node)
-        if (versions is None or torch_internals.version(saved.tensor) == int(versions[1]))
-        and _CONFLICT in (error := torch_internals.unpack_error(node, saved.name))
+        for saved in saved_tensors(node)
+        if (versions is None or version_of(saved.tensor) == int(versions[1]))
+        and _CONFLICT in (error := unpack_error(node, saved.name))
     ]
     same = [each for each in found if each.error.partition(" Hint")[0] in text]
     return max(same or found, key=lambda each: each.node_number, default=None)
@@ -235,28 +238,26 @@ def _counterparts(
 ) -> list[tuple[Node, int]]:
     """The replay's nodes that may be the one that failed, each with the storage that it saved."""
     found = [
-        (node, torch_internals.storage_key(saved.tensor), saved.name)
+        (node, storage_key(saved.tensor), saved.name)
         for node in nodes
         if node.name() == stale.node_name
-        for saved in torch_internals.saved_tensors(node)
+        for saved in saved_tensors(node)
         if saved.tensor.shape == stale.tensor.shape
     ]
-    stand_in = replay.sandbox.storage_for.get(torch_internals.storage_key(stale.tensor))
+    stand_in = replay.sandbox.storage_for.get(storage_key(stale.tensor))
     found = [each for each in found if each[1] == stand_in] or found
     if entry in replay.first_nodes:
         number = replay.first_nodes[entry] + stale.node_number - entry.first_node
-        found = [each for each in found if torch_internals.node_number(each[0]) == number] or found
-    written = [
-        each for each in found if _CONFLICT in torch_internals.unpack_error(each[0], each[2])
-    ]
+        found = [each for each in found if node_number(each[0]) == number] or found
+    written = [each for each in found if _CONFLICT in unpack_error(each[0], each[2])]
     return [(node, storage) for node, storage, _ in written or found]
 
 
 def _stale_storage(node: Node, tracer: _WriteTracer) -> int:
-    birth = tracer.births.get(torch_internals.node_number(node), Birth(Place(), 0))
-    for saved in torch_internals.saved_tensors(node):
-        storage = torch_internals.storage_key(saved.tensor)
-        stale = _CONFLICT in torch_internals.unpack_error(node, saved.name)
+    birth = tracer.births.get(node_number(node), Birth(Place(), 0))
+    for saved in saved_tensors(node):
+        storage = storage_key(saved.tensor)
+        stale = _CONFLICT in unpack_error(node, saved.name)
         if stale and tracer.writer_after(storage, birth):
             return storage
     # The node of a write to a view shows nothing, but what it saved is what that op wrote.
@@ -268,7 +269,7 @@ def _conclude(answer: Answer, matches: list[tuple[Node, int]], tracer: _WriteTra
     births = [
         (birth, storage)
         for node, storage in matches
-        if (birth := tracer.births.get(torch_internals.node_number(node)))
+        if (birth := tracer.births.get(node_number(node)))
     ]
     if len({sites.user_line(birth.place.stack) for birth, _ in births}) == 1:
         answer.saved = births[0][0].place

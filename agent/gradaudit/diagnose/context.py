@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradaudit import sites, torch_internals
+from gradaudit import sites
 from gradaudit.launch import Launch
 from gradaudit.options import Options
 from gradaudit.report.reporter import Reporter
 from gradaudit.sites import Place, Stack, printable
+from gradaudit.torch_internals.tensors import storage_key
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.recorder import Recorder
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Finding
@@ -69,7 +70,7 @@ class Context:
             (model, name, tensor)
             for model in self.models.values()
             for name, tensor in model.named_tensors().items()
-            if torch_internals.storage_key(tensor) == storage
+            if storage_key(tensor) == storage
         ]
         return found[0] if len(found) == 1 else None
 

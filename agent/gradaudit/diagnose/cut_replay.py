@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradaudit import nested, torch_internals
+from gradaudit import nested
 from gradaudit.deep.cuts import Cut, Cuts
 from gradaudit.diagnose.context import Context
 from gradaudit.diagnose.deadline import Deadline
@@ -13,6 +13,7 @@ from gradaudit.diagnose.replay import Replay
 from gradaudit.diagnose.steps import can_replay_alone
 from gradaudit.diagnose.tracer import Tracer
 from gradaudit.events import Reaction
+from gradaudit.torch_internals.modes import set_function_mode
 from gradaudit.watch import calls
 from gradaudit.watch.listener import Listener
 from gradaudit.watch.model import AuditedModel
@@ -48,10 +49,10 @@ def replay_for_cut(context: Context, model: AuditedModel, missing: Sequence[Tens
 
     listener = Listener(heard)
     listener.on = True
-    torch_internals.set_function_mode(listener, True)
+    set_function_mode(listener, True)
     try:
         replay.run(backward.inputs, look_at_loss)
     finally:
-        torch_internals.set_function_mode(listener, False)
+        set_function_mode(listener, False)
     cut = next(iter(cuts.found()), None)
     return cut and cut._replace(parameters=[real[id(each)] for each in cut.parameters])

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from gradaudit import torch_internals
 from gradaudit.diagnose.deadline import Deadline
+from gradaudit.torch_internals.distributed import default_store
 
 # How long ranks wait for a peer that shows no sign of coming, as one that has joined never does.
 _GRACE_SECONDS = 2.0
@@ -40,7 +40,7 @@ class Huddle:
 
     def add(self, counter: str, amount: int = 1) -> int:
         try:
-            store: Any = torch_internals.default_store()
+            store: Any = default_store()
             return int(store.add(f"{self._key}/{counter}", amount))
         except (RuntimeError, ValueError):
             return 0

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradaudit import sites, torch_internals
+from gradaudit import sites
 from gradaudit.diagnose import hints
 from gradaudit.diagnose.context import name_parameters, set_place
 from gradaudit.diagnose.deadline import Deadline
 from gradaudit.diagnose.replay import Replay, Replayable
 from gradaudit.diagnose.taint import Origin, Signature, Taint, TaintTracer
 from gradaudit.sites import printable
+from gradaudit.torch_internals.compiler import has_compiled
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import BACKWARD, MODEL, SCALE, Entry, Given, Slot
 from gradaudit_protos.v1.ingest_pb2 import Finding
@@ -208,7 +209,7 @@ def _judge_clean(
             doubts.append(f"a second replay stopped: {again.failure}")
         elif not bad:
             diagnosis.verdict = "not_reproduced"
-        elif torch_internals.has_compiled():
+        elif has_compiled():
             diagnosis.verdict, diagnosis.parameters = "compiled_only", bad
         else:
             doubts.append("it recurs when no tracer watches")

@@ -11,12 +11,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from gradaudit import graph, nested, torch_internals
+from gradaudit import graph, nested
 from gradaudit.diagnose.deadline import Deadline, ReplayStopped
 from gradaudit.diagnose.sandbox import Sandbox
 from gradaudit.diagnose.tracer import Tracer, call_entry
 from gradaudit.events import ROUTE, Instead, Reaction, Receiver
 from gradaudit.guard import from_signal_handler
+from gradaudit.torch_internals.compiler import compiled_inside, compiler_loaded
+from gradaudit.torch_internals.engine import next_node_number
+from gradaudit.torch_internals.modules import buffer_table
+from gradaudit.torch_internals.tensors import gradient_hooks, storage_key
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import BACKWARD, CALL, MODEL, SCALE, Entry, Given, Slot
 
@@ -91,10 +95,7 @@ class Replay(Receiver):
         calls = [e.target for e in self._entries if e.kind == CALL]
         calls += [each for e in self._entries for each in nested.find(e.args, FunctionType)]
         calls += [
-            hook
-            for m in self._models
-            for p in m.parameters.values()
-            for hook in torch_internals.gradient_hooks(p)
+            hook for m in self._models for p in m.parameters.values() for hook in gradient_hooks(p)
         ]
         with self.sandbox.entered(roots, calls, self._device), self._receiving():
             try:
@@ -139,7 +140,7 @@ class Replay(Receiver):
                 for model in self._models:
                     for name, tensor in model.named_tensors().items():
                         tracer.note_source(tensor, name=name)
-                if torch_internals.compiler_loaded():
+                if compiler_loaded():
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(tracer)
             yield
@@ -220,7 +221,7 @@ class Replay(Receiver):
                 tensor = tensor.clone() if given.has_history else tensor
         self.sandbox.note_pair(given.storage, tensor)
         if self._tracer is not None:
-            self._tracer.own_storages.add(torch_internals.storage_key(tensor) * given.has_history)
+            self._tracer.own_storages.add(storage_key(tensor) * given.has_history)
             # What was computed with gradients is not the batch, and its making is not on record.
             name = "" if given.has_history else _argument_name(given, entry)
             self._tracer.note_source(tensor, argument=name)
@@ -233,9 +234,9 @@ class Replay(Receiver):
             entry.kwargs["generator"] = torch.Generator(entry.kwargs["generator"].device)
             entry.kwargs["generator"].set_state(entry.generator_state)
         for module, name, _, value, _ in entry.buffers:
-            table = torch_internals.buffer_table(module)
+            table = buffer_table(module)
             if (buffer := table.get(name)) is not None and buffer.shape == value.shape:
-                if torch_internals.storage_key(buffer) in self.sandbox.own_storages:
+                if storage_key(buffer) in self.sandbox.own_storages:
                     buffer.data.copy_(value)
                     continue
             table[name] = self.sandbox.copy_of(value)
@@ -256,7 +257,7 @@ class Replay(Receiver):
                     self._tracer.note_source(tensor, name=name)
 
     def _execute(self, entry: Entry, args: Any, kwargs: Any) -> Any:
-        self.first_nodes[entry] = torch_internals.next_node_number()
+        self.first_nodes[entry] = next_node_number()
         if entry.loss is not None:
             with self._untraced():
                 self.losses[entry] = nested.find((args, kwargs))[0].detach().clone()
@@ -369,7 +370,7 @@ class Replay(Receiver):
                 raise Finished
 
     def _is_own(self, leaf: Tensor) -> bool:
-        key = torch_internals.storage_key(leaf)
+        key = storage_key(leaf)
         return id(leaf) in self.sandbox.stand_ins or key in self.sandbox.own_storages
 
     def _free(self, leaf: Tensor) -> None:
@@ -398,7 +399,7 @@ def _argument_name(given: Given, entry: Entry) -> str:
     index, keyword, rest = match.groups()
     target = entry.target.root if entry.kind == MODEL else entry.target
     if isinstance(target, nn.Module):
-        inner = torch_internals.compiled_inside(target)
+        inner = compiled_inside(target)
         target = (target if inner is None else inner).forward
     if not keyword:
         try:

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradaudit import nested, torch_internals
+from gradaudit import nested
 from gradaudit.diagnose.python_state import PythonState
+from gradaudit.torch_internals.modules import local_batch_norm
+from gradaudit.torch_internals.tensors import gradient_hooks, reserve_storage_key, storage_key
 from gradaudit.watch.random_state import RandomState
 
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
@@ -54,17 +56,17 @@ class Sandbox:
         if id(real) not in self.stand_ins:
             self.stand_ins[id(real)] = self._make_stand_in(real)
             self._held.append(real)
-            self.note_pair(torch_internals.storage_key(real), self.stand_ins[id(real)])
+            self.note_pair(storage_key(real), self.stand_ins[id(real)])
         return self.stand_ins[id(real)]
 
     def note_pair(self, storage: int, stand_in: Tensor) -> None:
         if storage and storage not in self.storage_for:
-            self.storage_for[storage] = torch_internals.storage_key(stand_in)
-            self._held.append(torch_internals.reserve_storage_key(stand_in))
+            self.storage_for[storage] = storage_key(stand_in)
+            self._held.append(reserve_storage_key(stand_in))
 
     def copy_of(self, value: Tensor) -> Tensor:
         copied = value.detach().clone()
-        self.own_storages.add(torch_internals.storage_key(copied))
+        self.own_storages.add(storage_key(copied))
         return copied
 
     def counters_changed(self) -> list[str]:
@@ -80,7 +82,7 @@ class Sandbox:
             return real
         stand_in = nn.Parameter(real.data, real.requires_grad)
         vars(stand_in).update(vars(real))
-        for hook in torch_internals.gradient_hooks(real) if real.requires_grad else ():
+        for hook in gradient_hooks(real) if real.requires_grad else ():
             stand_in.register_hook(hook)
         return stand_in
 
@@ -92,7 +94,7 @@ class Sandbox:
             elif type(value) in _CONTAINERS and "hook" not in name:
                 state[name] = self._copy_container(value)
         if isinstance(module, nn.SyncBatchNorm):
-            state["forward"] = torch_internals.local_batch_norm(module)
+            state["forward"] = local_batch_norm(module)
         if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
             state["log"] = state["log_dict"] = lambda *args, **kwargs: None
 

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit import nested, sites, torch_internals
+from gradaudit import nested, sites
 from gradaudit.diagnose.deadline import Deadline
 from gradaudit.diagnose.tracer import Operation, Position, Tracer
 from gradaudit.sites import Place, Stack
+from gradaudit.torch_internals.engine import is_custom
+from gradaudit.torch_internals.saved import saved_tensors
+from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key
 from gradaudit.values import describe, extremes, has_nan, is_finite, real_values
 from gradaudit_protos.v1.ingest_pb2 import Operand
 
@@ -86,9 +89,9 @@ class TaintTracer(Tracer):
         self._kept_bytes = 0
 
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
-        if key := torch_internals.storage_key(tensor):
+        if key := storage_key(tensor):
             self._sources[key] = (
-                torch_internals.reserve_storage_key(tensor),
+                reserve_storage_key(tensor),
                 _Source(argument, name),
             )
             self._taints.pop(key, None)
@@ -105,16 +108,14 @@ class TaintTracer(Tracer):
 
     def note_guessed(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            self._guessed[torch_internals.storage_key(tensor)] = (
-                torch_internals.reserve_storage_key(tensor)
-            )
+            self._guessed[storage_key(tensor)] = reserve_storage_key(tensor)
 
     def taint_of(self, tensor: Tensor) -> Taint:
         """For a tensor that is not finite."""
-        known = self._taints.get(torch_internals.storage_key(tensor))
+        known = self._taints.get(storage_key(tensor))
         if known is None:
             self._set(tensor, {self._source_origin(tensor): ()})
-            known = self._taints.get(torch_internals.storage_key(tensor))
+            known = self._taints.get(storage_key(tensor))
         return known[1] if known else {}
 
     def begin_function(self, function: type) -> None:
@@ -129,7 +130,7 @@ class TaintTracer(Tracer):
 
     def before_backward(self, nodes: list[Node]) -> None:
         super().before_backward(nodes)
-        for node in filter(torch_internals.is_custom, nodes):
+        for node in filter(is_custom, nodes):
             node.register_hook(self._after_custom_backward)
 
     def _after_custom_backward(self, produced: Any, _received: Any) -> None:
@@ -162,13 +163,13 @@ class TaintTracer(Tracer):
         if self._guessed and inputs and all(self._is_guessed(each) for _, each in inputs):
             self.note_guessed(outputs)
         inspecting = not outputs or outputs[0].dtype == torch.bool
-        if inspecting and inputs and torch_internals.storage_key(inputs[0][1]) in self._taints:
+        if inspecting and inputs and storage_key(inputs[0][1]) in self._taints:
             self.last_inspected = self.taint_of(inputs[0][1])
         for index, output in enumerate(outputs):
             if not is_finite(output):
                 self._explain(operation, inputs, output, auxiliary=index > 0)
             elif self._taints and _fills_its_storage(output):
-                self._taints.pop(torch_internals.storage_key(output), None)
+                self._taints.pop(storage_key(output), None)
         return result
 
     def _snapshot(self, tensor: Tensor, written: list[Tensor]) -> Tensor:
@@ -182,7 +183,7 @@ class TaintTracer(Tracer):
         return before
 
     def _is_guessed(self, tensor: Tensor) -> bool:
-        return torch_internals.storage_key(tensor) in self._guessed
+        return storage_key(tensor) in self._guessed
 
     def _explain(
         self,
@@ -217,7 +218,7 @@ class TaintTracer(Tracer):
 
     def _heal(self, tensor: Tensor, origin: Origin) -> bool:
         healing = origin.signature in self._healed
-        if healing and torch_internals.storage_key(tensor) in self.own_storages:
+        if healing and storage_key(tensor) in self.own_storages:
             real_values(tensor).nan_to_num_(1.0, 1.0, -1.0)
         return healing
 
@@ -236,11 +237,11 @@ class TaintTracer(Tracer):
             origin = Origin(
                 "forward", f"{name} in {function}" if function else name, position.place
             )
-        elif position.inside and not torch_internals.is_custom(node):  # A hook of the script's.
+        elif position.inside and not is_custom(node):  # A hook of the script's.
             origin = Origin("backward", name, Place(position.inside))
         else:
             origin = Origin("backward", self.name_of(node), position.place, position.inside)
-            saved = [(each.name, each.tensor) for each in torch_internals.saved_tensors(node)]
+            saved = [(each.name, each.tensor) for each in saved_tensors(node)]
             operands = saved[:3] + [(f"{key} of {name}", each) for key, each in inputs]
         if origin.signature in self._origins:
             return origin
@@ -269,7 +270,7 @@ class TaintTracer(Tracer):
             origin.call = (operation.op, *kept)
 
     def _source_origin(self, tensor: Tensor) -> Origin:
-        known = self._sources.get(torch_internals.storage_key(tensor))
+        known = self._sources.get(storage_key(tensor))
         source = known[1] if known else _Source("", "")
         phase = "input" if source.argument else "weights" if source.name else ""
         low, high = extremes(tensor)
@@ -295,9 +296,9 @@ class TaintTracer(Tracer):
         return known
 
     def _set(self, tensor: Tensor, taint: Taint, *, replace: bool = False) -> None:
-        if key := torch_internals.storage_key(tensor):
+        if key := storage_key(tensor):
             known = None if replace else self._taints.get(key)
-            reserved = torch_internals.reserve_storage_key(tensor)
+            reserved = reserve_storage_key(tensor)
             self._taints[key] = (reserved, known[1] | taint if known else taint)
 
 
@@ -341,7 +342,7 @@ def _is_constant(operation: Operation, output: Tensor) -> bool:
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:
-    if tensor.layout != torch.strided or not torch_internals.storage_key(tensor):
+    if tensor.layout != torch.strided or not storage_key(tensor):
         return True
     return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 

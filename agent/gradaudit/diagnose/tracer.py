@@ -10,11 +10,18 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit import nested, sites, torch_internals
+from gradaudit import nested, sites
 from gradaudit.diagnose.collectives import answer_locally
 from gradaudit.diagnose.deadline import Deadline
 from gradaudit.sites import Place, Stack
-from gradaudit.torch_internals import OpFacts
+from gradaudit.torch_internals.engine import (
+    is_engine_call,
+    next_node_number,
+    node_number,
+    running_node,
+)
+from gradaudit.torch_internals.kernels import OpFacts, TorchDispatchMode, op_facts
+from gradaudit.torch_internals.tensors import set_version, storage_key, version_of
 
 
 class Operation(NamedTuple):
@@ -47,7 +54,7 @@ def call_entry(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-class Tracer(torch_internals.TorchDispatchMode):
+class Tracer(TorchDispatchMode):
     def __init__(self, deadline: Deadline) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.deadline = deadline
@@ -64,7 +71,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         # Where each autograd node was made, by its number.
         self.births: dict[int, Birth] = {}
         self.own_storages: set[int] = set()
-        self._numbered = torch_internals.next_node_number()
+        self._numbered = next_node_number()
         self._last_birth = Birth(Place(), 0)
         self._overwritten: list[tuple[Tensor, Tensor, int]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
@@ -81,8 +88,8 @@ class Tracer(torch_internals.TorchDispatchMode):
     def run(self, operation: Operation) -> Any:
         result = operation.op(*operation.args, **operation.kwargs)
         if not operation.written:
-            shared = {torch_internals.storage_key(each) for _, each in operation.inputs}
-            self.own_storages |= set(map(torch_internals.storage_key, nested.find(result))) - shared
+            shared = {storage_key(each) for _, each in operation.inputs}
+            self.own_storages |= set(map(storage_key, nested.find(result))) - shared
         return result
 
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
@@ -90,13 +97,13 @@ class Tracer(torch_internals.TorchDispatchMode):
 
     def note_literal(self, tensor: Tensor) -> None:
         """A tensor that `torch.tensor` made from Python's numbers."""
-        self.own_storages.add(torch_internals.storage_key(tensor))
+        self.own_storages.add(storage_key(tensor))
 
     def note_guessed(self, tensors: Iterable[Tensor]) -> None:
         """Values that stand in for the result of a collective."""
 
     def begin_function(self, function: type) -> None:
-        number = torch_internals.next_node_number()
+        number = next_node_number()
         self.number_nodes()
         self._last_birth = self.births[number] = Birth(self.position().place, self.operations)
 
@@ -111,7 +118,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         with torch.no_grad():
             for tensor, value, version in reversed(self._overwritten):
                 tensor.data.copy_(value)
-                torch_internals.set_version(tensor, version)
+                set_version(tensor, version)
         for generator, state in reversed(self._generators):
             generator.set_state(state)
 
@@ -122,7 +129,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         self.deadline.check()
         self.operations += 1
         operation = _describe(func, args, kwargs)
-        if torch_internals.next_node_number() > self._numbered or operation.written:
+        if next_node_number() > self._numbered or operation.written:
             self.number_nodes(operation)
         if operation.facts.collective:
             self.met_collective = True
@@ -145,13 +152,13 @@ class Tracer(torch_internals.TorchDispatchMode):
         return result
 
     def _protect(self, tensor: Tensor) -> None:
-        if torch_internals.storage_key(tensor) not in self.own_storages:
-            version = torch_internals.version(tensor)
+        if storage_key(tensor) not in self.own_storages:
+            version = version_of(tensor)
             self._overwritten.append((tensor, tensor.detach().clone(), version))
 
     def number_nodes(self, operation: Operation | None = None) -> None:
         """An op's node is made just before it runs, and that of a write to a view just after."""
-        end = torch_internals.next_node_number()
+        end = next_node_number()
         numbers = range(self._numbered, end)
         self._numbered = end
         if operation is not None:
@@ -166,7 +173,7 @@ class Tracer(torch_internals.TorchDispatchMode):
 
     def name_of(self, node: Node) -> str:
         """A write to a view has a node that names neither the op nor its derivative."""
-        birth = self.births.get(torch_internals.node_number(node))
+        birth = self.births.get(node_number(node))
         if "CopySlices" in node.name() and birth and birth.op:
             return f"{birth.op.title().replace('_', '')}Backward"
         return node.name()
@@ -176,7 +183,7 @@ class Tracer(torch_internals.TorchDispatchMode):
         module, recomputing = None, False
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code is not call_entry.__code__:
-            if torch_internals.is_engine_call(frame.f_code):
+            if is_engine_call(frame.f_code):
                 return self._position_in_backward(tuple(lines), module, recomputing)
             recomputing |= frame.f_code.co_filename.endswith("utils/checkpoint.py")
             if line := sites.line_of(frame):
@@ -189,8 +196,8 @@ class Tracer(torch_internals.TorchDispatchMode):
     def _position_in_backward(
         self, lines: Stack, module: str | None, recomputing: bool
     ) -> Position:
-        node = torch_internals.running_node()
-        birth = self.births.get(torch_internals.node_number(node)) if node else None
+        node = running_node()
+        birth = self.births.get(node_number(node)) if node else None
         outer = birth.place if birth else Place()
         if recomputing or (torch.is_grad_enabled() and not self.creating_graph):
             return Position(Place(lines + outer.stack, outer.module if module is None else module))
@@ -198,7 +205,7 @@ class Tracer(torch_internals.TorchDispatchMode):
 
 
 def _describe(op: Any, args: Any, kwargs: Any) -> Operation:
-    facts = torch_internals.op_facts(op)
+    facts = op_facts(op)
     inputs, written = [], []
     for index, argument in enumerate(facts.arguments):
         value = args[index] if index < len(args) else kwargs.get(argument.name)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradaudit import torch_internals
+from gradaudit.torch_internals.modules import buffer_table
+from gradaudit.torch_internals.tensors import version_of
 
 # A larger buffer is copied only once it has been seen to change. Most are constant masks.
 _ALWAYS_COPIED = 1 << 16
@@ -24,22 +25,20 @@ BufferValues = list[BufferValue]
 
 class Buffers:
     def __init__(self, root: nn.Module) -> None:
-        self._owners = [each for each in root.modules() if torch_internals.buffer_table(each)]
+        self._owners = [each for each in root.modules() if buffer_table(each)]
         self._first_versions: dict[tuple[int, str], int] = {}
 
     def copy(self, *, everything: bool = False) -> BufferValues:
         return [
-            BufferValue(
-                module, name, buffer, buffer.detach().clone(), torch_internals.version(buffer)
-            )
+            BufferValue(module, name, buffer, buffer.detach().clone(), version_of(buffer))
             for module in self._owners
-            for name, buffer in torch_internals.buffer_table(module).items()
+            for name, buffer in buffer_table(module).items()
             if buffer is not None
             and (everything or buffer.numel() <= _ALWAYS_COPIED or self._changes(module, name))
         ]
 
     def _changes(self, module: nn.Module, name: str) -> bool:
-        version = torch_internals.version(getattr(module, name))
+        version = version_of(getattr(module, name))
         return self._first_versions.setdefault((id(module), name), version) != version
 
 
@@ -48,4 +47,4 @@ def restore(values: BufferValues) -> None:
         for module, name, buffer, value, _ in values:
             if buffer.shape == value.shape:
                 buffer.data.copy_(value)
-            torch_internals.buffer_table(module)[name] = buffer
+            buffer_table(module)[name] = buffer

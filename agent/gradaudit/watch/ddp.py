@@ -11,9 +11,18 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from gradaudit import torch_internals
 from gradaudit.guard import guard
-from gradaudit.torch_internals import GradBucket
+from gradaudit.torch_internals.compiler import never_compile
+from gradaudit.torch_internals.distributed import (
+    GradBucket,
+    delayed_parameters,
+    forward_without_reducer,
+    script_hooks,
+    updates_in_backward,
+)
+from gradaudit.torch_internals.engine import at_end_of_backward, in_backward
+from gradaudit.torch_internals.modes import in_graph_capture
+from gradaudit.torch_internals.tensors import storage_key
 from gradaudit.values import real_values
 from gradaudit.watch.model import AuditedModel, trainable
 from gradaudit.watch.reading import joint_norm, norm_of, scan
@@ -33,7 +42,7 @@ class Averaging:
     """
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        torch_internals.never_compile(Averaging.__call__, nor_callees=True)
+        never_compile(Averaging.__call__, nor_callees=True)
         self.group = ddp.process_group
         self.script_hook: ScriptHook | None = None
         self.watcher: DDPModel | None = None
@@ -56,13 +65,11 @@ class Averaging:
     def before_backward(self) -> None:
         if self._viewed and (self._size.bit_count() > 1 or self.active_ranks is not None):
             self._gradient_storage = {
-                id(each): torch_internals.storage_key(each.grad)
-                for each in self._viewed
-                if each.grad is not None
+                id(each): storage_key(each.grad) for each in self._viewed if each.grad is not None
             }
 
     def __call__(self, _state: None, bucket: GradBucket) -> Future[Tensor]:
-        watcher = None if torch_internals.in_graph_capture() else self.watcher
+        watcher = None if in_graph_capture() else self.watcher
         if watcher is not None:
             guard(watcher.scan_bucket, bucket)
         if self.script_hook is None:
@@ -79,11 +86,10 @@ class Averaging:
         self._scale(bucket, buffer)
         work = self.group.allreduce([buffer])
         self._running.append(work)
-        in_backward = torch_internals.in_backward()
-        if buffer.is_sparse or bucket.is_last() or not in_backward:
+        if buffer.is_sparse or bucket.is_last() or not in_backward():
             self._wait()
         elif self._last_may_be_skipped:
-            torch_internals.at_end_of_backward(self._wait)
+            at_end_of_backward(self._wait)
         future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
         future.set_result(work.get_future().wait()[0] if buffer.is_sparse else buffer)
         return future
@@ -98,7 +104,7 @@ class Averaging:
         elif not self._gradient_storage:
             buffer.mul_(1 / count)
         else:
-            here = torch_internals.storage_key(buffer)
+            here = storage_key(buffer)
             for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
                 if self._gradient_storage.get(id(parameter)) == here:
                     gradient.div_(count)
@@ -126,13 +132,13 @@ class DDPModel(AuditedModel):
     ) -> None:
         """Without `averaging` the script's hook has the slot, and each parameter is hooked."""
         parameters = trainable(ddp.module, ddp.parameters_to_ignore)
-        delayed = torch_internals.delayed_parameters(ddp)
+        delayed = delayed_parameters(ddp)
         ranks = dist.get_process_group_ranks(ddp.process_group)
         super().__init__(ddp, ddp.module, parameters or trainable(ddp), ranks, ordinal, compared)
         self.averaging = averaging
         self.results: list[Future[Tensor]] = []
         self.needs_every_gradient = not (ddp.find_unused_parameters or ddp.static_graph or delayed)
-        self.updates_in_backward = any(map(torch_internals.updates_in_backward, ddp.parameters()))
+        self.updates_in_backward = any(map(updates_in_backward, ddp.parameters()))
         self._complete = False
         self._last_may_be_skipped = bool(getattr(ddp, "skip_all_reduce_unused_params", False))
         self._wire_dtype: torch.dtype | None = None
@@ -145,7 +151,7 @@ class DDPModel(AuditedModel):
             ]
         else:
             averaging.watcher = self
-        for hook in torch_internals.script_hooks(ddp):
+        for hook in script_hooks(ddp):
             self.note_script_hook(hook)
 
     def note_script_hook(self, hook: Callable[..., Any]) -> None:
@@ -213,4 +219,4 @@ class DDPModel(AuditedModel):
         ddp = self.wrapper()
         if not isinstance(ddp, DistributedDataParallel):
             return self.root(*args, **kwargs)
-        return torch_internals.forward_without_reducer(ddp, args, kwargs)
+        return forward_without_reducer(ddp, args, kwargs)

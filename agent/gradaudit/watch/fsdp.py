@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradaudit import nested, torch_internals
+from gradaudit import nested
 from gradaudit.guard import guard
+from gradaudit.torch_internals.fsdp import fsdp_params, replace_fsdp_hooks, sharded_parameter
+from gradaudit.torch_internals.tensors import local_part
 from gradaudit.watch.model import AuditedModel, Trouble, trainable
 from gradaudit.watch.reading import Part, gather, joint_norm
 
@@ -21,8 +23,8 @@ class FSDPModel(AuditedModel):
     sharded = True
 
     def __init__(self, root: nn.Module, ordinal: Callable[[str], int]) -> None:
-        records = list(torch_internals.fsdp_params(root))
-        self._shards = [(torch_internals.sharded_parameter(each), dtype) for each, dtype in records]
+        records = list(fsdp_params(root))
+        self._shards = [(sharded_parameter(each), dtype) for each, dtype in records]
         first: Any = self._shards[0][0]
         mesh = first.device_mesh
         ranks = sorted(mesh.mesh.flatten().tolist())
@@ -50,7 +52,7 @@ class FSDPModel(AuditedModel):
 
     def _share_of_norm(self, weights_norms: Sequence[Tensor]) -> Tensor:
         gradients = (each.grad for each in self.parameters.values() if each.grad is not None)
-        shards = joint_norm([torch_internals.local_part(each) for each in gradients], self.device)
+        shards = joint_norm([local_part(each) for each in gradients], self.device)
         # Times zero, these leave the norm alone unless one of them is not finite.
         others = gather([*self._local_norms, *weights_norms], self.device).sum() * 0
         return shards.square() / self._replicas + others
@@ -85,7 +87,7 @@ class FSDPModel(AuditedModel):
         return whole if wanted else None
 
     def prepare_replay(self) -> None:
-        torch_internals.replace_fsdp_hooks(
+        replace_fsdp_hooks(
             self.root,
             before=lambda policy: functools.partial(_cast_inputs, policy),
             after=lambda policy: functools.partial(_cast_output, policy),

@@ -6,9 +6,9 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from gradaudit import torch_internals
 from gradaudit.events import ROUTE, Reaction, between
 from gradaudit.guard import guard
+from gradaudit.torch_internals.modes import set_function_mode
 
 
 class Listener(TorchFunctionMode):
@@ -24,7 +24,7 @@ class Listener(TorchFunctionMode):
     def switch(self, on: bool) -> None:
         if on != self.on and not self.handling:
             ROUTE.hearing = self.on = on
-            torch_internals.set_function_mode(self, on)
+            set_function_mode(self, on)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

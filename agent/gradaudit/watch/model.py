@@ -14,9 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradaudit import torch_internals
 from gradaudit.report.pulse import Pulse, Round
 from gradaudit.sites import Stack, printable
+from gradaudit.torch_internals.compiler import compiled_inside
+from gradaudit.torch_internals.modules import plain_name
+from gradaudit.torch_internals.tensors import local_part
 from gradaudit.values import is_finite
 from gradaudit.watch import user_steps
 from gradaudit.watch.allowance import Allowance
@@ -69,7 +71,7 @@ class AuditedModel(ABC):
         self.names = {id(each): name for name, each in self.parameters.items()}
         # With the frozen and the ignored ones. They are held so that their ids stay theirs.
         self.known_parameters = {id(each): each for each in root.parameters()}
-        self.device = torch_internals.local_part(next(iter(parameters.values()))).device
+        self.device = local_part(next(iter(parameters.values()))).device
         self.buffers = Buffers(root)
         self.attributes = Attributes(root)
         self.finiteness = Finiteness(self.parameters, self.device)
@@ -98,7 +100,7 @@ class AuditedModel(ABC):
         whole_world = len(group_ranks) == dist.get_world_size()
         group = "world" if whole_world else f"{zlib.crc32(repr(group_ranks).encode()):08x}"
         first = dist.get_rank() == group_ranks[0] or os.environ.get("LOCAL_RANK") == "0"
-        inner = torch_internals.compiled_inside(self.root)
+        inner = compiled_inside(self.root)
         return Model(
             key=f"{group}-{ordinal(group)}",
             class_name=type(self.root if inner is None else inner).__name__,
@@ -131,7 +133,7 @@ class AuditedModel(ABC):
         self.began_nonfinite = {
             name
             for name, tensor in self.named_tensors().items()
-            if id(tensor) not in self.names and not is_finite(torch_internals.local_part(tensor))
+            if id(tensor) not in self.names and not is_finite(local_part(tensor))
         }
 
     def close(self) -> None:  # noqa: B027
@@ -217,9 +219,7 @@ class AuditedModel(ABC):
         return [
             name
             for name, each in self.parameters.items()
-            if id(each) in wanted
-            and each.grad is not None
-            and not is_finite(torch_internals.local_part(each.grad))
+            if id(each) in wanted and each.grad is not None and not is_finite(local_part(each.grad))
         ]
 
     def global_step(self, optimizers: Iterable[torch.optim.Optimizer]) -> int | None:
@@ -233,17 +233,17 @@ class AuditedModel(ABC):
 
     def module_paths(self) -> dict[int, str]:
         modules = self.root.named_modules()
-        return {id(module): torch_internals.plain_name(path) for path, module in modules}
+        return {id(module): plain_name(path) for path, module in modules}
 
     def named_tensors(self) -> dict[str, Tensor]:
         named = (*self.root.named_parameters(), *self.root.named_buffers())
-        return {torch_internals.plain_name(name): tensor for name, tensor in named}
+        return {plain_name(name): tensor for name, tensor in named}
 
 
 def trainable(root: nn.Module, ignored: Iterable[str] = ()) -> dict[str, Tensor]:
     left_out = set(ignored)
     return {
-        torch_internals.plain_name(name): parameter
+        plain_name(name): parameter
         for name, parameter in root.named_parameters()
         if parameter.requires_grad and name not in left_out
     }

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradaudit import torch_internals
+from gradaudit.torch_internals.tensors import foreach_norm
 from gradaudit.values import host_bytes, real_values
 
 
@@ -50,7 +50,7 @@ def norm_of(values: Tensor) -> Tensor:
 
 def joint_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     half = bool(tensors) and all(each.dtype == torch.half for each in tensors)
-    each = torch_internals.norms(tensors, torch.float32 if half else None) if tensors else ()
+    each = foreach_norm(tensors, torch.float32 if half else None) if tensors else ()
     return norm_of(gather(each, device))
 
 

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradaudit import nested, sites, torch_internals
+from gradaudit import nested, sites
 from gradaudit.sites import Stack
+from gradaudit.torch_internals.engine import next_node_number
+from gradaudit.torch_internals.tensors import storage_key
 from gradaudit.watch import calls
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.random_state import RandomState
@@ -76,7 +78,7 @@ class Recorder:
         return entry
 
     def end_call(self, entry: Entry, result: Any) -> None:
-        self.open, entry.end_node = None, torch_internals.next_node_number()
+        self.open, entry.end_node = None, next_node_number()
         for model in entry.models:
             entry.attributes += model.attributes.flags()
         outputs = nested.find(result)
@@ -112,7 +114,7 @@ class Recorder:
             self.open.buffers += model.buffers.copy()
             if torch.is_grad_enabled():
                 self.unreduced.setdefault(model, self.open.number)
-        self.steps.append((torch_internals.next_node_number(), model.step))
+        self.steps.append((next_node_number(), model.step))
 
     def note_buffer_sync(self, model: AuditedModel) -> None:
         if self.open is not None and self.open.target is model:
@@ -124,7 +126,7 @@ class Recorder:
         self, function: Callable[..., Any], name: str, args: Any, kwargs: Any
     ) -> Callable[[Any], None]:
         written = calls.written(function, name, args, kwargs)
-        entry, first_node = None, torch_internals.next_node_number()
+        entry, first_node = None, next_node_number()
         self._operations += 1
         self.listening &= self._operations < _MAX_OPERATIONS
         if self.early and not has_gradients((args, kwargs)):
@@ -164,12 +166,12 @@ class Recorder:
 
     def note_write(self, written: Sequence[Tensor], stack: Stack = ()) -> None:
         if written:
-            storages = frozenset(map(torch_internals.storage_key, written))
-            before = torch_internals.next_node_number()
+            storages = frozenset(map(storage_key, written))
+            before = next_node_number()
             self.writes.append(Write(before, stack or sites.current_stack(), storages))
 
     def note_update(self, optimizer: torch.optim.Optimizer, stack: Stack) -> None:
-        before = torch_internals.next_node_number()
+        before = next_node_number()
         self.writes.append(Write(before, stack, optimizer=weakref.ref(optimizer)))
 
     def note_scaled(self, loss: Any, scaled: Any) -> None:
@@ -221,7 +223,7 @@ class Recorder:
                 for device in {"cpu", self.device.type}
                 if torch.is_autocast_enabled(device)
             },
-            first_node=torch_internals.next_node_number(),
+            first_node=next_node_number(),
         )
         if kind not in (MODEL, BACKWARD, SCALE):
             entry.inside = self._enclosing_function(entry)

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradaudit import nested, torch_internals
+from gradaudit import nested
 from gradaudit.sites import Stack
+from gradaudit.torch_internals.engine import node_number
+from gradaudit.torch_internals.tensors import storage_key, version_of
 from gradaudit.watch.attributes import Attribute
 from gradaudit.watch.buffers import BufferValues
 from gradaudit.watch.random_state import RandomState
@@ -61,7 +63,7 @@ class Given(Slot):
     def overwritten(self) -> bool:
         is_parameter = isinstance(self.value, nn.Parameter)
         held = not self.copied and not is_parameter
-        return held and torch_internals.version(self.value) != self.version
+        return held and version_of(self.value) != self.version
 
 
 @dataclass(eq=False, slots=True)
@@ -126,7 +128,7 @@ class Tape:
         known = slot.tensor() if slot.tensor else getattr(slot, "value", None)
         if known is not tensor:
             return None
-        changed = self._versions.get(id(tensor), -1) not in (-1, torch_internals.version(tensor))
+        changed = self._versions.get(id(tensor), -1) not in (-1, version_of(tensor))
         return None if changed else slot
 
     def take_in(self, entry: Entry, value: Any, name: str = "") -> Any:
@@ -146,14 +148,14 @@ class Tape:
             given.copied = self._copied + size <= _COPIED_BYTES
             given.value = tensor.detach().clone() if given.copied else tensor.detach()
             given.tensor = weakref.ref(tensor)
-            given.storage = torch_internals.storage_key(tensor)
+            given.storage = storage_key(tensor)
             if (node := tensor.grad_fn) is not None:
                 given.has_history, given.node_name = True, node.name()
-                number = torch_internals.node_number(node)
+                number = node_number(node)
                 made_in = (e for e in reversed(self.entries) if e.first_node <= number < e.end_node)
                 given.source = next(made_in, None)
                 self.began_late |= given.source is None
-            given.version = self._versions[id(tensor)] = torch_internals.version(tensor)
+            given.version = self._versions[id(tensor)] = version_of(tensor)
             self._copied += size * given.copied
             entry.size += size
         self._slots[id(tensor)] = given
@@ -180,7 +182,7 @@ class Tape:
         """The tape has this write, so the tensors keep their slots."""
         for tensor in tensors:
             if id(tensor) in self._versions:
-                self._versions[id(tensor)] = torch_internals.version(tensor)
+                self._versions[id(tensor)] = version_of(tensor)
 
     def forget_given(self) -> None:
         """The loop may now refill its batch unseen, so the next use is a new tensor."""

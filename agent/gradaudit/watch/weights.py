@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from gradaudit import torch_internals
+from gradaudit.torch_internals.tensors import is_dtensor, local_part
 from gradaudit.values import extremes
 from gradaudit.watch.reading import gather, joint_norm, norm_of
 
@@ -31,7 +31,7 @@ class Finiteness:
         self._masks: set[int] = set()
         self._scans: dict[int, Tensor] = {}
         self._plans: dict[int, tuple[Sequence[Tensor], list[list[Tensor]]]] = {}
-        self._sharded = any(map(torch_internals.is_dtensor, parameters.values()))
+        self._sharded = any(map(is_dtensor, parameters.values()))
         self._started = False
 
     def scan(self, parameters: Sequence[Tensor], key: int) -> None:
@@ -42,13 +42,10 @@ class Finiteness:
             plan = self._plans[key] = (parameters, _packs(wanted))
         with torch.no_grad():
             if self._device.type != "cpu":  # A few fused kernels there, for any number of tensors.
-                local = [torch_internals.local_part(each) for pack in plan[1] for each in pack]
+                local = [local_part(each) for pack in plan[1] for each in pack]
                 self._scans[key] = joint_norm(local, self._device)
                 return
-            packs = (
-                [*map(torch_internals.local_part, pack)] if self._sharded else pack
-                for pack in plan[1]
-            )
+            packs = ([*map(local_part, pack)] if self._sharded else pack for pack in plan[1])
             norms = [norm_of(pack[0] if len(pack) == 1 else torch.cat(pack)) for pack in packs]
             self._scans[key] = norm_of(gather(norms, self._device))
 
@@ -75,7 +72,7 @@ class Finiteness:
     def bad_names(self) -> list[str]:
         names = []
         for name, parameter in self._parameters.items():
-            low, high = extremes(torch_internals.local_part(parameter))
+            low, high = extremes(local_part(parameter))
             only_negative = low == -math.inf and high < math.inf
             if only_negative and not self._started:
                 self._masks.add(id(parameter))
@@ -92,7 +89,7 @@ def _packs(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     packs: list[list[Tensor]] = []
     filling: dict[object, tuple[list[Tensor], int]] = {}
     for parameter in parameters:
-        local = torch_internals.local_part(parameter)
+        local = local_part(parameter)
         kind = (local.shape[1:], local.dtype, local.device)
         pack, size = filling.get(kind, ([], _PACK))
         if not local.ndim or local.numel() > _SMALL:

@@ -1,0 +1,78 @@
+"""DDP and process groups."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+_torch: Any = torch
+_C: Any = torch._C
+
+# Private functions that the agent wraps, as paths below `torch`.
+DDP = "nn.parallel.DistributedDataParallel"
+REGISTER_HOOK = "distributed._register_comm_hook"
+REGISTER_BUILTIN_HOOK = "distributed._register_builtin_comm_hook"
+BEFORE_FORWARD = f"{DDP}._pre_forward"
+SYNC_BUFFERS = f"{DDP}._sync_buffers"
+JOINED_REDUCTION = f"{DDP}._match_all_reduce_for_bwd_pass"
+JOINED_ITERATION = "nn.parallel.distributed._DDPJoinHook.main_hook"
+JOIN_END = "nn.parallel.distributed._DDPJoinHook.post_hook"
+
+
+GradBucket: TypeAlias = Any
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def register_comm_hook(
+    ddp: DistributedDataParallel, hook: Callable[..., Any], state: Any = None
+) -> None:
+    """Take the hook slot without the public method, whose record of it breaks `torch.save`."""
+    _torch.distributed._register_comm_hook(ddp.reducer, state, hook)
+
+
+def builtin_hook(kind: Any) -> Callable[..., Any]:
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    compress = kind == _torch.distributed.BuiltinCommHookType.FP16_COMPRESS
+    return default_hooks.fp16_compress_hook if compress else default_hooks.allreduce_hook
+
+
+def script_hooks(ddp: DistributedDataParallel) -> list[Callable[..., Any]]:
+    return [hook for hook, _ in ddp._comm_hooks]
+
+
+def uses_python_reducer(ddp: DistributedDataParallel) -> bool:
+    return bool(getattr(ddp, "_use_python_reducer", False))
+
+
+def divides_by_active_ranks(ddp: DistributedDataParallel) -> bool:
+    return not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+def delayed_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
+    return list(getattr(ddp, "_delay_all_reduce_params", ()))
+
+
+def updates_in_backward(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def forward_without_reducer(ddp: DistributedDataParallel, args: Any, kwargs: Any) -> Any:
+    utils = _torch.distributed.utils
+    if ddp.device_ids:
+        device = torch.device(ddp.device_type, ddp.device_ids[0])
+        (args,), (kwargs,) = utils._to_kwargs(args, kwargs, device, False)
+    return ddp._run_ddp_forward(*args, **kwargs)
+
+
+def finished_work(result: Any) -> Any:
+    """What a c10d op returns beside its tensors."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()

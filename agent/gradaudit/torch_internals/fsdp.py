@@ -1,0 +1,58 @@
+"""FSDP2's records of sharded modules and parameters."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+FSDP_REDUCE = "distributed.fsdp._fully_shard._fsdp_param_group.foreach_reduce"
+
+
+def sharded_parameter(fsdp_param: Any) -> Tensor:
+    parameter: Tensor = fsdp_param.sharded_param
+    return parameter
+
+
+def _fsdp_states(root: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
+    for module in root.modules():
+        if get_state := getattr(type(module), "_get_fsdp_state", None):
+            yield module, get_state(module)
+
+
+def fsdp_params(root: nn.Module) -> Iterator[tuple[Any, torch.dtype | None]]:
+    """FSDP's record of each parameter, with the dtype that forward uses."""
+    for _, state in _fsdp_states(root):
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+            for fsdp_param in group.fsdp_params:
+                yield fsdp_param, state._mp_policy.param_dtype
+
+
+def is_tensor_parallel(fsdp_param: Any) -> bool:
+    return bool(fsdp_param.is_dtensor)
+
+
+def replace_fsdp_hooks(
+    root: nn.Module, before: Callable[[Any], Any], after: Callable[[Any], Any]
+) -> None:
+    """Give each module new hook tables, with `before(policy)` and `after(policy)` for FSDP's."""
+    for module, state in _fsdp_states(root):
+        for table, handle, make in (
+            ("_forward_pre_hooks", state._pre_forward_hook_handle, before),
+            ("_forward_hooks", state._post_forward_hook_handle, after),
+        ):
+            ids = {each.id for each in getattr(handle, "handles", (handle,))}
+            hooks = vars(module)[table]
+            vars(module)[table] = type(hooks)(
+                (key, make(state._mp_policy) if key in ids else hook) for key, hook in hooks.items()
+            )
+
+
+def is_sharded(module: object) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def class_before_sharding(value: object) -> type:
+    """`fully_shard` gives a module a new class, derived from its own."""
+    return type(value).__bases__[-1] if is_sharded(value) else type(value)

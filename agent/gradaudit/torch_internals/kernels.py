@@ -1,0 +1,38 @@
+"""What a dispatch mode can know about a kernel from its schema."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+
+class Argument(NamedTuple):
+    name: str
+    written: bool
+    only_written: bool
+
+
+class OpFacts(NamedTuple):
+    name: str
+    arguments: tuple[Argument, ...]
+    is_view: bool
+    pointwise: bool
+    collective: bool
+
+
+@functools.cache
+def op_facts(op: Any) -> OpFacts:
+    schema = op._schema
+    arguments = tuple(
+        Argument(each.name, bool(each.alias_info and each.alias_info.is_write), each.is_out)
+        for each in schema.arguments
+    )
+    aliases = [each.alias_info for each in schema.returns]
+    return OpFacts(
+        name=schema.name.partition("::")[2],
+        arguments=arguments,
+        is_view=bool(aliases) and all(alias and not alias.is_write for alias in aliases),
+        pointwise=torch.Tag.pointwise in op.tags,
+        collective="c10d" in op.namespace or op.namespace in ("_dtensor", "symm_mem"),
+    )

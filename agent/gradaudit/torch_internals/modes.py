@@ -1,0 +1,36 @@
+"""Function modes, and the states in which tensors are not what they seem."""
+
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_C: Any = torch._C
+
+
+def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
+    """Put `mode` under the script's modes, or take it out, so that theirs unwind as before."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    stack = [each for each in reversed(stack) if each is not mode]
+    if on:  # `set_default_device` insists on the very bottom.
+        device = getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
+        stack.insert(int(device is not None), mode)
+    for each in stack:
+        _C._push_on_torch_function_stack(each)
+
+
+def no_function_modes() -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = _C.DisableTorchFunction()
+    return context
+
+
+def in_transform() -> bool:
+    """Under `torch.func` or a TorchScript trace, tensors are not what they seem."""
+    return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state())
+
+
+def in_graph_capture() -> bool:
+    """Reading a value on the host would invalidate the CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

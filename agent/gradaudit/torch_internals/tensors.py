@@ -1,0 +1,65 @@
+"""Version counters, storages and hooks of tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_C: Any = torch._C
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, value: int) -> None:
+    if not tensor.is_inference():
+        _C._autograd._unsafe_set_version_counter((tensor,), (value,))
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values()
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, and 0 for one that has none of its own."""
+    if tensor.is_sparse:
+        tensor = tensor._values()
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except (RuntimeError, NotImplementedError, ValueError):
+        return 0
+
+
+def reserve_storage_key(tensor: Tensor) -> object:
+    """While the result lives, no other storage gets this key. The memory itself may be freed."""
+    return StorageWeakRef((tensor._values() if tensor.is_sparse else tensor).untyped_storage())
+
+
+def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """The scale as a device tensor. `get_scale` would wait for the device."""
+    scale: Tensor | None = getattr(scaler, "_scale", None)
+    return scale
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: Any) -> Tensor:
+    local: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return local
