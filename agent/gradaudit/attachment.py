@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit import torch_internals
-from gradaudit.events import ROUTE, Instead, Reaction, Receiver
 from gradaudit.guard import guard, log
+from gradaudit.host.events import ROUTE, Instead, Reaction, Receiver
 from gradaudit.launch import Launch
 from gradaudit.options import OptionError, Options, disabled
 from gradaudit.torch_internals.compiler import compiled_inside
@@ -32,9 +32,9 @@ from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import is_dtensor
 
 if TYPE_CHECKING:
-    from gradaudit.agent import Agent
-    from gradaudit.identity import RunIdentity
-    from gradaudit.watch.ddp import Averaging, ScriptHook
+    from gradaudit.backends.ddp import Averaging, ScriptHook
+    from gradaudit.host.identity import RunIdentity
+    from gradaudit.loop.agent import Agent
     from gradaudit.watch.model import AuditedModel
 
 _declined: set[str] = set()
@@ -106,7 +106,7 @@ class Attachment:
         return self._agent.model_of(wrapper) if self._agent else None
 
     def _prepare(self) -> RunIdentity | None:
-        from gradaudit.identity import RunIdentity
+        from gradaudit.host.identity import RunIdentity
 
         try:
             self._options = self._options or Options.from_env()
@@ -118,9 +118,9 @@ class Attachment:
         return self._identity
 
     def _attach(self, wrapper: nn.Module) -> AuditedModel | None:
-        from gradaudit.agent import Agent
-        from gradaudit.watch.ddp import DDPModel
-        from gradaudit.watch.fsdp import FSDPModel
+        from gradaudit.backends.ddp import DDPModel
+        from gradaudit.backends.fsdp2 import FSDPModel
+        from gradaudit.loop.agent import Agent
 
         self._left_alone.add(wrapper)
         if reason := _unsupported(wrapper):
@@ -151,7 +151,7 @@ class Attachment:
         return model
 
     def _take_hook_slot(self, ddp: DistributedDataParallel) -> Averaging | None:
-        from gradaudit.watch.ddp import Averaging
+        from gradaudit.backends.ddp import Averaging
 
         if ddp in self._averagings:
             return self._averagings[ddp]

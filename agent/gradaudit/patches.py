@@ -16,10 +16,11 @@ from torch.optim.optimizer import (
 
 from gradaudit import torch_internals as internals
 from gradaudit.attachment import ATTACHMENT, decline
-from gradaudit.deep import built
-from gradaudit.events import ROUTE, Handler, Reaction, between
 from gradaudit.guard import guard
-from gradaudit.imports import when_imported
+from gradaudit.host import built
+from gradaudit.host.events import ROUTE, Handler, Reaction, call_through
+from gradaudit.host.imports import when_imported
+from gradaudit.host.listener import Listener
 from gradaudit.torch_internals.compiler import keep_scriptable, never_compile
 from gradaudit.torch_internals.distributed import (
     BEFORE_FORWARD,
@@ -32,7 +33,6 @@ from gradaudit.torch_internals.distributed import (
 )
 from gradaudit.torch_internals.fsdp import FSDP_REDUCE
 from gradaudit.torch_internals.saved import has_raw_saved_tensors, note_saving_hooks
-from gradaudit.watch.listener import Listener
 
 _DDP = "nn.parallel.DistributedDataParallel"
 _SAVING_HOOKS = "autograd.graph.saved_tensors_hooks"
@@ -74,7 +74,12 @@ def uninstall() -> None:
 def _keep_from_compiler() -> None:
     never_compile(guard, nor_callees=True)
     # These call the script's code, which must be compiled as if they were not there.
-    passing = (between, Listener.__torch_function__, _around(print, print), _when_heard(print, ""))
+    passing = (
+        call_through,
+        Listener.__torch_function__,
+        _around(print, print),
+        _when_heard(print, ""),
+    )
     for passed in (*passing, _hook("")):
         never_compile(passed, nor_callees=False)
 
@@ -172,7 +177,7 @@ def _around(original: Callable[..., Any], handler: Callable[..., Any]) -> Callab
     def patched(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        return between(guard(handler, args, kwargs), original, args, kwargs)
+        return call_through(guard(handler, args, kwargs), original, args, kwargs)
 
     return patched
 
@@ -185,7 +190,7 @@ def _when_heard(original: Callable[..., Any], event: str) -> Callable[..., Any]:
     def patched(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not ROUTE.hearing:
             return original(*args, **kwargs)
-        return between(guard(handler, args, kwargs), original, args, kwargs)
+        return call_through(guard(handler, args, kwargs), original, args, kwargs)
 
     return patched
 

@@ -16,9 +16,10 @@ import gradaudit
 from agent.findings import Around, batch, train
 from gradaudit import patches, torch_internals
 from gradaudit.attachment import ATTACHMENT
+from gradaudit.backends import ddp
 from gradaudit.guard import ERRORS
 from gradaudit.options import OptionError, Options
-from gradaudit.watch import ddp, reading
+from gradaudit.watch import measurement as reading
 
 
 def test_a_healthy_step_reads_tensor_values_once(solo, monkeypatch):

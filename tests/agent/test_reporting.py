@@ -6,7 +6,7 @@ from collections import Counter
 from agent.findings import read_findings
 from gradaudit.options import Options
 from gradaudit.report.outbox import Outbox
-from gradaudit.report.pulse import Pulse, Round
+from gradaudit.report.progress import ModelProgress, Round
 from gradaudit.report.reporter import Reporter
 from gradaudit.report.spool import Spool
 from gradaudit.report.stalls import Stalls
@@ -26,7 +26,7 @@ def test_a_finding_is_spooled_once_the_disk_is_back(tmp_path):
 
 
 def test_stalls_are_still_found_after_a_failed_collective_that_the_script_survived():
-    published, pulse = [], Pulse(Model(key="model"))
+    published, pulse = [], ModelProgress(Model(key="model"))
     stalls = Stalls(1, published.append)
     stalls.collective_failed(pulse)
     stalls.check(pulse)
@@ -39,7 +39,7 @@ def test_stalls_are_still_found_after_a_failed_collective_that_the_script_surviv
 
 def test_a_sweep_reports_progress_only_for_its_latest_models(tmp_path):
     reporter = Reporter(Rank(report_seconds=1), Options(dir=tmp_path), Credentials(), None)
-    pulses = [Pulse(Model(key=str(number))) for number in range(100)]
+    pulses = [ModelProgress(Model(key=str(number))) for number in range(100)]
     for pulse in pulses:
         pulse.removed = pulse is not pulses[0]
         reporter.follow(pulse)

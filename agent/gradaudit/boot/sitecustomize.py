@@ -19,7 +19,7 @@ def _start(launch: str) -> None:
     open(os.path.join(launch, "python"), "a").close()
     if find_spec("gradaudit") is None:
         raise ImportError("gradaudit is not installed there")
-    from gradaudit.imports import when_imported
+    from gradaudit.host.imports import when_imported
 
     when_imported("torch", lambda: _attach_all(launch))
 

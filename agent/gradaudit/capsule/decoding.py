@@ -12,7 +12,7 @@ from torch.overrides import resolve_name
 
 from gradaudit.capsule.encoding import is_allowed
 from gradaudit.capsule.scripts import Scripts
-from gradaudit.watch.tape import Given, Slot
+from gradaudit.watch.tape import ExternalTensor, Slot
 
 
 class Missing:
@@ -97,7 +97,7 @@ class Decoder:
                 return Slot()
             value, name, requires_grad, node_name, source = map(self.decode, given)
             self.sources[number] = source
-            return Given(
+            return ExternalTensor(
                 value=value,
                 name=name,
                 copied=True,

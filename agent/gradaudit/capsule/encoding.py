@@ -16,7 +16,7 @@ from torch.overrides import resolve_name
 from gradaudit import sites
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.fsdp import class_before_sharding
-from gradaudit.watch.tape import Given, Slot
+from gradaudit.watch.tape import ExternalTensor, Slot
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _SEQUENCES: dict[type, str] = {
@@ -123,7 +123,7 @@ class Encoder:
                     slot.node_name,
                     slot.source and slot.source.number,
                 ]
-                if isinstance(slot, Given)
+                if isinstance(slot, ExternalTensor)
                 else None
             )
         return ["slot", self._numbers[id(slot)][0]]

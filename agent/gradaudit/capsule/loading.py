@@ -14,7 +14,7 @@ from gradaudit import nested, sites
 from gradaudit.capsule.decoding import Decoder, Missing
 from gradaudit.capsule.saving import FORMAT, source_digest
 from gradaudit.capsule.scripts import Scripts, locate
-from gradaudit.diagnose.origin import Step
+from gradaudit.origins.search import Step
 from gradaudit.watch.attributes import Attribute
 from gradaudit.watch.buffers import BufferValue
 from gradaudit.watch.model import trainable

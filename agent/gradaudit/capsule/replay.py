@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gradaudit import nested, patches, sites
 from gradaudit.capsule.loading import Capsule, CapsuleError
-from gradaudit.diagnose import hints, origin
-from gradaudit.diagnose.deadline import Deadline
-from gradaudit.diagnose.origin import Diagnosis, Step
-from gradaudit.diagnose.taint import Origin
+from gradaudit.host.deadline import Deadline
+from gradaudit.origins import hints, search
+from gradaudit.origins.search import Diagnosis, Step
+from gradaudit.origins.taint import Origin
 from gradaudit.torch_internals.kernels import op_facts
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import OP
@@ -36,7 +36,7 @@ def replay_capsule(path: Path, *, debug: bool) -> ReplayResult:
     patches.install(automatic=False)
     try:
         step = capsule.step()
-        diagnosis = origin.diagnose(step, Deadline(math.inf), judge_clean=False)
+        diagnosis = search.diagnose(step, Deadline(math.inf), judge_clean=False)
     except Exception as error:  # The user's code has run, and may have raised anything.
         reason = (
             str(error) if isinstance(error, CapsuleError) else f"{type(error).__name__}: {error}"
@@ -96,7 +96,7 @@ def _stop_at(wanted: Origin, step: Step) -> None:
             operands = _operands(*found.call[:2]) if found.call else {}
             _debug(sites.user_line(found.place.stack), operands)
 
-    origin.trace(step, Deadline(math.inf), on_origin=stop)
+    search.trace(step, Deadline(math.inf), on_origin=stop)
 
 
 def _operands(op: Any, args: Any) -> dict[str, Any]:

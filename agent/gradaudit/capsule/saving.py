@@ -13,11 +13,11 @@ import torch
 
 from gradaudit import sites
 from gradaudit.capsule.encoding import Encoder
-from gradaudit.diagnose.context import Context
-from gradaudit.diagnose.deadline import Deadline
-from gradaudit.diagnose.origin import Diagnosis, Step
+from gradaudit.detecting.context import Context
 from gradaudit.files import atomic_file
 from gradaudit.guard import guard
+from gradaudit.host.deadline import Deadline
+from gradaudit.origins.search import Diagnosis, Step
 from gradaudit.watch.tape import MODEL, Entry
 from gradaudit_protos.v1.ingest_pb2 import Finding
 

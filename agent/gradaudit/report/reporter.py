@@ -14,7 +14,7 @@ from gradaudit.guard import ERRORS, guard, log
 from gradaudit.launch import Launch
 from gradaudit.options import Options
 from gradaudit.report.outbox import Outbox
-from gradaudit.report.pulse import Pulse
+from gradaudit.report.progress import ModelProgress
 from gradaudit.report.spool import Spool
 from gradaudit.report.stalls import Stalls
 from gradaudit.report.stream import Stream
@@ -43,7 +43,7 @@ class Reporter:
         self._options = options
         self._credentials = credentials
         self._launch = launch
-        self._pulses: dict[str, Pulse] = {}
+        self._pulses: dict[str, ModelProgress] = {}
         self._dropped: Counter[str] = Counter()
         self._outbox = Outbox(Spool(options.dir, rank.process_id), self._dropped)
         self._numbers = itertools.count()
@@ -60,7 +60,7 @@ class Reporter:
         self._thread = threading.Thread(target=self._run, name="gradaudit-reporter", daemon=True)
         self._thread.start()
 
-    def follow(self, pulse: Pulse) -> None:
+    def follow(self, pulse: ModelProgress) -> None:
         self._pulses = self._pulses | {pulse.model.key: pulse}
         self._next_report = 0.0
         self._wake.set()
@@ -215,7 +215,7 @@ class Reporter:
                 return
             batch = Batch(agent_errors=ERRORS.count)
 
-    def _current_pulses(self) -> list[Pulse]:
+    def _current_pulses(self) -> list[ModelProgress]:
         """Peers may still wait in a model that this rank has left, but not in a whole sweep's."""
         pulses = self._pulses.values()
         past = set([pulse for pulse in pulses if pulse.removed][:-_REMOVED_MODELS])

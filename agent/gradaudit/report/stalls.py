@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from gradaudit import sites
-from gradaudit.report.pulse import Pulse
+from gradaudit.report.progress import ModelProgress
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Evidence, Finding, Progress
 
 _ACTIVITIES = {
-    "diagnosis": ("/gradaudit/diagnose/",),
+    "diagnosis": ("/gradaudit/replay/", "/gradaudit/host/barrier.py"),
     "checkpoint": ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/"),
     "compile": ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py", "/_inductor/codecache.py"),
 }
@@ -22,7 +22,7 @@ class Stalls:
         # By model: the start of the wait that was reported, and its finding.
         self._open: dict[str, tuple[float, Finding]] = {}
 
-    def check(self, pulse: Pulse) -> None:
+    def check(self, pulse: ModelProgress) -> None:
         since = pulse.waiting_since
         reported = self._open.get(pulse.model.key)
         if reported and reported[1].evidence.collective_failed:
@@ -35,7 +35,7 @@ class Stalls:
         elif not reported and since is not None and time.monotonic() - since >= self._limit:
             self._publish(self._finding(pulse, since))
 
-    def collective_failed(self, pulse: Pulse) -> None:
+    def collective_failed(self, pulse: ModelProgress) -> None:
         reported = self._open.get(pulse.model.key)
         since = pulse.waiting_since or time.monotonic()
         finding = reported[1] if reported else self._finding(pulse, since)
@@ -53,7 +53,7 @@ class Stalls:
                 progress.activity = activity
                 break
 
-    def _finding(self, pulse: Pulse, since: float) -> Finding:
+    def _finding(self, pulse: ModelProgress, since: float) -> Finding:
         finding = Finding(
             kind="rank_stall",
             severity="error",

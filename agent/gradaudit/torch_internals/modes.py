@@ -32,5 +32,5 @@ def in_transform() -> bool:
 
 
 def in_graph_capture() -> bool:
-    """Reading a value on the host would invalidate the CUDA graph."""
+    """Measurement a value on the host would invalidate the CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

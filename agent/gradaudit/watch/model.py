@@ -14,17 +14,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradaudit.report.pulse import Pulse, Round
+from gradaudit.detecting.token_bucket import TokenBucket
+from gradaudit.report.progress import ModelProgress, Round
 from gradaudit.sites import Stack, printable
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.modules import plain_name
 from gradaudit.torch_internals.tensors import local_part
 from gradaudit.values import is_finite
 from gradaudit.watch import user_steps
-from gradaudit.watch.allowance import Allowance
 from gradaudit.watch.attributes import Attributes
 from gradaudit.watch.buffers import Buffers, BufferValues
-from gradaudit.watch.reading import Part, Reading, joint_norm, read, scan
+from gradaudit.watch.measurement import Measurement, Scan, joint_norm, read, scan
 from gradaudit.watch.weights import Fingerprint, Finiteness
 from gradaudit_protos.v1.ingest_pb2 import Model, WeightDigests
 
@@ -77,9 +77,9 @@ class AuditedModel(ABC):
         self.finiteness = Finiteness(self.parameters, self.device)
         self.fingerprint = Fingerprint({n: p for n, p in parameters.items() if compared(n)})
         self.norms: deque[float] = deque(maxlen=_NORM_HISTORY)
-        self.spike_allowance = Allowance(burst=10, rounds_per_token=100)
-        self.pulse = Pulse(self._describe(group_ranks, ordinal))
-        self.parts: list[Part] = []
+        self.spike_allowance = TokenBucket(burst=10, rounds_per_token=100)
+        self.pulse = ModelProgress(self._describe(group_ranks, ordinal))
+        self.parts: list[Scan] = []
         # The weights change during backward, so a step can be neither replayed nor skipped.
         self.updates_in_backward = False
         self.compiled_wrapper: Callable[[], nn.Module | None] | None = None
@@ -159,7 +159,7 @@ class AuditedModel(ABC):
 
     def scan_group(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """Local gradients that are about to be reduced together."""
-        self.parts.append(Part(parameters, joint_norm(gradients, self.device)))
+        self.parts.append(Scan(parameters, joint_norm(gradients, self.device)))
         self.pulse.begin_waiting()
 
     def scan_gradients(self) -> bool:
@@ -168,7 +168,7 @@ class AuditedModel(ABC):
         self.parts = [scan(each.grad, [each]) for each in parameters if each.grad is not None]
         return bool(self.parts)
 
-    def take_reading(self, loss_scale: Tensor | None) -> Reading:
+    def take_reading(self, loss_scale: Tensor | None) -> Measurement:
         parts, self.parts = self.parts, []
         weights = self.finiteness.take_scans()
         compare = self.compare_weights and not self.updates_in_backward
@@ -180,7 +180,7 @@ class AuditedModel(ABC):
         self.pulse.end_waiting()
         return reading
 
-    def finish_step(self, reading: Reading) -> None:
+    def finish_step(self, reading: Measurement) -> None:
         pulse, scale = self.pulse, reading.loss_scale or 1.0
         self._samples = reading.weight_samples
         digest = self.fingerprint.digest(self._samples)

@@ -44,7 +44,7 @@ class Slot:
 
 
 @dataclass(eq=False, slots=True)
-class Given(Slot):
+class ExternalTensor(Slot):
     """A tensor that came from outside the tape: a batch, a label, a parameter."""
 
     value: Tensor = field(default_factory=Tensor)
@@ -141,8 +141,8 @@ class Tape:
 
         return nested.replace(value, Tensor, to_slot, name)
 
-    def _give(self, entry: Entry, tensor: Tensor, name: str) -> Given:
-        given = Given(value=tensor, name=name, requires_grad=tensor.requires_grad)
+    def _give(self, entry: Entry, tensor: Tensor, name: str) -> ExternalTensor:
+        given = ExternalTensor(value=tensor, name=name, requires_grad=tensor.requires_grad)
         if not isinstance(tensor, nn.Parameter):
             size = tensor.numel() * tensor.element_size()
             given.copied = self._copied + size <= _COPIED_BYTES
@@ -213,7 +213,9 @@ class Tape:
         self.entries = kept
         self._slots = {key: slot for key, slot in self._slots.items() if slot in used}
         self._versions = {key: v for key, v in self._versions.items() if key in self._slots}
-        self._copied = sum(s.value.nbytes for s in used if isinstance(s, Given) and _dense_copy(s))
+        self._copied = sum(
+            s.value.nbytes for s in used if isinstance(s, ExternalTensor) and _dense_copy(s)
+        )
         self._bytes = sum(entry.size for entry in kept)
         self._sweep_at = (
             _FIRST_SWEEP_ENTRIES + 2 * len(kept),
@@ -221,7 +223,7 @@ class Tape:
         )
 
 
-def _dense_copy(given: Given) -> bool:
+def _dense_copy(given: ExternalTensor) -> bool:
     return given.copied and given.value.layout == torch.strided and not given.value.is_nested
 
 
@@ -233,7 +235,9 @@ def _may_matter(entry: Entry) -> bool:
 def needed_for(entries: list[Entry], ends: Iterable[Entry]) -> list[Entry]:
     """`ends`, the entries that they draw on, and those that write into what they draw on."""
     producer = {slot: entry for entry in entries for slot in entry.outputs if slot}
-    givens = (slot for entry in entries for slot in entry.inputs if isinstance(slot, Given))
+    givens = (
+        slot for entry in entries for slot in entry.inputs if isinstance(slot, ExternalTensor)
+    )
     producer |= {given: given.source for given in givens if given.source is not None}
     needed: set[Entry] = set()
     used: set[Slot] = set()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradaudit.torch_internals.tensors import is_dtensor, local_part
 from gradaudit.values import extremes
-from gradaudit.watch.reading import gather, joint_norm, norm_of
+from gradaudit.watch.measurement import gather, joint_norm, norm_of
 
 _SAMPLED_VALUES = 1 << 13
 _SHORTEST_SAMPLE = 8

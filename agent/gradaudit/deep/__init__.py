@@ -1,1 +1,0 @@
-"""What runs on a few steps, to find faults that have no symptom. It only reads."""

@@ -1,0 +1,74 @@
+"""Choosing the part of the tape that a diagnosis must replay."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gradaudit import torch_internals
+from gradaudit.detecting.context import Context
+from gradaudit.origins.search import Step
+from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, needed_for
+
+
+def step_behind_gradient(
+    context: Context, model: AuditedModel, weights: dict[int, Tensor] | None, follows_a_fault: bool
+) -> Step | str:
+    """Every backward since the model's last reduction, or the reason why there is no replay."""
+    if not torch_internals.has(torch_internals.REPLAY):
+        return "This release of torch lacks what a replay needs."
+    if model.updates_in_backward:
+        return "The optimizer runs inside backward, so the step's weights are gone."
+    if weights is None:
+        return "The whole model does not fit on one rank, which a replay needs."
+    entries = context.recorder.tape.entries
+    first = context.recorder.unreduced.get(model)
+    ends = [e for e in entries if e.kind == BACKWARD or e.contains_backward]
+    ends = [entry for entry in ends if first is not None and entry.number >= first]
+    whole = [end for end in ends if _is_whole(needed_for(entries, [end]))]
+    if not whole:
+        return "The step is not on record, so it cannot be replayed."
+    step = step_of(context, model, needed_for(entries, whole))
+    step.whole_weights = weights
+    if len(whole) < len(ends) or entries[0].number > (first or 0):
+        step.doubts.append("the first micro-batches are no longer on record")
+    if sum(entry.kind == BACKWARD for entry in step.entries) > 1:
+        step.doubts.append("it leaves out the sum over micro-batches")
+    if follows_a_fault:
+        step.doubts.append("the step before was not finite either")
+    if any(entry.kind == SCALE for entry in step.entries) and not loss_was_bad(step.entries):
+        step.doubts.append("it ran at another loss scale")
+    return step
+
+
+def step_of(context: Context, model: AuditedModel, entries: Sequence[Entry]) -> Step:
+    step = Step(entries, model, list(context.models.values()), model.device)
+    if any(each.updates != then for entry in entries for each, then in entry.models.items()):
+        step.doubts.append("weights have been updated since the forward")
+    return step
+
+
+def can_replay_alone(entries: Sequence[Entry]) -> bool:
+    """A sharded model's weights can only be gathered by all ranks together."""
+    sharded = any(model.sharded for entry in entries for model in entry.models)
+    return bool(entries) and not sharded and _is_whole(entries)
+
+
+def _is_whole(entries: Sequence[Entry]) -> bool:
+    return all(
+        isinstance(slot, ExternalTensor) or slot.recorded for e in entries for slot in e.inputs
+    )
+
+
+def loss_was_bad(entries: Sequence[Entry]) -> bool:
+    """No scale explains a loss that is not finite before it is scaled.
+
+    A gradient penalty is the exception: it is computed from gradients that were scaled.
+    """
+    return any(
+        entry.kind == SCALE
+        and entry.loss is not None
+        and not entry.loss.isfinite()
+        and sum(each.kind == SCALE for each in needed_for(list(entries), [entry])) == 1
+        for entry in entries
+    )

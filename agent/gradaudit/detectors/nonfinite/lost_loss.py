@@ -1,0 +1,182 @@
+"""A non-finite loss that never reaches backward, because the script skips it or raises."""
+
+import re
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gradaudit import sites, torch_internals
+from gradaudit.capsule import saving
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.steps import can_replay_alone, step_of
+from gradaudit.detecting.token_bucket import TokenBucket
+from gradaudit.detectors.nonfinite.faults import NonFinite
+from gradaudit.host.barrier import StoreBarrier
+from gradaudit.host.deadline import Deadline, termination_deferred
+from gradaudit.origins import search
+from gradaudit.origins.search import Diagnosis
+from gradaudit.values import has_nan, is_finite
+from gradaudit.watch import calls
+from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.tape import OP, Entry, Slot, needed_for
+from gradaudit_protos.v1.ingest_pb2 import Finding
+
+_CHECKS = frozenset({"isnan", "isinf", "isfinite", "ne", "__ne__"})
+_READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
+_FORWARDS_PER_STEP = 8
+_ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit[ey]|finite|invalid values)\b", re.IGNORECASE)
+
+
+class _Held(NamedTuple):
+    finding: Finding
+    # The line that read the value, and the model's call that it came from.
+    line: sites.Line | None
+    forward: Entry
+    forwards: int
+
+
+class LostLoss:
+    """It looks only where the script itself reads a value, so it adds no wait for the device.
+
+    The finding is held back until it is clear that no backward follows. A backward has its own
+    check, which knows whether the value mattered.
+    """
+
+    def __init__(self, context: Context, nonfinite: NonFinite) -> None:
+        self._context = context
+        self._nonfinite = nonfinite
+        self._checked: list[tuple[str, Tensor, Slot]] = []
+        self._held: _Held | None = None
+        self._trains_in_eval_mode = False
+        self._seen = False
+        self._latest: Finding | None = None
+        # Lines that read a non-finite value and then trained on, finitely.
+        self._harmless: set[sites.Line | None] = set()
+        self._allowance = TokenBucket(burst=8, rounds_per_token=100)
+        self._forwards = 0
+        self._barrier = StoreBarrier(f"{context.reporter.rank.attempt_id}/loss", 1)
+
+    def operation(self, name: str, args: Any) -> None:
+        reads = name in _READS
+        if (reads or name in _CHECKS) and args and isinstance(tensor := args[0], Tensor):
+            slot = self._context.recorder.tape.slot_of(tensor)
+            wanted = tensor.numel() == 1 or name.startswith("is")
+            if slot is not None and slot.from_model and wanted:
+                self._checked = [*self._checked[-7:], (name, tensor.detach(), slot)]
+        if self._checked and (reads or name == "__bool__"):
+            checked, self._checked = self._checked, []
+            for check, value, slot in checked:
+                if has_nan(value) or (check != "isnan" and not is_finite(value)):
+                    self._look_into(slot)
+
+    def forward_raised(self, model: AuditedModel, error: BaseException) -> None:
+        entries = self._context.recorder.tape.entries
+        about_nan = isinstance(error, FloatingPointError) or _ABOUT_NAN.search(str(error))
+        if about_nan and entries and entries[-1].target is model:
+            self._diagnose(needed_for(entries, entries[-1:]), None)
+            self._confirm()
+
+    def _look_into(self, slot: Slot) -> None:
+        entries = self._context.recorder.tape.entries
+        makers = [entry for entry in entries if slot in entry.outputs]
+        self._diagnose(needed_for(entries, makers), slot)
+
+    def _diagnose(self, entries: list[Entry], loss: Slot | None) -> None:
+        line = sites.user_line(sites.current_stack())
+        model = next((each for entry in reversed(entries) for each in entry.models), None)
+        if self._seen or model is None or line in self._harmless or self._nonfinite.poisoned:
+            return
+        forward = next(entry for entry in reversed(entries) if entry.models)
+        evaluating = forward.training is False and not self._trains_in_eval_mode
+        if evaluating or model not in self._context.recorder.unreduced:
+            return
+        self._seen = True
+        if self._held is not None:
+            self._held.finding.count += 1
+            return
+        if not self._allowance.take(self._forwards):
+            if self._latest is not None:
+                self._latest.count += 1
+                self._context.reporter.publish(self._latest, at_once=False)
+            return
+        with termination_deferred():
+            self._barrier.arrive(diagnosing=True)
+            try:
+                self._find_cause(model, entries, loss, line)
+            finally:
+                self._barrier.done()
+
+    def _find_cause(
+        self, model: AuditedModel, entries: list[Entry], loss: Slot | None, line: sites.Line | None
+    ) -> None:
+        context = self._context
+        if bad_weights := self._nonfinite.finding_for_weights(model):
+            context.reporter.publish(bad_weights)
+            context.reporter.wait_until_spooled()
+            return
+        deadline = Deadline(context.options.diagnose_seconds)
+        step = step_of(context, model, entries)
+        step.loss, step.raised = loss, loss is None
+        if can_replay_alone(entries):
+            diagnosis = search.diagnose(step, deadline, judge_clean=False)
+        else:
+            diagnosis = Diagnosis(notes=["This rank cannot replay the step alone."])
+        shared = diagnosis.met_collective or any(
+            entry.kind == OP
+            and calls.is_collective(entry.target, calls.name_of(entry.target) or "")
+            for entry in entries
+        )
+        if diagnosis.origin is None and (shared or loss is None):
+            return  # It may be a peer's value, or an error about something else.
+        if diagnosis.origin is not None and diagnosis.origin.deliberate:
+            return
+        finding = self._nonfinite.finding_without_backward(model)
+        finding.summary = "the loss was not finite"
+        search.write_into(finding, diagnosis)
+        self._nonfinite.doubt_weights_phase(finding)
+        finding.evidence.notes.append("No backward followed, so no gradient was affected.")
+        self._held = _Held(
+            finding, line, next(e for e in reversed(entries) if e.models), self._forwards
+        )
+        seconds = min(30.0, context.options.stall_seconds / 2)
+        saving.publish_with_capsule(context, finding, step, diagnosis, deadline, seconds)
+        context.reporter.wait_until_spooled()
+
+    def backward_began(self, backward: Entry | None) -> None:
+        self._checked.clear()
+        held, self._seen = self._held, False
+        entries = self._context.recorder.tape.entries
+        if not self._trains_in_eval_mode and backward is not None:
+            self._trains_in_eval_mode = all(e.training is False for e in entries if e.models)
+        if held is None:
+            return
+        if backward is not None and held.forward not in needed_for(entries, [backward]):
+            self._confirm()
+            return
+        self._held = None
+        self._context.reporter.withdraw(held.finding)
+        saving.discard(self._context, held.finding)
+        self._harmless.add(held.line)
+
+    def note_faulty_gradient(self) -> None:
+        """The value did matter, so the line that read it is worth listening to again."""
+        self._harmless.clear()
+
+    def note_forward(self) -> None:
+        self._forwards += 1
+        self._checked.clear()
+        self._seen = False
+        if self._held is not None and self._forwards > self._held.forwards + _FORWARDS_PER_STEP:
+            self._confirm()
+
+    def _confirm(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            self._latest = held.finding
+            self._context.reporter.publish(held.finding)
+
+    def before_exit(self) -> None:
+        """A peer may be diagnosing the value that made this rank give up."""
+        if self._seen and torch_internals.has(torch_internals.REPLAY):
+            self._barrier.wait(self._context.options.diagnose_seconds, for_all=False)
+        self._confirm()

@@ -1,0 +1,88 @@
+"""Weights that are not finite although no gradient was: loaded that way, or made by an update."""
+
+import math
+
+from torch import Tensor
+
+from gradaudit.detecting.context import Context, name_parameters, set_place
+from gradaudit.sites import Place, printable
+from gradaudit.torch_internals.tensors import local_part
+from gradaudit.values import describe, extremes, is_finite
+from gradaudit.watch.model import AuditedModel, Update
+from gradaudit_protos.v1.ingest_pb2 import Finding
+
+
+def bad_weights_finding(
+    context: Context, model: AuditedModel, names: list[str], *, seen_after_update: bool
+) -> Finding:
+    update, name = model.last_update, printable(names[0])
+    born = update.step if update is not None and seen_after_update else model.step
+    finding = context.new_finding(model, "nonfinite", "error", max(0, born))
+    name_parameters(finding, names)
+    weight = describe(local_part(model.parameters[names[0]]), name)
+    what = "NaN" if weight.nans else "Inf"
+    evidence = finding.evidence
+    finding.cause.tensor = name
+    finding.verdict = "inconclusive"
+    evidence.operands.append(weight)
+    evidence.weights_poisoned = True
+    if update is None and model.step == 0:
+        finding.cause.phase, finding.verdict = "weights", "reproduced"
+        finding.summary = f"{name} held {what} when training began"
+        evidence.fix = "Check the checkpoint, or the code that initialises this parameter."
+    elif update is None or not seen_after_update:
+        finding.summary = f"{name} holds {what}, which no optimizer step is known to have written"
+        evidence.notes.append("Look for code that writes the weights between steps.")
+    else:
+        finding.cause.phase = "optimizer"
+        finding.summary = f"the update wrote {what} into {name}, after a finite backward"
+        set_place(finding, Place(update.stack))
+        _explain_update(finding, update, model.parameters[names[0]])
+    return finding
+
+
+def _explain_update(finding: Finding, update: Update, parameter: Tensor) -> None:
+    optimizer, evidence = update.optimizer(), finding.evidence
+    if optimizer is None:
+        return
+    finding.cause.op = f"{type(optimizer).__name__}.step"
+    # ZeroRedundancyOptimizer keeps the state in an inner optimizer, on one rank.
+    state = getattr(optimizer, "optim", optimizer).state.get(parameter, {})
+    tensors = {
+        key: local_part(value)
+        for key, value in state.items()
+        if isinstance(value, Tensor) and key != "step"
+    }
+    evidence.operands.extend(describe(value, str(key)) for key, value in tensors.items())
+    groups = (
+        each for each in optimizer.param_groups if any(p is parameter for p in each["params"])
+    )
+    group = next(groups, {})
+    squares = [key for key in tensors if "sq" in key or key == "sum"]
+    bad = [key for key, value in tensors.items() if not is_finite(value)]
+    bad += [key for key in squares if extremes(tensors[key])[0] < 0]
+    if not math.isfinite(float(group.get("lr") or 0)):
+        evidence.why, evidence.fix = "The learning rate is not finite.", "Check the schedule."
+    elif bad:
+        evidence.optimizer_state = printable(str(bad[0]))
+        finding.summary += f": its state {bad[0]!r} is bad"
+        evidence.why = f"The optimizer's {bad[0]!r} for this parameter holds invalid values."
+        if update.step == 0:
+            evidence.fix = "This was the first update: check the optimizer's checkpoint."
+        else:
+            evidence.fix = (
+                "Check for huge gradients, and for code that changes them after backward."
+            )
+    elif squares and _vanishes(group.get("eps"), tensors[squares[0]]):
+        evidence.why = (
+            f"{squares[0]!r} is 0 in places and eps is 0 in this dtype, so it divides by 0."
+        )
+        evidence.fix = "Use a larger eps, or keep the weights in float32."
+    else:
+        evidence.fix = "Check code that changes gradients after backward, and the learning rate."
+        return
+    finding.verdict = "reproduced"
+
+
+def _vanishes(eps: object, squares: Tensor) -> bool:
+    return isinstance(eps, int | float) and bool(((squares.sqrt() + eps) == 0).any())

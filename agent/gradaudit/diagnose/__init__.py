@@ -1,1 +1,0 @@
-"""What runs on a fault, in the step that failed."""

@@ -1,0 +1,1 @@
+"""How the agent sits in a process: the calls that it hears, who it is, and its deadlines."""

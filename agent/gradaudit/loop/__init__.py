@@ -1,0 +1,1 @@
+"""Following the training loop, and telling back ends, detectors and the policy in turn."""

@@ -1,0 +1,1 @@
+"""Finding, in a replay, the operation that made a non-finite value."""

@@ -1,0 +1,414 @@
+"""Running a tape's entries again, on stand-ins, in this process alone."""
+
+import inspect
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from gradaudit import graph, nested
+from gradaudit.guard import from_signal_handler
+from gradaudit.host.deadline import Deadline, ReplayStopped
+from gradaudit.host.events import ROUTE, Instead, Reaction, Receiver
+from gradaudit.replay.sandbox import Sandbox
+from gradaudit.replay.tracer import Tracer, call_entry
+from gradaudit.torch_internals.compiler import compiled_inside, compiler_loaded
+from gradaudit.torch_internals.engine import next_node_number
+from gradaudit.torch_internals.modules import buffer_table
+from gradaudit.torch_internals.tensors import gradient_hooks, storage_key
+from gradaudit.values import is_finite
+from gradaudit.watch.tape import BACKWARD, CALL, MODEL, SCALE, Entry, ExternalTensor, Slot
+
+
+class Replayable(Protocol):
+    """What a replay needs of a model, be it the live one or one rebuilt from a capsule."""
+
+    root: nn.Module
+    parameters: dict[str, Tensor]
+    wrapper: Callable[[], nn.Module | None]
+    compiled_wrapper: Callable[[], nn.Module | None] | None
+
+    def call_locally(self, args: Any, kwargs: Any) -> Any: ...
+    def prepare_replay(self) -> None: ...
+    def module_paths(self) -> dict[int, str]: ...
+    def named_tensors(self) -> dict[str, Tensor]: ...
+
+
+class Finished(ReplayStopped):
+    """The replay has what it came for."""
+
+
+class Replay(Receiver):
+    """Without a tracer the step runs as it did in training, compiled code included."""
+
+    replaying = True
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        models: Sequence[Replayable],
+        device: torch.device,
+        deadline: Deadline,
+        tracer: Tracer | None,
+        whole_weights: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        self.sandbox = Sandbox(whole_weights or {})
+        self.values: dict[Slot, Tensor] = {}
+        # Why the replay did not reach its end, or an empty string.
+        self.failure = ""
+        self.error: BaseException | None = None
+        self.first_nodes: dict[Entry, int] = {}
+        self.losses: dict[Entry, Tensor] = {}
+        self.changed_counters: list[str] = []
+        self.backwards = 0
+        # The roots of the latest backward that began, which may be a checkpoint's.
+        self.roots: list[Tensor] = []
+        self._entries = entries
+        self._models = models
+        self._device = device
+        self._deadline = deadline
+        self._tracer = tracer
+        self._depth = 0
+        self._watched: dict[int, str] = {}
+        self._on_bad_gradient: Callable[[str, Tensor], None] | None = None
+        self._found = False
+        self.on_loss: Callable[[Tensor], None] | None = None
+
+    def watch_gradients(self, model: Replayable, found: Callable[[str, Tensor], None]) -> None:
+        """Stop after the first backward that gives one of its parameters a non-finite gradient."""
+        self._on_bad_gradient = found
+        self._watched = {
+            id(self.sandbox.stand_in(each)): name for name, each in model.parameters.items()
+        }
+
+    def run(self, keep: Sequence[Slot] = (), then: Callable[[], None] | None = None) -> None:
+        """`then` runs inside the sandbox, while the slots in `keep` still have their values."""
+        roots = [model.root for model in self._models]
+        for entry in self._entries:
+            owner = getattr(entry.target, "__self__", entry.target)
+            roots += nested.find((owner, entry.args, entry.kwargs), nn.Module)
+        calls = [e.target for e in self._entries if e.kind == CALL]
+        calls += [each for e in self._entries for each in nested.find(e.args, FunctionType)]
+        calls += [
+            hook for m in self._models for p in m.parameters.values() for hook in gradient_hooks(p)
+        ]
+        with self.sandbox.entered(roots, calls, self._device), self._receiving():
+            try:
+                for model in self._models:
+                    model.prepare_replay()
+                with self._deadline.enforced(), self._traced():
+                    self._run_entries(keep)
+            except Finished:
+                pass
+            except ReplayStopped as stopped:
+                self.failure = str(stopped)
+            except (Exception, SystemExit) as error:
+                if from_signal_handler(error):
+                    raise
+                self.error = error.with_traceback(None)
+                self.failure = f"it raised {type(error).__name__}: {str(error)[:300]}"
+            finally:
+                if self._tracer is not None:
+                    self._tracer.undo()
+            self.changed_counters = self.sandbox.counters_changed()
+            if then is not None:
+                then()
+        self.values.clear()
+        self.roots = []
+
+    @contextmanager
+    def _receiving(self) -> Iterator[None]:
+        before = ROUTE.receiver, ROUTE.hearing
+        ROUTE.receiver, ROUTE.hearing = self, self._tracer is not None
+        try:
+            yield
+        finally:
+            ROUTE.receiver, ROUTE.hearing = before
+
+    @contextmanager
+    def _traced(self) -> Iterator[None]:
+        tracer = self._tracer
+        with ExitStack() as stack:
+            if tracer is not None:
+                tracer.own_storages = self.sandbox.own_storages
+                tracer.modules = {k: v for m in self._models for k, v in m.module_paths().items()}
+                for model in self._models:
+                    for name, tensor in model.named_tensors().items():
+                        tracer.note_source(tensor, name=name)
+                if compiler_loaded():
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(tracer)
+            yield
+
+    @contextmanager
+    def _untraced(self) -> Iterator[None]:
+        tracer = self._tracer or Tracer(self._deadline)
+        before, tracer.paused = tracer.paused, True
+        try:
+            yield
+        finally:
+            tracer.paused = before
+
+    def _run_entries(self, keep: Sequence[Slot]) -> None:
+        uses = Counter(slot for entry in self._entries for slot in entry.inputs) + Counter(keep)
+        side_doors = defaultdict(list)
+        for slot in uses:
+            if isinstance(slot, ExternalTensor) and slot.source is not None:
+                side_doors[slot.source].append(slot)
+        for entry in self._entries:
+            self._deadline.check()
+            if self._tracer is not None:
+                self._tracer.made.clear()
+            with self._untraced():
+                arguments = self._arguments(entry)
+                self._restore_state(entry)
+            # A tensor lives as long as it did in the step: until its last use, or in the graph.
+            uses.subtract(entry.inputs)
+            for slot in entry.inputs:
+                if uses[slot] <= 0:
+                    self.values.pop(slot, None)
+            outputs = nested.find(self._execute(entry, *arguments))
+            if entry.outputs and len(outputs) != len(entry.outputs):
+                raise ReplayStopped("a call returned something else than it did in the step")
+            for made, output in zip(entry.outputs, outputs, strict=False):
+                if made is not None and uses[made] > 0:
+                    self.values[made] = output
+            for given in side_doors.get(entry, ()):
+                self._bind(given)
+            del arguments, outputs
+
+    def _bind(self, given: ExternalTensor) -> None:
+        """Find the replay's own version of a tensor that left a call by an attribute or a hook."""
+        made = (each() for each in self._tracer.made) if self._tracer is not None else ()
+        with self._untraced():
+            alike = [
+                tensor
+                for tensor in made
+                if tensor is not None
+                and tensor.grad_fn is not None
+                and (tensor.grad_fn.name(), tensor.shape) == (given.node_name, given.value.shape)
+            ]
+            if len(alike) > 1:
+                alike = [each for each in alike if _close(each, given.value)]
+        if alike:
+            self.values[given] = alike[-1]
+
+    def _arguments(self, entry: Entry) -> tuple[Any, Any]:
+        def value_of(slot: Slot, _path: str) -> Tensor:
+            if slot not in self.values:
+                if not isinstance(slot, ExternalTensor):
+                    raise ReplayStopped("the start of the step is no longer on record")
+                self.values[slot] = self._materialize(slot, entry)
+            return self.values[slot]
+
+        return nested.replace(entry.args, Slot, value_of), nested.replace(
+            entry.kwargs, Slot, value_of
+        )
+
+    def _materialize(self, given: ExternalTensor, entry: Entry) -> Tensor:
+        if isinstance(given.value, nn.Parameter):
+            return self.sandbox.stand_in(given.value)
+        tensor = self.sandbox.copy_of(given.value) if given.copied else given.value.data
+        if given.requires_grad:
+            with torch.enable_grad():
+                tensor = tensor.requires_grad_()
+                self.sandbox.stand_ins[id(tensor)] = tensor
+                tensor = tensor.clone() if given.has_history else tensor
+        self.sandbox.note_pair(given.storage, tensor)
+        if self._tracer is not None:
+            self._tracer.own_storages.add(storage_key(tensor) * given.has_history)
+            # What was computed with gradients is not the batch, and its making is not on record.
+            name = "" if given.has_history else _argument_name(given, entry)
+            self._tracer.note_source(tensor, argument=name)
+        return tensor
+
+    def _restore_state(self, entry: Entry) -> None:
+        if entry.random is not None:
+            entry.random.restore(self._device)
+        if entry.generator_state is not None:
+            entry.kwargs["generator"] = torch.Generator(entry.kwargs["generator"].device)
+            entry.kwargs["generator"].set_state(entry.generator_state)
+        for module, name, _, value, _ in entry.buffers:
+            table = buffer_table(module)
+            if (buffer := table.get(name)) is not None and buffer.shape == value.shape:
+                if storage_key(buffer) in self.sandbox.own_storages:
+                    buffer.data.copy_(value)
+                    continue
+            table[name] = self.sandbox.copy_of(value)
+        for module, name, value in entry.attributes:
+            vars(module)[name] = self.sandbox.copy_of(value) if isinstance(value, Tensor) else value
+        root = entry.target.root if entry.kind == MODEL else entry.target
+        if isinstance(root, nn.Module):
+            if entry.forward is not None:
+                vars(root)["forward"] = entry.forward
+            if entry.training is not None and entry.training != root.training:
+                for module in root.modules():
+                    vars(module)["training"] = entry.training
+        if self._tracer is not None:
+            self._tracer.entry_stack = entry.stack
+            self._tracer.entry_generator = entry.kwargs.get("generator")
+            for model in entry.models if entry.buffers else ():
+                for name, tensor in model.named_tensors().items():
+                    self._tracer.note_source(tensor, name=name)
+
+    def _execute(self, entry: Entry, args: Any, kwargs: Any) -> Any:
+        self.first_nodes[entry] = next_node_number()
+        if entry.loss is not None:
+            with self._untraced():
+                self.losses[entry] = nested.find((args, kwargs))[0].detach().clone()
+        function = entry.target
+        if entry.kind == SCALE:  # A replay runs at scale 1.
+            return args[0]
+        if entry.kind == BACKWARD:
+            function = torch.autograd.backward
+        elif entry.kind == MODEL:
+            if entry.contains_backward:
+                raise ReplayStopped("the model's forward runs its own backward")
+            compiled = entry.target.compiled_wrapper if self._tracer is None else None
+            function = compiled() if compiled else None
+            if function is None:
+                function, args, kwargs = entry.target.call_locally, (args, kwargs), {}
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
+            for device in {"cpu", self._device.type}:
+                dtype = entry.autocast.get(device)
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            result = call_entry(function, args, kwargs)
+        if self._tracer is not None:
+            self._tracer.number_nodes()
+        return result
+
+    # What the patches report while the script's code runs again
+
+    def model_call(self, args: Any, kwargs: Any) -> Reaction:
+        model = next((each for each in self._models if each.wrapper() is args[0]), None)
+        if model is None:
+            return Instead(lambda _original, args, kwargs: args[0].module(*args[1:], **kwargs))
+        return Instead(lambda _original, args, kwargs: model.call_locally(args[1:], kwargs))
+
+    def function_apply(self, args: Any, kwargs: Any) -> Reaction:
+        tracer, function = self._tracer, args[0]
+        if tracer is None:
+            return None
+        tracer.begin_function(function)
+
+        def finish(result: Any, _error: BaseException | None) -> None:
+            with self._untraced():
+                tracer.end_function(function, nested.find(result))
+
+        return finish
+
+    def zero_grad(self, args: Any, kwargs: Any) -> Reaction:
+        return Instead(lambda *_: None)
+
+    def scale_loss(self, args: Any, kwargs: Any) -> Reaction:
+        return Instead(lambda _original, args, kwargs: (*args[1:], *kwargs.values())[0])
+
+    def before_update(self, optimizer: Any) -> None:
+        raise Finished
+
+    def grad(self, args: Any, kwargs: Any) -> Reaction:
+        tracer = self._tracer
+        if tracer is None:
+            return None
+        self.roots = nested.find(args[0] if args else kwargs.get("outputs"))
+        tracer.before_backward(list(graph.nodes_behind(self.roots)))
+        tracer.creating_graph = bool(kwargs.get("create_graph") or any(args[4:5]))
+        return lambda _result, _error: setattr(tracer, "creating_graph", False)
+
+    def backward(self, args: Any, kwargs: Any) -> Reaction:
+        return Instead(self._backward)
+
+    def _backward(self, original: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        names = ("tensors", "grad_tensors", "retain_graph", "create_graph")
+        given = dict(zip(names, args, strict=False)) | kwargs
+        self.roots = nested.find(given["tensors"])
+        if not any(root.requires_grad for root in self.roots):
+            return  # Its model has been frozen since.
+        nodes = list(graph.nodes_behind(self.roots))
+        leaves = graph.leaves_of(nodes)
+        ours = set(map(id, self.sandbox.stand_ins.values())) - self.sandbox.stand_ins.keys()
+        # A checkpoint reads the gradients of the leaves that it made for its own backward.
+        real = [
+            leaf
+            for leaf in leaves
+            if id(leaf) not in ours
+            and (isinstance(leaf, nn.Parameter) or not (self._depth or self._is_own(leaf)))
+        ]
+        if self._tracer is not None:
+            self._tracer.before_backward(nodes)
+            self._tracer.creating_graph = bool(given.get("create_graph"))
+        if self.on_loss is not None and not self._depth:
+            with self._untraced():
+                for root in self.roots:
+                    self.on_loss(root)
+        retain = given.get("retain_graph") or given.get("create_graph")
+        self._depth += 1
+        try:
+            if real:  # Nothing may accumulate into a tensor of the script's.
+                gradients = torch.autograd.grad(
+                    self.roots, leaves, given.get("grad_tensors"), retain, allow_unused=True
+                )
+                for leaf, gradient in zip(leaves, gradients, strict=True):
+                    self._check(leaf, gradient)
+            else:
+                freed = [leaf for leaf in leaves if id(leaf) in ours]
+                hooks = [leaf.register_post_accumulate_grad_hook(self._free) for leaf in freed]
+                original(*args, **kwargs)
+                for hook in hooks:
+                    hook.remove()
+        finally:
+            self._depth -= 1
+        if not self._depth:
+            self.backwards += 1
+            if self._found or self._entries[-1].contains_backward:
+                raise Finished
+
+    def _is_own(self, leaf: Tensor) -> bool:
+        key = storage_key(leaf)
+        return id(leaf) in self.sandbox.stand_ins or key in self.sandbox.own_storages
+
+    def _free(self, leaf: Tensor) -> None:
+        gradient, leaf.grad = leaf.grad, None
+        self._check(leaf, gradient)
+
+    def _check(self, leaf: Tensor, gradient: Tensor | None) -> None:
+        name = self._watched.get(id(leaf))
+        if name is not None and gradient is not None and self._on_bad_gradient is not None:
+            with self._untraced():
+                if not is_finite(gradient):
+                    self._found = True
+                    self._on_bad_gradient(name, gradient)
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    comparable = first.dtype == second.dtype and first.layout == second.layout == torch.strided
+    return comparable and torch.allclose(first, second, rtol=1e-3, atol=1e-8, equal_nan=True)
+
+
+def _argument_name(given: ExternalTensor, entry: Entry) -> str:
+    """`args[0]['tokens']` becomes `batch['tokens']`, where the callee's signature is known."""
+    match = re.fullmatch(r"(?:args\[(\d+)\]|(?:kwargs)?\['(\w+)'\])(.*)", given.name)
+    if match is None:
+        return given.name
+    index, keyword, rest = match.groups()
+    target = entry.target.root if entry.kind == MODEL else entry.target
+    if isinstance(target, nn.Module):
+        inner = compiled_inside(target)
+        target = (target if inner is None else inner).forward
+    if not keyword:
+        try:
+            parameters = list(inspect.signature(target).parameters.values())[: int(index) + 1]
+        except (TypeError, ValueError):
+            parameters = []
+        named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        keyword = named[-1] if len(named) > int(index) else f"argument {index}"
+    if given.name.startswith("[") and entry.inside is not None:
+        return f"{keyword}{rest} of {entry.inside.name}"
+    callee = "the model" if entry.kind == MODEL else getattr(target, "__name__", "the loss")
+    return f"{keyword}{rest} of {'the loss' if callee == 'forward' else callee}"

@@ -1,0 +1,148 @@
+"""The state in which a replay runs, and from which nothing reaches the training that goes on."""
+
+import copy
+import sys
+import threading
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradaudit import nested
+from gradaudit.replay.python_state import PythonState
+from gradaudit.torch_internals.modules import local_batch_norm
+from gradaudit.torch_internals.tensors import gradient_hooks, reserve_storage_key, storage_key
+from gradaudit.watch.random_state import RandomState
+
+_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
+_COPIED_ELEMENTS = 1 << 16
+
+
+class Sandbox:
+    """Gives each module stand-ins for its parameters, and copies of its other state."""
+
+    def __init__(self, whole_weights: Mapping[int, Tensor]) -> None:
+        # By the id of the real tensor.
+        self.stand_ins: dict[int, Tensor] = {}
+        # The storages that the sandbox made, which a replay may write freely.
+        self.own_storages: set[int] = set()
+        self._whole_weights = whole_weights
+        # The storage that stands in for each real one.
+        self.storage_for: dict[int, int] = {}
+        self._held: list[object] = []
+        self._python = PythonState(())
+
+    @contextmanager
+    def entered(
+        self, roots: Iterable[nn.Module], functions: Iterable[Any], device: torch.device
+    ) -> Iterator[None]:
+        random = RandomState.capture(device)
+        modules = _modules_in(roots)
+        self._python = PythonState([*modules, *functions])
+        with ExitStack() as stack:
+            stack.callback(random.restore, device)
+            stack.callback(self._python.restore)
+            stack.enter_context(_muted())
+            # Autograd numbers its nodes by thread, and signals reach the main one alone.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            for module in modules:
+                self._isolate(module)
+            yield
+
+    def stand_in(self, real: Tensor) -> Tensor:
+        if id(real) not in self.stand_ins:
+            self.stand_ins[id(real)] = self._make_stand_in(real)
+            self._held.append(real)
+            self.note_pair(storage_key(real), self.stand_ins[id(real)])
+        return self.stand_ins[id(real)]
+
+    def note_pair(self, storage: int, stand_in: Tensor) -> None:
+        if storage and storage not in self.storage_for:
+            self.storage_for[storage] = storage_key(stand_in)
+            self._held.append(reserve_storage_key(stand_in))
+
+    def copy_of(self, value: Tensor) -> Tensor:
+        copied = value.detach().clone()
+        self.own_storages.add(storage_key(copied))
+        return copied
+
+    def counters_changed(self) -> list[str]:
+        return self._python.changed_numbers()
+
+    def _make_stand_in(self, real: Tensor) -> Tensor:
+        if not isinstance(real, nn.Parameter):
+            small = real.numel() <= _COPIED_ELEMENTS
+            return self.copy_of(real) if small else real.data
+        if id(real) in self._whole_weights:
+            return nn.Parameter(self._whole_weights[id(real)], real.requires_grad)
+        if type(real) is not nn.Parameter:
+            return real
+        stand_in = nn.Parameter(real.data, real.requires_grad)
+        vars(stand_in).update(vars(real))
+        for hook in gradient_hooks(real) if real.requires_grad else ():
+            stand_in.register_hook(hook)
+        return stand_in
+
+    def _isolate(self, module: nn.Module) -> None:
+        state = vars(module)
+        for name, value in list(state.items()):
+            if isinstance(value, Tensor):
+                state[name] = self.stand_in(value)
+            elif type(value) in _CONTAINERS and "hook" not in name:
+                state[name] = self._copy_container(value)
+        if isinstance(module, nn.SyncBatchNorm):
+            state["forward"] = local_batch_norm(module)
+        if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
+            state["log"] = state["log_dict"] = lambda *args, **kwargs: None
+
+    def _copy_container(self, container: Any) -> Any:
+        copied = copy.copy(container)
+        if not isinstance(container, set):
+            for key, item in (
+                container.items() if isinstance(container, dict) else enumerate(container)
+            ):
+                if isinstance(item, Tensor):
+                    copied[key] = self.stand_in(item)
+                elif type(item) in _CONTAINERS and item is not container:
+                    copied[key] = copy.copy(item)
+        return copied
+
+
+def _modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """Registered modules, and those kept in plain lists and dicts."""
+    found: dict[int, nn.Module] = {}
+    pending = list(roots)
+    while pending:
+        module = pending.pop()
+        if id(module) not in found:
+            found[id(module)] = module
+            for value in vars(module).values():
+                if type(value) in (*_CONTAINERS, tuple) and value:
+                    pending.extend(nested.find(value, nn.Module, depth=2))
+    return list(found.values())
+
+
+class _MutedStream:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._thread = threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._thread else int(self._stream.write(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """What the model prints, it has printed already."""
+    out, err = sys.stdout, sys.stderr
+    sys.stdout, sys.stderr = _MutedStream(out), _MutedStream(err)
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = out, err

@@ -1,0 +1,74 @@
+"""A model's progress: written by the training thread, read by the reporter's."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from gradaudit_protos.v1.ingest_pb2 import Model, Progress, WeightDigests
+
+_MAX_ROUNDS = 4096
+
+
+class Round(NamedTuple):
+    number: int
+    local_norm: float
+    reduced_norm: float
+    weight_digest: int
+
+
+class ModelProgress:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.step = 0
+        self.round = 0
+        self.global_step: int | None = None
+        self.loss_scale = 0.0
+        self.joined = False
+        self.bypassed = False
+        # The script has dropped the model, or ended its audit.
+        self.removed = False
+        self.skipped_backward_step: int | None = None
+        self.round_began = time.monotonic()
+        # When the training thread entered the collective that it is in.
+        self.waiting_since: float | None = None
+        self.overwritten = 0
+        self.parameter_digests: deque[WeightDigests] = deque(maxlen=16)
+        self._rounds: deque[Round] = deque(maxlen=_MAX_ROUNDS)
+
+    def add(self, finished: Round) -> None:
+        self.overwritten += len(self._rounds) == _MAX_ROUNDS
+        self._rounds.append(finished)
+
+    def next_round(self) -> None:
+        self.round += 1
+        self.round_began = time.monotonic()
+
+    def begin_waiting(self) -> None:
+        self.waiting_since = self.waiting_since or time.monotonic()
+
+    def end_waiting(self) -> None:
+        self.waiting_since = None
+
+    def has_news(self) -> bool:
+        return bool(self._rounds or self.parameter_digests)
+
+    def drain(self) -> Progress:
+        rounds = [self._rounds.popleft() for _ in range(len(self._rounds))]
+        digests = [self.parameter_digests.popleft() for _ in range(len(self.parameter_digests))]
+        return Progress(
+            model=self.model.key,
+            step=self.step,
+            round=self.round,
+            global_step=self.global_step,
+            rounds=[each.number for each in rounds],
+            local_norms=[each.local_norm for each in rounds],
+            reduced_norms=[each.reduced_norm for each in rounds],
+            weight_digests=[each.weight_digest for each in rounds],
+            parameter_digests=digests,
+            loss_scale=self.loss_scale,
+            joined=self.joined,
+            in_collective=self.waiting_since is not None,
+            idle_seconds=time.monotonic() - self.round_began,
+            skipped_backward_step=self.skipped_backward_step,
+            bypassed=self.bypassed,
+        )
