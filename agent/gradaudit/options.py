@@ -34,6 +34,7 @@ class Options:
     stall_seconds: float = 300.0
     diagnose_seconds: float = 20.0
     capsule_mb: int = 1024
+    capsules_total_mb: int = 10_240
     # Comma-separated `KIND` or `KIND:PATTERN`.
     ignore: str = ""
 
@@ -42,7 +43,8 @@ class Options:
             raise OptionError(
                 f"on-nonfinite must be one of {', '.join(ACTIONS)}, not {self.on_nonfinite!r}"
             )
-        for name in ("max_skips", "deep_every", "capsule_mb", "diagnose_seconds", "stall_seconds"):
+        sizes = ("capsule_mb", "capsules_total_mb")
+        for name in ("max_skips", "deep_every", *sizes, "diagnose_seconds", "stall_seconds"):
             value = getattr(self, name)
             if not 0 <= value < math.inf:
                 raise OptionError(f"{_flag(name)} must be 0 or more, not {value}")

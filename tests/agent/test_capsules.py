@@ -11,7 +11,6 @@ import torch
 
 from agent.findings import train
 from gradaudit.capsule.replay import replay_capsule
-from gradaudit.capsule.saving import MAX_CAPSULES
 
 SCRIPT = """
 import dataclasses
@@ -136,13 +135,3 @@ def test_a_file_that_is_no_capsule_is_refused_without_running_it(tmp_path):
         status, message = replay_capsule(tmp_path / name, debug=False)
         assert (status, reason in message) == (4, True), message
     assert not (tmp_path / "ran").exists()
-
-
-def test_the_oldest_capsules_make_room(capsule_of, tmp_path):
-    (tmp_path / "capsules").mkdir()
-    for number in range(MAX_CAPSULES):
-        (old := tmp_path / "capsules" / f"{number}.capsule").touch()
-        os.utime(old, (number, number))
-    capsule, _ = capsule_of(SCRIPT)
-    names = {path.name for path in capsule.parent.iterdir()}
-    assert (len(names), capsule.name in names, "0.capsule" in names) == (MAX_CAPSULES, True, False)

@@ -10,22 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import resolve_name
 
+from gradaudit.capsule.code.scripts import Scripts
 from gradaudit.capsule.encoding import is_allowed
-from gradaudit.capsule.scripts import Scripts
+from gradaudit.capsule.errors import CapsuleError
 from gradaudit.watch.tape import ExternalTensor, Slot
+
+CANNOT_HOLD = "the capsule cannot hold"
 
 
 class Missing:
     """Stands for what a capsule cannot hold, such as a lambda. Only using it is an error."""
 
-    def __init__(self, what: str) -> None:
-        self._what = what
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise LookupError(f"the capsule cannot hold {self._what}")
+        raise LookupError(self._reason)
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"the capsule cannot hold {vars(self).get('_what')}")
+        raise AttributeError(vars(self).get("_reason"))
 
 
 class Decoder:
@@ -35,6 +38,8 @@ class Decoder:
         self._device = device
         # For each slot that came from outside the tape, the entry inside which it was made.
         self.sources: dict[int, int | None] = {}
+        # Why each hook of a module is left out.
+        self.lost_hooks: list[str] = []
         self._made: dict[tuple[str, int], Any] = {}
 
     def decode(self, data: Any) -> Any:
@@ -77,16 +82,16 @@ class Decoder:
                 return owner if isinstance(owner, Missing) else getattr(owner, name)
             case "torch", [name]:
                 function = functools.reduce(getattr, name.split(".")[1:], torch)
-                return function if resolve_name(function) else Missing(name)
+                return function if resolve_name(function) else Missing(f"{CANNOT_HOLD} {name}")
             case "name", [module, name, file] if is_allowed(module, name):
                 return self._find(module, name, file)
-        return Missing(str(parts[0]) if parts else kind)
+        return Missing(f"{CANNOT_HOLD} {parts[0] if parts else kind}")
 
     def _find(self, module: str, name: str, file: str) -> Any:
         try:
             return self._scripts.find(module, name, file)
-        except (ImportError, AttributeError) as error:
-            return Missing(f"{name} ({error})")
+        except LookupError as error:
+            return Missing(f"{name} cannot be loaded: {error}")
 
     def _make(self, kind: str, number: int, requires_grad: bool = False) -> Any:
         if kind == "object":
@@ -112,13 +117,16 @@ class Decoder:
         reference, state, items = self._part["objects"][number]
         kind = self.decode(reference)
         if not isinstance(kind, type):
+            if isinstance(kind, Missing) and _is_a_module(state):
+                raise CapsuleError(vars(kind)["_reason"])
             return kind
         made = self._made["object", number] = _builtin_base(kind).__new__(kind)
         for key, item in self.decode(items).items():
             _builtin_base(kind).__setitem__(made, key, item)
         for name, value in self.decode(state).items():
             if isinstance(made, nn.Module) and "hook" in name and isinstance(value, dict):
-                value = type(value)((k, v) for k, v in value.items() if not isinstance(v, Missing))
+                lost = [key for key, hook in value.items() if isinstance(hook, Missing)]
+                self.lost_hooks += [vars(value.pop(key))["_reason"] for key in lost]
             wraps_forward = name in ("forward", "_compiled_call_impl") and isinstance(
                 value, Missing
             )
@@ -129,6 +137,10 @@ class Decoder:
         if isinstance(made, nn.RNNBase):
             made.__setstate__(dict(vars(made)))
         return made
+
+
+def _is_a_module(state: list[Any]) -> bool:
+    return any(name == "_modules" for name, _ in state[1:])
 
 
 def _builtin_base(kind: type) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import resolve_name
 
 from gradaudit import sites
+from gradaudit.capsule.frozen import can_be_shared
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.fsdp import class_before_sharding
 from gradaudit.watch.tape import ExternalTensor, Slot
@@ -43,6 +44,8 @@ class Encoder:
 
     def __init__(self, whole_weights: Mapping[int, Tensor]) -> None:
         self.tensors: list[Tensor] = []
+        # The numbers of those that are weights which training leaves alone.
+        self.frozen: list[int] = []
         self.objects: list[Any] = []
         self.slots: list[Any] = []
         self._whole_weights = whole_weights
@@ -108,6 +111,8 @@ class Encoder:
             if value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes:
                 value = value.clone()
             self._numbers[id(tensor)] = (len(self.tensors), tensor)
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                self.frozen += [len(self.tensors)] * can_be_shared(value)
             self.tensors.append(value)
         kind = "parameter" if isinstance(tensor, nn.Parameter) else "tensor"
         return [kind, self._numbers[id(tensor)][0], tensor.requires_grad]

@@ -11,9 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit import nested, sites
+from gradaudit.capsule import frozen
+from gradaudit.capsule.code.checkout import Checkout
+from gradaudit.capsule.code.edits import Edits
+from gradaudit.capsule.code.outline import Part
+from gradaudit.capsule.code.record import checksum_of
+from gradaudit.capsule.code.scripts import Scripts
 from gradaudit.capsule.decoding import Decoder, Missing
-from gradaudit.capsule.saving import FORMAT, source_digest
-from gradaudit.capsule.scripts import Scripts, locate
+from gradaudit.capsule.errors import CapsuleError, NotInCapsule
+from gradaudit.capsule.folder import SUFFIX
+from gradaudit.capsule.integrity import damage_in
+from gradaudit.capsule.saving import BORROWING_FORMAT, FORMAT
 from gradaudit.origins.search import Step
 from gradaudit.watch.attributes import Attribute
 from gradaudit.watch.buffers import BufferValue
@@ -21,9 +29,7 @@ from gradaudit.watch.model import trainable
 from gradaudit.watch.random_state import RandomState
 from gradaudit.watch.tape import CALL, MODEL, OP, Entry, Slot
 
-
-class CapsuleError(Exception):
-    """The capsule, or the step in it, cannot be used."""
+_KEYS = {"torch", "script", "device", "step_number", "summary", "step", "operation"}
 
 
 class RebuiltModel:
@@ -49,23 +55,50 @@ class RebuiltModel:
 
 
 class Capsule:
-    def __init__(self, path: Path) -> None:
+    """`code` is the folder whose code is to run, if the user has chosen one."""
+
+    def __init__(self, path: Path, code: Path | None = None) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.contents = self._read(path)
+        if self.contents["device"] == "cpu":
+            self.device = torch.device("cpu")
+        # What the job's code was like. A capsule of release 0.1 does not say.
+        self.record = self.contents.get("code")
+        self.checkout = Checkout(self.contents["script"], self.record, code)
+        self.edits = Edits(self.record, self.checkout)
+        self.scripts = Scripts(self.checkout, self.edits, self.record)
+        # Recorded lines of the loop that the script no longer has.
+        self.edited_lines: list[str] = []
+        # Edited defaults of a loss function, in whose place the recorded argument is given.
+        self.overruled: list[Part] = []
+        self.lost_hooks: list[str] = []
+        self._path = path
+
+    def _read(self, path: Path) -> dict[str, Any]:
         try:
-            self.contents = torch.load(path, self._place, weights_only=True)
+            if damage := damage_in(path):
+                raise CapsuleError(f"{path} is damaged, or is not a capsule: {damage}")
+            contents = torch.load(path, self._place, weights_only=True)
         except OSError as error:
             raise CapsuleError(f"cannot read {path}: {error.strerror or error}") from None
         except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError):
             raise CapsuleError(f"{path} is damaged, or is not a capsule") from None
-        if not isinstance(self.contents, dict) or "format" not in self.contents:
+        if not isinstance(contents, dict) or "format" not in contents:
             raise CapsuleError(f"{path} is not a capsule")
-        if self.contents["format"] != FORMAT:
-            raise CapsuleError(f"{path} has format {self.contents['format']}: upgrade gradaudit")
-        if self.contents["device"] == "cpu":
-            self.device = torch.device("cpu")
-        # Recorded lines of the loop that the script no longer has.
-        self.edited_lines: list[str] = []
-        self._scripts = Scripts(self.contents["script"])
+        if contents["format"] != (BORROWING_FORMAT if "borrows_from" in contents else FORMAT):
+            raise CapsuleError(f"{path} has format {contents['format']}: upgrade gradaudit")
+        if not contents.keys() >= _KEYS:
+            raise CapsuleError(f"{path} is not a capsule")
+        return contents
+
+    def _borrow_weights(self) -> None:
+        path = self._path.with_name(Path(self.contents["borrows_from"]).name + SUFFIX)
+        if not path.is_file():
+            raise NotInCapsule(f"its frozen weights are in {path.name}, which is not beside it")
+        holder = self._read(path)
+        if holder.get("frozen_digest") != self.contents["frozen_digest"] or not holder["step"]:
+            raise NotInCapsule(f"{path} does not hold its frozen weights")
+        frozen.fill_in(self.contents["step"], holder["step"])
 
     def _place(self, storage: Any, location: str) -> Any:
         return storage.cuda() if location != "cpu" and self.device.type == "cuda" else storage
@@ -77,14 +110,21 @@ class Capsule:
         namespace, _, name = part["op"].partition("::")
         name, _, overload = name.partition(".")
         op = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
-        args, kwargs = Decoder(part, self._scripts, torch.device("cpu")).decode(part["arguments"])
+        args, kwargs = Decoder(part, self.scripts, torch.device("cpu")).decode(part["arguments"])
         return op, args, kwargs
 
     def step(self) -> Step:
         part = self.contents["step"]
         if part is None or part["models"] is None:
-            raise CapsuleError("the weights exceed the capsule's size limit")
-        decoder = Decoder(part, self._scripts, self.device)
+            raise NotInCapsule("the weights exceed the capsule's size limit (--capsule-mb)")
+        if "borrows_from" in self.contents:
+            self._borrow_weights()
+        if saved := self.contents.get("variables"):
+            self.scripts.variables = Decoder(saved, self.scripts, self.device).decode(
+                saved["values"]
+            )
+        self.scripts.load_if_edited()
+        decoder = Decoder(part, self.scripts, self.device)
         roots = [decoder.decode(each) for each in part["models"]]
         for root in roots:
             if isinstance(root, Missing):
@@ -96,6 +136,12 @@ class Capsule:
             decoder.decode(["slot", slot]).source = numbered.get(source)
         loss = decoder.decode(part["loss"])
         entries = self._with_current_code(decoder, part["entries"], entries, loss)
+        self.lost_hooks = decoder.lost_hooks
+        for entry in entries:
+            entry.stack = tuple(
+                line if line.library else line._replace(file=str(self.checkout.locate(line.file)))
+                for line in entry.stack
+            )
         return Step(entries, models[part["model"]], models, self.device, loss, part["raised"])
 
     def _with_current_code(
@@ -110,13 +156,27 @@ class Capsule:
             group = list(grouped)
             inside, members = group[0][0]["inside"], [entry for _, entry in group]
             call = None
-            if inside and source_digest(locate(inside["file"])) != inside["digest"]:
+            if inside and self._has_changed(inside):
                 used = {slot for each in entries if each not in members for slot in each.inputs}
                 call = self._call_of(decoder, inside, members, used | {loss})
-            if call is None:
-                self.edited_lines += [r["source"] for r, entry in group if _is_edited(r, entry)]
+            if call is None and not self.edits.known:
+                self.edited_lines += [r["source"] for r, e in group if self._is_edited(r, e)]
             current += [call] if call else members
         return current
+
+    def _has_changed(self, inside: Mapping[str, Any]) -> bool:
+        if self.edits.known:
+            return self.edits.affect([inside["name"]])
+        return checksum_of(self.checkout.locate(inside["file"])) not in (0, inside["digest"])
+
+    def _is_edited(self, record: Mapping[str, Any], entry: Entry) -> bool:
+        line = sites.user_line(entry.stack)
+        if entry.kind != OP or line is None:
+            return False
+        if not (path := self.checkout.locate(line.file)).is_file():
+            return False
+        lines = map(str.strip, path.read_text(errors="replace").splitlines())
+        return bool(record["source"]) and record["source"] not in lines
 
     def _call_of(
         self, decoder: Decoder, inside: Mapping[str, Any], members: list[Entry], used: set[Any]
@@ -125,12 +185,17 @@ class Capsule:
             s for each in members for s in each.outputs if s and s in used
         ]
         try:
-            function = self._scripts.find_in_file(inside["file"], inside["name"])
-        except AttributeError:
+            function = self.scripts.find_in_file(inside["file"], inside["name"])
+        except (LookupError, NotInCapsule):
             return None
         if len(results) != 1 or "self" in inspect.signature(function).parameters:
             return None
         first, arguments = members[0], decoder.decode(inside["arguments"])
+        for default in self.edits.changed_defaults(inside["name"]):
+            if not self.edits.may_be_passed(default):
+                arguments.pop(default.name, None)
+            elif default.name in arguments:
+                self.overruled.append(default)
         names = [line.function for line in first.stack]
         return Entry(
             CALL,
@@ -180,11 +245,3 @@ def _once(root: nn.Module, method: str) -> Callable[..., Any]:
         return getattr(root, method)(*args, **kwargs)
 
     return forward
-
-
-def _is_edited(record: Mapping[str, Any], entry: Entry) -> bool:
-    line = sites.user_line(entry.stack)
-    if entry.kind != OP or line is None or not (path := locate(line.file)).is_file():
-        return False
-    lines = map(str.strip, path.read_text(errors="replace").splitlines())
-    return bool(record["source"]) and record["source"] not in lines

@@ -1,25 +1,42 @@
 """`gradaudit replay`: run a capsule's step again and say whether its fault is still there."""
 
+import ast
 import math
-import pdb
-import re
-import sys
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from gradaudit import nested, patches, sites
-from gradaudit.capsule.loading import Capsule, CapsuleError
+from gradaudit.capsule import debugger
+from gradaudit.capsule.code.edits import Coverage, Edit
+from gradaudit.capsule.code.importing import CallLog, importing_from
+from gradaudit.capsule.code.outline import DEFAULT
+from gradaudit.capsule.decoding import CANNOT_HOLD
+from gradaudit.capsule.errors import CapsuleError, NotInCapsule
+from gradaudit.capsule.folder import CapsuleFolder
+from gradaudit.capsule.loading import Capsule
+from gradaudit.capsule.overrides import apply_overrides, name_of
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins import hints, search
 from gradaudit.origins.search import Diagnosis, Step
-from gradaudit.origins.taint import Origin
-from gradaudit.torch_internals.kernels import op_facts
 from gradaudit.values import is_finite
-from gradaudit.watch.tape import OP
 
 REPRODUCED, GONE, CANNOT_REPLAY = 0, 3, 4
+
+_LISTED = 8
+_NO_ORIGIN_IN_THE_JOB = {
+    "not_reproduced": "the fault did not recur in the job's own replay either",
+    "compiled_only": "the fault shows only in compiled code, and a replay runs in eager mode",
+}
+_OLD_SUMMARIES = {
+    "did not recur when the step ran again": "not_reproduced",
+    "not finite when compiled": "compiled_only",
+    "the gradient was not finite before it was reduced": "inconclusive",
+    "the loss was not finite": "inconclusive",
+}
 
 
 class ReplayResult(NamedTuple):
@@ -27,101 +44,241 @@ class ReplayResult(NamedTuple):
     message: str
 
 
-def replay_capsule(path: Path, *, debug: bool) -> ReplayResult:
-    """It imports the script that the capsule names, and runs the model's code."""
+def replay_capsule(
+    path: Path,
+    *,
+    debug: bool,
+    code: Path | None = None,
+    overrides: Mapping[str, str] | None = None,
+) -> ReplayResult:
+    """It imports the script that the capsule names, and runs the model's code.
+
+    That is the code under `code`; else of the current folder, if the script is there; else where
+    the job had it. `overrides` gives attributes other values, as in `{"pool.eps": "1e-6"}`.
+    """
     try:
-        capsule = Capsule(path)
+        capsule = Capsule(path, code)
     except CapsuleError as error:
         return ReplayResult(CANNOT_REPLAY, f"cannot replay: {error}")
+    if folder := CapsuleFolder.holding(path):
+        folder.note_replayed(path.stem)
     patches.install(automatic=False)
-    try:
-        step = capsule.step()
-        diagnosis = search.diagnose(step, Deadline(math.inf), judge_clean=False)
-    except Exception as error:  # The user's code has run, and may have raised anything.
-        reason = (
-            str(error) if isinstance(error, CapsuleError) else f"{type(error).__name__}: {error}"
+    modules = capsule.record["modules"] if capsule.record else ()
+    with importing_from(capsule.checkout, modules):
+        return _Trial(capsule, overrides or {}, debug).judge()
+
+
+class _Trial:
+    """One replay. It says "gone" or "reproduced" only where no other explanation is left."""
+
+    def __init__(self, capsule: Capsule, overrides: Mapping[str, str], debug: bool) -> None:
+        self._capsule = capsule
+        self._overrides = overrides
+        self._debug = debug
+        self._calls = CallLog()
+        self._overridden = False
+        contents = capsule.contents
+        number = contents.get("global_step")
+        self._step_name = f"step {contents['step_number'] if number is None else number}"
+
+    def judge(self) -> ReplayResult:
+        capsule = self._capsule
+        try:
+            step = capsule.step()
+            self._overridden = apply_overrides(step, self._overrides)
+            with self._calls:
+                diagnosis = search.diagnose(step, Deadline(math.inf), judge_clean=False)
+        except NotInCapsule as error:
+            return self._operation_alone(str(error))
+        except CapsuleError as error:
+            return self._cannot_run(str(error))
+        except (Exception, SystemExit) as error:  # The user's code has run.
+            return self._cannot_run(capsule.scripts.describe(error))
+        if not diagnosis.clean and diagnosis.origin is None and not diagnosis.parameters:
+            return self._cannot_run(self._why_it_stopped(diagnosis))
+        coverage = capsule.edits.coverage(
+            self._calls.called, capsule.scripts.skipped_lines, capsule.overruled
         )
-        return _replay_operation(capsule, reason, debug)
-    if diagnosis.clean:
-        return ReplayResult(GONE, f"gone: step {capsule.contents['step_number']} is finite now")
-    if diagnosis.origin is None and not diagnosis.parameters:
-        return _replay_operation(capsule, " ".join(diagnosis.notes).rstrip("."), debug)
-    if capsule.edited_lines:
-        return ReplayResult(
-            CANNOT_REPLAY,
-            "cannot replay the edit: the training loop's own lines are held as recorded"
-            f" operations, and the script no longer has `{capsule.edited_lines[0]}`",
-        )
-    if debug and diagnosis.origin is not None:
-        _stop_at(diagnosis.origin, step)
-    return ReplayResult(REPRODUCED, _describe(diagnosis, step))
+        coverage.untested = [each for each in coverage.untested if not self._stands_in(each)]
+        if diagnosis.clean:
+            return self._finite(coverage)
+        if self._debug and diagnosis.origin is not None:
+            debugger.stop_at(diagnosis.origin, step)
+        return self._still_failing(diagnosis, step, coverage)
 
+    # The verdicts
 
-def _describe(diagnosis: Diagnosis, step: Step) -> str:
-    found = diagnosis.origin
-    if found is None:
-        return f"reproduced: the gradient of {diagnosis.parameters[0]} is not finite"
-    hint = hints.explain(found, loss_is_finite=False)
-    lines = [f"reproduced: {hint.summary}"]
-    if line := sites.user_line(found.place.stack):
-        module = "" if not found.place.module else f" in {found.place.module}"
-        lines.append(f"{found.op}{module} at {line.file}:{line.number}")
-    if any(entry.kind == OP for entry in step.entries):
-        lines.append("Modules and loss functions ran their current code; the loop ran as recorded.")
-    return "\n".join(lines)
+    def _finite(self, coverage: Coverage) -> ReplayResult:
+        if doubt := self._doubt_about_finite(coverage):
+            return self._result(
+                CANNOT_REPLAY, f"cannot judge: {self._step_name} is finite here, but {doubt}"
+            )
+        lines = [f"gone: {self._step_name} is finite now"]
+        if self._overrides:
+            values = ", ".join(f"{name}={value}" for name, value in self._overrides.items())
+            lines.append(f"That is with {values}, which the job must get too.")
+        if left_out := [each for each in coverage.untested if each not in coverage.tested]:
+            lines.append(f"Edited too, and not run: {self._list(left_out)}.")
+        return self._result(GONE, *lines)
 
+    def _still_failing(self, diagnosis: Diagnosis, step: Step, coverage: Coverage) -> ReplayResult:
+        capsule, (summary, *place) = self._capsule, self._describe(diagnosis)
+        if capsule.edited_lines:
+            return self._result(
+                CANNOT_REPLAY,
+                "cannot replay the edit: the training loop's own lines are held as recorded"
+                f" operations, and the script no longer has `{capsule.edited_lines[0]}`",
+            )
+        if coverage.untested:
+            return self._result(
+                CANNOT_REPLAY,
+                f"cannot judge the edit of {self._list(coverage.untested)}: a replay starts from"
+                " the saved batch, weights and attributes, and does not run that code",
+                f"From those, {self._step_name} still fails: {summary}",
+                *place,
+                self._way_to_try(coverage.untested, step),
+            )
+        lines = [f"reproduced: {summary}", *place]
+        if not capsule.edits.known:
+            lines.append(
+                "This capsule has no record of the job's code. An edit of `__init__`, of the loop"
+                " or of the batch has no effect on it."
+            )
+        return self._result(REPRODUCED, *lines)
 
-def _replay_operation(capsule: Capsule, reason: str, debug: bool) -> ReplayResult:
-    try:
-        operation = capsule.operation()
-        if operation is None:
-            return ReplayResult(CANNOT_REPLAY, f"cannot replay: {reason}")
+    def _cannot_run(self, reason: str) -> ReplayResult:
+        if CANNOT_HOLD in reason or not (self._capsule.checkout.script.is_file() or self._ran()):
+            return self._operation_alone(reason)
+        lines = [f"cannot replay: {reason}"]
+        if "AttributeError" in reason and "object has no attribute" in reason:
+            kind, attribute = reason.split("'")[1:4:2]
+            lines.append(
+                f"A replay does not run `__init__`. If that sets {attribute}, give it with"
+                f" --set {kind}.{attribute}=VALUE."
+            )
+        return self._result(CANNOT_REPLAY, *lines)
+
+    def _operation_alone(self, reason: str) -> ReplayResult:
+        capsule = self._capsule
+        if capsule.edits.all or self._overrides:
+            what = f"the edit of {self._list(capsule.edits.all)}" if capsule.edits.all else "--set"
+            return self._result(
+                CANNOT_REPLAY, f"cannot judge {what}: the step cannot run: {reason}"
+            )
+        try:
+            finite = self._operation_is_finite(self._debug)
+        except (RuntimeError, AttributeError, LookupError, TypeError) as error:
+            return self._result(
+                CANNOT_REPLAY, f"cannot replay: {reason}; nor the op alone: {error}"
+            )
+        if finite is None:
+            return self._result(CANNOT_REPLAY, f"cannot replay: {reason}")
+        op = capsule.contents["operation"]["op"]
+        only = f"Only the op {op} was replayed, on its saved operands, so an edit has no effect"
+        only += f": {reason}"
+        if finite:
+            return ReplayResult(
+                CANNOT_REPLAY, f"cannot replay: the op alone is finite here\n{only}"
+            )
+        return ReplayResult(REPRODUCED, f"reproduced: {capsule.contents['summary']}\n{only}")
+
+    # What they rest on
+
+    def _doubt_about_finite(self, coverage: Coverage) -> str:
+        """Why the step might be finite here with no fix at all."""
+        capsule, contents = self._capsule, self._capsule.contents
+        if (verdict := _verdict_in_the_job(contents)) != "reproduced":
+            return _NO_ORIGIN_IN_THE_JOB.get(verdict, "the job's own replay found no cause either")
+        then = f"{contents['device']} with torch {contents['torch']}"
+        now = f"{capsule.device.type} with torch {torch.__version__}"
+        machines = f"; the job ran on {then}, and this is {now}" if then != now else ""
+        if machines or capsule.device.type != "cpu":
+            try:
+                if self._operation_is_finite(debug=False):
+                    return f"so is the op that failed, on its saved operands{machines}"
+            except (RuntimeError, AttributeError, LookupError, TypeError):
+                return f"the op that failed cannot be run for comparison{machines}"
+        if capsule.edits.known and not coverage.tested and not self._overridden:
+            return f"none of the code that ran has changed since the fault{machines}"
+        return ""
+
+    def _operation_is_finite(self, debug: bool) -> bool | None:
+        if (operation := self._capsule.operation()) is None:
+            return None
         op, args, kwargs = operation
         if debug:
-            _debug(None, _operands(op, args))
-        finite = all(map(is_finite, nested.find(op(*args, **kwargs))))
-    except (RuntimeError, AttributeError, LookupError, TypeError) as error:
-        return ReplayResult(CANNOT_REPLAY, f"cannot replay: {reason}; nor the op alone: {error}")
-    only = (
-        f"Only the op {op} was replayed, on its saved operands, so an edit has no effect: {reason}"
+            debugger.stop_before(op, args)
+        result = op(*args, **kwargs)
+        return all(map(is_finite, nested.find(args if result is None else result)))
+
+    def _stands_in(self, edit: Edit) -> bool:
+        """Whether `--set` tries what this new default would set."""
+        attributes = {name.rpartition(".")[2] for name in self._overrides}
+        return edit.part is not None and edit.part.kind == DEFAULT and edit.part.name in attributes
+
+    def _ran(self) -> list[Path]:
+        called = (Path(file) for file, _ in sorted(self._calls.called))
+        return list(dict.fromkeys([*self._capsule.scripts.files, *called]))
+
+    # Wording
+
+    def _result(self, status: int, *lines: str) -> ReplayResult:
+        capsule, notes = self._capsule, []
+        checkout, files = capsule.checkout, capsule.record["files"] if capsule.record else {}
+        if ran := self._ran():
+            names = [checkout.show(file) for file in ran]
+            notes.append(f"Ran {_listed(names)} in {checkout.root}.")
+        late = [
+            checkout.locate(file) for file, facts in files.items() if facts["written_meanwhile"]
+        ]
+        if late and status != GONE:
+            saved = _listed([checkout.show(file) for file in late])
+            notes.append(f"The job may have run an earlier {saved}, which was saved while it ran.")
+        if capsule.lost_hooks:
+            notes.append(f"A hook was left out: {capsule.lost_hooks[0]}.")
+        return ReplayResult(status, "\n".join((*lines, *notes)))
+
+    def _describe(self, diagnosis: Diagnosis) -> list[str]:
+        found = diagnosis.origin
+        if found is None:
+            names = diagnosis.parameters
+            return [f"the gradient of {names[0]} is not finite"]
+        lines = [hints.explain(found, loss_is_finite=False).summary]
+        if line := sites.user_line(found.place.stack):
+            module = "" if not found.place.module else f" in {found.place.module}"
+            where = f"{self._capsule.checkout.show(line.file)}:{line.number}"
+            lines.append(f"{found.op or 'first used'}{module} at {where}")
+        return lines
+
+    def _why_it_stopped(self, diagnosis: Diagnosis) -> str:
+        reason = " ".join(diagnosis.notes).rstrip(".")
+        _, raised, error = reason.partition("it raised ")
+        if not raised or self._calls.raised_at is None:
+            return error or reason
+        file, line = self._calls.raised_at
+        return f"{error} ({self._capsule.checkout.show(file)}:{line})"
+
+    def _way_to_try(self, edits: list[Edit], step: Step) -> str:
+        for part in (edit.part for edit in edits):
+            if part and part.kind == DEFAULT and part.owner and part.owner.owner:
+                if name := name_of(step, part.owner.owner.name, part.name):
+                    value = shlex.quote(f"{name}={ast.unparse(part.node)}")
+                    return f"To try the new value, add --set {value}"
+        return "Run the job to judge it. For another value of an attribute, add --set NAME=VALUE."
+
+    def _list(self, edits: list[Edit]) -> str:
+        return _listed([self._capsule.edits.describe(each) for each in edits])
+
+
+def _verdict_in_the_job(contents: Mapping[str, Any]) -> str:
+    if "verdict" in contents:
+        return str(contents["verdict"])
+    # Release 0.1 saved only the summary, and had these for a fault with no origin.
+    return next(
+        (v for words, v in _OLD_SUMMARIES.items() if words in contents["summary"]), "reproduced"
     )
-    if finite:
-        return ReplayResult(CANNOT_REPLAY, f"cannot replay: the op alone is finite here\n{only}")
-    return ReplayResult(REPRODUCED, f"reproduced: {capsule.contents['summary']}\n{only}")
 
 
-def _stop_at(wanted: Origin, step: Step) -> None:
-    def stop(found: Origin) -> None:
-        if found.signature == wanted.signature:
-            operands = _operands(*found.call[:2]) if found.call else {}
-            _debug(sites.user_line(found.place.stack), operands)
-
-    search.trace(step, Deadline(math.inf), on_origin=stop)
-
-
-def _operands(op: Any, args: Any) -> dict[str, Any]:
-    names = (each.name for each in op_facts(op).arguments)
-    return {
-        re.sub("^self$", "input", name): value for name, value in zip(names, args, strict=False)
-    }
-
-
-def _debug(line: sites.Line | None, operands: dict[str, Tensor]) -> None:
-    """Stop in the line's own frame if it is running, else in one made to look like it."""
-    debugger = pdb.Pdb(stdout=sys.__stdout__, nosigint=True)
-    debugger.message(f"Stopped at the op. `operands` holds: {', '.join(operands) or 'nothing'}.")
-
-    def interact() -> None:
-        frame = next(
-            (each for each in sites.frames() if line and sites.line_of(each) == line),
-            sys._getframe(1),
-        )
-        frame.f_globals["operands"] = operands
-        debugger.reset()
-        debugger.interaction(frame, None)
-
-    file, number = (line.file, line.number) if line else ("<operation>", 1)
-    exec(
-        compile("\n" * (number - 1) + "interact()", file, "exec"),
-        {"interact": interact, **operands},
-    )
+def _listed(names: list[str]) -> str:
+    more = len(names) - _LISTED
+    return ", ".join(names[:_LISTED]) + (f" and {more:,} more" if more > 0 else "")

@@ -2,27 +2,31 @@
 
 import contextlib
 import linecache
-import os
-import sys
 import threading
-import zlib
-from pathlib import Path
+import time
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from gradaudit import sites
+from gradaudit.capsule import frozen
+from gradaudit.capsule.code.record import checksum_of, describe_code, main_script
+from gradaudit.capsule.code.variables import script_variables
 from gradaudit.capsule.encoding import Encoder
+from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
+from gradaudit.capsule.retention import choose_removals
 from gradaudit.detecting.context import Context
 from gradaudit.files import atomic_file
 from gradaudit.guard import guard
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins.search import Diagnosis, Step
 from gradaudit.watch.tape import MODEL, Entry
-from gradaudit_protos.v1.ingest_pb2 import Finding
+from gradaudit_protos.v1.ingest_pb2 import Finding, Rank
 
 FORMAT = 1
-MAX_CAPSULES = 10
+# That of a capsule whose frozen weights lie in another, which release 0.1 would misread.
+BORROWING_FORMAT = 2
 _MAX_PER_PROCESS = 4
 
 
@@ -36,7 +40,7 @@ def publish_with_capsule(
 ) -> None:
     """The cause goes out first, since the weights can take seconds to write."""
     context.reporter.publish(finding, hold_seconds=hold_seconds)
-    folder = context.options.dir / "capsules"
+    folder = CapsuleFolder(context.options.dir)
     limit = context.options.capsule_mb << 20
     if not limit or context.capsules >= _MAX_PER_PROCESS:
         return
@@ -44,26 +48,37 @@ def publish_with_capsule(
     if contents is None:
         return
     context.capsules += 1
-    path = folder / f"{finding.id}.capsule"
-    if problem := _write(path, contents, deadline):
+    label, room = _label(context.reporter.rank, finding), context.options.capsules_total_mb << 20
+    if problem := _write(folder, finding.id, contents, label, room, deadline):
         finding.evidence.notes.append(sites.printable(f"No capsule was saved: {problem}."))
     else:
-        finding.evidence.capsule = sites.printable(str(path))
+        finding.evidence.capsule = sites.printable(str(folder.path(finding.id)))
     context.reporter.publish(finding, hold_seconds=hold_seconds)
 
 
 def discard(context: Context, finding: Finding) -> None:
     if finding.evidence.capsule:
         context.capsules -= 1
+        folder = CapsuleFolder(context.options.dir)
         with contextlib.suppress(OSError):
-            os.unlink(finding.evidence.capsule)
+            lent = folder.label(finding.id).frozen and any(
+                each.label.borrows_from == finding.id for each in folder.stored()
+            )
+            if not lent:
+                folder.remove(finding.id, "since the value did not matter")
 
 
-def source_digest(file: str | Path) -> int:
-    try:
-        return zlib.crc32(Path(file).read_bytes())
-    except OSError:
-        return 0
+def _label(rank: Rank, finding: Finding) -> Label:
+    cause = finding.cause
+    return Label(
+        run_id=rank.run_id,
+        run=rank.run_name,
+        attempt=rank.attempt_id,
+        rank=rank.rank,
+        step=finding.step,
+        global_step=finding.global_step if finding.HasField("global_step") else None,
+        fault=fault_of(cause.phase, cause.op, cause.module, cause.site.file, cause.site.line),
+    )
 
 
 def _contents(
@@ -84,13 +99,23 @@ def _contents(
     return {
         "format": FORMAT,
         "torch": str(torch.__version__),
-        "script": os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or ""),
+        "script": main_script(),
         "device": step.device.type,
         "step_number": finding.step,
+        "global_step": finding.global_step if finding.HasField("global_step") else None,
         "summary": finding.summary,
+        "verdict": finding.verdict,
+        "code": guard(describe_code, origin.place.stack if origin else ()),
+        "variables": guard(_encode_variables, step),
         "step": whole,
         "operation": operation,
     }
+
+
+def _encode_variables(step: Step) -> dict[str, Any]:
+    called = {entry.inside.name for entry in step.entries if entry.inside}
+    encoder = Encoder({})
+    return _part(encoder, values=encoder.encode(script_variables(called)))
 
 
 def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
@@ -143,7 +168,7 @@ def _encode_entry(
             "id": id(inside),
             "file": inside.file,
             "name": inside.name,
-            "digest": source_digest(inside.file),
+            "digest": checksum_of(inside.file),
             "arguments": encode(inside.arguments),
         },
     }
@@ -160,25 +185,40 @@ def _redirected_method(entry: Entry) -> str | None:
 def _part(encoder: Encoder, **fields: Any) -> dict[str, Any]:
     return {
         "tensors": encoder.tensors,
+        "frozen": encoder.frozen,
         "objects": encoder.objects,
         "slots": encoder.slots,
         **fields,
     }
 
 
-def _write(path: Path, contents: dict[str, Any], deadline: Deadline) -> str:
+def _write(
+    folder: CapsuleFolder,
+    name: str,
+    contents: dict[str, Any],
+    label: Label,
+    room: int,
+    deadline: Deadline,
+) -> str:
     """Return why it failed. A thread does the writing, so that a stuck disk cannot hold the job."""
     outcome = ["the disk did not finish before the deadline"]
     late = threading.Event()
 
     def write() -> None:
         try:
-            with atomic_file(path) as file:
-                torch.save(contents, file)
-                if late.is_set():  # Training has gone on, and changed the weights.
-                    raise TimeoutError
+            folder.make()
+            digest = contents["frozen_digest"] = frozen.frozen_digest(contents["step"])
+            with frozen.holder_of(folder, label.run_id, digest) as holder:
+                if holder:
+                    contents.update(format=BORROWING_FORMAT, borrows_from=holder)
+                    frozen.leave_out(contents["step"])
+                folder.write_label(name, replace(label, frozen=digest, borrows_from=holder))
+                with atomic_file(folder.path(name)) as file:
+                    torch.save(contents, file)
+                    if late.is_set():  # Training has gone on, and changed the weights.
+                        raise TimeoutError
             outcome[0] = ""
-            _remove_oldest(path.parent)
+            _make_room(folder, name, room)
         except (OSError, RuntimeError) as error:
             outcome[0] = outcome[0] and str(error)
 
@@ -189,7 +229,8 @@ def _write(path: Path, contents: dict[str, Any], deadline: Deadline) -> str:
     return outcome[0]
 
 
-def _remove_oldest(folder: Path) -> None:
-    capsules = sorted(folder.glob("*.capsule"), key=lambda each: each.stat().st_mtime)
-    for path in capsules[:-MAX_CAPSULES]:
-        path.unlink(missing_ok=True)
+def _make_room(folder: CapsuleFolder, newest: str, room: int) -> None:
+    for capsule, reason in choose_removals(folder.stored(), newest, room, time.time()):
+        with contextlib.suppress(PermissionError):  # It is another user's.
+            folder.remove(capsule.name, reason)
+    folder.forget_old_removals()

@@ -40,6 +40,7 @@ _AGENT_HELP = {
     "stall_seconds": ("S", "How long peers may wait for a rank before that is an incident."),
     "diagnose_seconds": ("S", "How long a rank may spend on replaying a faulty step."),
     "capsule_mb": ("MB", "The most that one capsule may hold."),
+    "capsules_total_mb": ("MB", "The most that all capsules under --dir may hold."),
     "ignore": (
         "KIND[:PATTERN]",
         "Do not report this kind, or only not for the parameters and modules that match."

@@ -1,0 +1,69 @@
+"""The script's global variables that its model reads, such as parsed arguments.
+
+The lines that compute them need the job's environment, so a capsule holds their values.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from gradaudit.capsule.code.edits import reachable
+from gradaudit.capsule.code.outline import DEFAULT, FUNCTION
+from gradaudit.capsule.code.record import script_outline
+from gradaudit.capsule.masking import mask_value
+
+_ATOMS = (type(None), bool, int, float, torch.dtype, torch.device)
+_MAX_ITEMS = 512
+_MAX_DEPTH = 4
+_MAX_TENSOR_BYTES = 256 << 10
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def script_variables(functions: Iterable[str]) -> dict[str, Any]:
+    """Those of plain data that the script's methods draw on, or one of `functions`."""
+    mentions: dict[str, set[str]] = {}
+    names = set(functions)
+    for part in script_outline().values():
+        if part.kind == DEFAULT or (part.in_class and part.name != "__init__"):
+            names |= part.mentions
+        elif part.kind == FUNCTION and not part.in_class:
+            mentions.setdefault(part.name, set()).update(part.mentions)
+    namespace, found = vars(sys.modules["__main__"]), {}
+    for name in sorted(reachable(names, mentions) & namespace.keys()):
+        try:
+            if not name.startswith("__"):
+                found[name] = _plain_copy(name, namespace[name], _MAX_DEPTH)
+        except _NotPlain:
+            continue
+    return found
+
+
+def _plain_copy(name: object, value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is str:
+        return mask_value(str(name), value)
+    if kind is torch.Tensor and not value.requires_grad and value.layout == torch.strided:
+        if value.nbytes <= _MAX_TENSOR_BYTES:
+            return value
+    if kind in (argparse.Namespace, SimpleNamespace) and depth:
+        fields = {}
+        for key, item in vars(value).items():
+            try:
+                fields[key] = _plain_copy(key, item, depth - 1)
+            except _NotPlain:
+                continue
+        return kind(**fields)
+    if kind in (list, tuple, dict) and len(value) <= _MAX_ITEMS and depth:
+        if kind is dict:
+            return {key: _plain_copy(key, item, depth - 1) for key, item in value.items()}
+        return kind(_plain_copy(name, item, depth - 1) for item in value)
+    raise _NotPlain

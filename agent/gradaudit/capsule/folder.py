@@ -1,0 +1,146 @@
+"""The capsules under `--dir`, and what is known of each without opening it. It needs no torch.
+
+`capsules/NAME.capsule` is described by `labels/NAME.json`, which outlives it to say why it went.
+Beside a label, the empty files `NAME.kept` and `NAME.replayed` record what the user did.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradaudit.files import write_atomically
+from gradaudit.gitignore import make_ignored_folder
+
+SUFFIX = ".capsule"
+_REMEMBERED_REMOVALS = 1000
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Label:
+    """A capsule of release 0.1 has none, and gets these defaults."""
+
+    run_id: str = ""
+    run: str = ""
+    attempt: str = ""
+    rank: int = -1
+    step: int = -1
+    global_step: int | None = None
+    # Equal for the recurrences of one fault. Empty when its cause is unknown.
+    fault: str = ""
+    # The digest of its frozen weights, and the capsule that holds them if it does not.
+    frozen: str = ""
+    borrows_from: str = ""
+    removed_at: float = 0.0
+    removed_because: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Stored:
+    name: str
+    path: Path
+    label: Label
+    size: int
+    written_at: float
+    replayed_at: float
+    kept: bool
+
+
+def fault_of(phase: str, op: str, module: str, file: str, line: int) -> str:
+    return json.dumps([phase, op, module, file, line]) if phase or op else ""
+
+
+class CapsuleFolder:
+    def __init__(self, folder: Path) -> None:
+        self.capsules = folder / "capsules"
+        self.labels = folder / "labels"
+
+    @classmethod
+    def holding(cls, capsule: Path) -> "CapsuleFolder | None":
+        """None for a file that has been copied elsewhere."""
+        parent = capsule.absolute().parent
+        return (
+            cls(parent.parent) if parent.name == "capsules" and capsule.suffix == SUFFIX else None
+        )
+
+    def path(self, name: str) -> Path:
+        return self.capsules / f"{name}{SUFFIX}"
+
+    def make(self) -> None:
+        make_ignored_folder(self.capsules)
+        make_ignored_folder(self.labels)
+
+    def stored(self) -> list[Stored]:
+        """Oldest first."""
+        found = []
+        for path in self.capsules.glob(f"*{SUFFIX}"):
+            with contextlib.suppress(FileNotFoundError):  # Another job has just removed it.
+                status = path.stat()
+                found.append(
+                    Stored(
+                        name=path.stem,
+                        path=path,
+                        label=self.label(path.stem),
+                        size=status.st_size,
+                        written_at=status.st_mtime,
+                        replayed_at=_modified(self._marker(path.stem, "replayed")),
+                        kept=self.is_kept(path.stem),
+                    )
+                )
+        return sorted(found, key=lambda each: (each.written_at, each.name))
+
+    def label(self, name: str) -> Label:
+        try:
+            fields = json.loads(self._marker(name, "json").read_bytes())
+            return Label(
+                **{f.name: fields[f.name] for f in dataclasses.fields(Label) if f.name in fields}
+            )
+        except (OSError, ValueError, TypeError):
+            return Label()
+
+    def write_label(self, name: str, label: Label) -> None:
+        make_ignored_folder(self.labels)
+        write_atomically(self._marker(name, "json"), json.dumps(dataclasses.asdict(label)).encode())
+
+    def is_kept(self, name: str) -> bool:
+        return os.path.exists(self._marker(name, "kept"))
+
+    def keep(self, name: str, wanted: bool) -> None:
+        if wanted:
+            make_ignored_folder(self.labels)
+            self._marker(name, "kept").touch()
+        else:
+            self._marker(name, "kept").unlink(missing_ok=True)
+
+    def note_replayed(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # The folder may be somebody else's.
+            self._marker(name, "replayed").touch()
+
+    def remove(self, name: str, reason: str) -> None:
+        """`reason` completes "it was removed", as in `by gradaudit clean`."""
+        label = self.label(name)
+        # The file goes first, since a full disk has no room for the label before that.
+        self.path(name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self._marker(name, "replayed").unlink(missing_ok=True)
+            self.write_label(
+                name, dataclasses.replace(label, removed_at=time.time(), removed_because=reason)
+            )
+
+    def forget_old_removals(self) -> None:
+        labels = (each for each in self.labels.glob("*.json") if not self.path(each.stem).exists())
+        for path in sorted(labels, key=_modified)[:-_REMEMBERED_REMOVALS]:
+            path.unlink(missing_ok=True)
+
+    def _marker(self, name: str, kind: str) -> Path:
+        return self.labels / f"{name}.{kind}"
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0

@@ -1,0 +1,20 @@
+"""Keeping `--dir` out of git, since capsules hold batches and weights."""
+
+import contextlib
+import os
+from pathlib import Path
+
+_OURS = frozenset({"capsules", "jobs", "labels", "spool", "store"})
+_RULE = "# Written by gradaudit.\n*\n"
+
+
+def make_ignored_folder(folder: Path) -> None:
+    """Make one of the folders under `--dir`. Files of the user's beside it stay in git's sight."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):
+        top = folder.parent / ".gitignore"
+        if top.exists() and top.read_bytes() in (_RULE.encode(), b""):
+            return
+        only_ours = _OURS.issuperset(os.listdir(folder.parent))
+        with (top if only_ours else folder / ".gitignore").open("x") as file:
+            file.write(_RULE)
