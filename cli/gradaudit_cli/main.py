@@ -41,12 +41,13 @@ def main() -> None:
     # A quarter of a query's time would go to collecting among what its imports made.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    sys.exit(_exit_status())
+    sys.exit(exit_status(sys.argv[1:]))
 
 
-def _exit_status() -> int:
+def exit_status(arguments: list[str]) -> int:
+    """Run one command. Whatever the user can put right becomes one line."""
     try:
-        status = gradaudit.main(prog_name="gradaudit", standalone_mode=False)
+        status = gradaudit.main(arguments, prog_name="gradaudit", standalone_mode=False)
         if sys.stdout is not None:
             sys.stdout.flush()
     except click.ClickException as error:

@@ -1,6 +1,7 @@
 """Runs the real command, and real auditors, for the tests of the command and of deploy/."""
 
 import contextlib
+import io
 import json
 import os
 import signal
@@ -12,8 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 import psutil
+
+from gradaudit_cli.main import exit_status
 
 T = TypeVar("T")
 
@@ -30,7 +34,7 @@ def environment(**extra: str) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     return env | {
         "PATH": f"{BIN}{os.pathsep}{env['PATH']}",
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(ROOT / "tests"), env.get("PYTHONPATH")))),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
         **extra,
@@ -53,8 +57,24 @@ def gradaudit(
     return result
 
 
+def in_process(folder: Path, *arguments: object, **env: str) -> subprocess.CompletedProcess[str]:
+    """Like `gradaudit`, less the half second of starting Python. Not for what runs a job."""
+    out, err, before = io.StringIO(), io.StringIO(), Path.cwd()
+    with (
+        mock.patch.dict(os.environ, environment(**env), clear=True),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        os.chdir(folder)
+        try:
+            status = exit_status(list(map(str, arguments)))
+        finally:
+            os.chdir(before)
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
 def query(folder: Path, *arguments: object, **env: str) -> Any:
-    result = gradaudit(folder, *arguments, "--json", **env)
+    result = in_process(folder, *arguments, "--json", **env)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

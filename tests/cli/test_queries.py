@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cli.harness import GRADAUDIT, auditor, background, environment, gradaudit, query
+from cli.harness import GRADAUDIT, auditor, background, environment, in_process, query
 from cli.stand_in import SUMMARY, batch, identity, site
 from gradaudit_auditor.offline import import_batches
 from gradaudit_cli.commands.lists import parse_since
@@ -106,7 +106,7 @@ def diagnosed(tmp_path) -> str:
 
 
 def test_show_explains_a_nan(tmp_path, diagnosed):
-    assert gradaudit(tmp_path, "show", diagnosed[:5]).stdout == NONFINITE.format(id=diagnosed)
+    assert in_process(tmp_path, "show", diagnosed[:5]).stdout == NONFINITE.format(id=diagnosed)
     assert query(tmp_path, "show", "latest")["id"] == diagnosed
 
 
@@ -128,7 +128,7 @@ def test_show_explains_the_other_kinds(tmp_path):
         tmp_path, *(batch(identity(run_id=k), kind=k, verdict="", **f) for k, f in findings.items())
     )
     shown = {
-        found["kind"]: gradaudit(tmp_path, "show", found["id"]).stdout
+        found["kind"]: in_process(tmp_path, "show", found["id"]).stdout
         for found in query(tmp_path, "incidents")
     }
     wanted = {
@@ -150,12 +150,12 @@ def test_show_explains_the_other_kinds(tmp_path):
 
 
 def test_export_holds_tensors_only_when_asked(tmp_path, diagnosed):
-    text = (tmp_path / gradaudit(tmp_path, "export", diagnosed).stdout.strip()).read_text()
+    text = (tmp_path / in_process(tmp_path, "export", diagnosed).stdout.strip()).read_text()
     assert "return spread.sqrt()" in text
     assert "torch 2.13.0" in text
     assert "private tensors" not in text
     assert json.loads(text.partition("as JSON:")[2])["id"] == diagnosed
-    gradaudit(tmp_path, "export", diagnosed, "--tensors", "--output", "all.zip")
+    in_process(tmp_path, "export", diagnosed, "--tensors", "--output", "all.zip")
     with zipfile.ZipFile(tmp_path / "all.zip") as archive:
         assert archive.read("step3.capsule") == b"private tensors"
         assert SUMMARY in archive.read(f"incident-{diagnosed}.txt").decode()
@@ -165,10 +165,10 @@ def test_a_file_that_is_no_capsule_is_neither_exported_nor_replayed(tmp_path):
     (tmp_path / "notes").write_text("private")
     fill(tmp_path, batch(identity(), evidence=wire.Evidence(capsule=str(tmp_path / "notes"))))
     for arguments, status in (("export latest --tensors", 1), ("replay latest", 4)):
-        result = gradaudit(tmp_path, *arguments.split())
+        result = in_process(tmp_path, *arguments.split())
         assert result.returncode == status
         assert "has no capsule" in result.stderr
-    assert gradaudit(tmp_path, "replay", "0123abcd").returncode == 4
+    assert in_process(tmp_path, "replay", "0123abcd").returncode == 4
 
 
 def test_a_jobs_text_stays_text(tmp_path):
@@ -182,7 +182,7 @@ def test_a_jobs_text_stays_text(tmp_path):
     )
     fill(tmp_path, finding)
     for arguments in ("runs", "incidents", "hosts", "show latest"):
-        output = gradaudit(tmp_path, *arguments.split(), FORCE_COLOR="1").stdout
+        output = in_process(tmp_path, *arguments.split(), FORCE_COLOR="1").stdout
         assert SPELT_OUT in output
         assert output.replace("\n", "").isprintable()
         assert "\nforged" not in output
@@ -215,7 +215,7 @@ def test_filters_and_pages(tmp_path):
     assert steps("--limit", "0") == [5, 2, 1]
     assert steps("--name", "old") == [1]
     assert steps("--kind", "nonfinite", "--since", "1h") == [2]
-    first = gradaudit(tmp_path, "incidents", "--limit", "2", "--json")
+    first = in_process(tmp_path, "incidents", "--limit", "2", "--json")
     assert len(json.loads(first.stdout)) == 2
     assert steps("--page", first.stderr.split()[-1]) == [1]
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from cli.harness import gradaudit
+from cli.harness import gradaudit, in_process
 from gradaudit_cli.main import gradaudit as group
 from gradaudit_cli.wrapper.torchrun import find_script
 
@@ -49,7 +49,10 @@ def test_a_mistake_gets_one_line(tmp_path, arguments, status, words):
         closed.bind(("127.0.0.1", 0))
         ports = {"busy": busy.getsockname()[1], "closed": closed.getsockname()[1]}
         addresses = {name: f"127.0.0.1:{port}" for name, port in ports.items()}
-        result = gradaudit(tmp_path, *arguments.format(**addresses).split())
+        words_typed = arguments.format(**addresses).split()
+        # These take over the process's signals.
+        call = gradaudit if "--listen" in arguments or status == 127 else in_process
+        result = call(tmp_path, *words_typed)
     assert (result.returncode, result.stdout) == (status, "")
     (line,) = result.stderr.splitlines()
     assert words in line
@@ -58,14 +61,14 @@ def test_a_mistake_gets_one_line(tmp_path, arguments, status, words):
 @pytest.mark.parametrize("command", ["serve", "exec --auditor 127.0.0.1:1 -- true"])
 def test_a_token_file_that_is_absent_gets_one_line(tmp_path, command):
     tokens = {"GRADAUDIT_TOKEN_FILE": "absent", "GRADAUDIT_READ_TOKEN": "good"}
-    result = gradaudit(tmp_path, *command.split(), **tokens)
+    result = in_process(tmp_path, *command.split(), **tokens)
     (line,) = result.stderr.splitlines()
     assert "cannot read the token in absent" in line
 
 
 def test_an_empty_token_file_does_not_open_the_auditor_to_all(tmp_path):
     (tmp_path / "token").write_text("\n")
-    result = gradaudit(tmp_path, "serve", GRADAUDIT_TOKEN_FILE="token")
+    result = in_process(tmp_path, "serve", GRADAUDIT_TOKEN_FILE="token")
     assert (result.returncode, result.stderr) == (2, "gradaudit: the token file token is empty\n")
 
 
