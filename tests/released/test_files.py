@@ -1,0 +1,100 @@
+"""The databases, spools and capsules of released versions open whole."""
+
+import json
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from auditor.harness import ThreadAuditor
+from cli.harness import environment, in_process, python, query
+from released.comparing import losses, recorded
+
+DATABASE = "audit/store/node-17.1.db"
+
+
+def answers(folder: Path, *source: str) -> dict[str, object]:
+    return {name: query(folder, name, *source) for name in ("runs", "incidents", "hosts")}
+
+
+def contents(folder: Path) -> dict[Path, bytes]:
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("database", ("--db", DATABASE)), ("two-nodes", ("--dir", "two-nodes"))]
+)
+def test_queries_answer_as_they_did_and_change_no_file(release, name, source):
+    before = contents(release)
+    assert losses(recorded(release, name), answers(release, *source)) == []
+    for incident in recorded(release, name)["incidents"]:
+        assert losses(incident, query(release, "show", incident["id"], *source)) == []
+    assert contents(release) == before
+
+
+def test_every_incident_is_listed_shown_and_exported(release):
+    def printed(*arguments: str) -> str:
+        result = in_process(release, *arguments, "--dir", "audit")
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    incidents = recorded(release, "database")["incidents"]
+    assert len({incident["kind"] for incident in incidents}) >= 9
+    runs, listed = printed("runs"), printed("incidents")
+    assert "node-17" in printed("hosts")
+    for incident in incidents:
+        assert incident["run"] in runs
+        assert incident["id"] in listed
+        assert incident["summary"] in printed("show", incident["id"])
+        text = (release / printed("export", incident["id"]).strip()).read_text()
+        assert losses(incident, json.loads(text.partition("as JSON:")[2])) == []
+        if capsule := Path(incident["evidence"]["capsule"]).name:
+            printed("export", incident["id"], "--tensors", "--output", "all.zip")
+            with zipfile.ZipFile(release / "all.zip") as archive:
+                assert archive.read(capsule) == (release / "audit/capsules" / capsule).read_bytes()
+
+
+def test_an_auditor_serves_the_database_and_takes_more(release):
+    auditor = ThreadAuditor(str(release / DATABASE), retention_days=0)
+    try:
+        source = ("--auditor", auditor.addresses.listen)
+        assert losses(recorded(release, "database"), answers(release, *source)) == []
+        assert in_process(release, "deliver", "--dir", "undelivered", *source).returncode == 0
+        both = (recorded(release, name)["incidents"] for name in ("database", "delivered"))
+        assert len(auditor.incidents()) == sum(map(len, both))
+    finally:
+        auditor.close()
+
+
+def test_the_spool_is_delivered_as_it_was(release):
+    assert in_process(release, "deliver", "--dir", "undelivered").returncode == 0
+    assert list(release.glob("undelivered/spool/*/*")) == []
+    then, now = recorded(release, "delivered"), answers(release, "--dir", "undelivered")
+    for found in (then, now):
+        found["runs"].sort(key=lambda run: run["id"])
+        found["incidents"].sort(key=lambda incident: incident["id"])
+    assert losses(then, now, apart_from=("started", "updated", "time", "last_time")) == []
+
+
+def test_a_capsule_reproduces_its_fault_until_the_script_is_fixed(release):
+    (incident,) = (
+        each
+        for each in recorded(release, "database")["incidents"]
+        if each["verdict"] == "reproduced"
+    )
+    # One process for both, since most of a replay's time goes to importing torch.
+    code = f"""
+        from pathlib import Path
+        from gradaudit_cli.main import exit_status
+
+        command = ["replay", "{incident["id"]}", "--dir", "audit"]
+        before, script = exit_status(command), Path("train.py")
+        script.write_text(script.read_text().replace(".sqrt()", ".add(1e-6).sqrt()"))
+        print(before, exit_status(command))
+    """
+    result = subprocess.run(
+        python(code), cwd=release, env=environment(), capture_output=True, text=True
+    )
+    assert result.stdout.endswith("\n0 3\n"), result.stdout + result.stderr
+    assert f"train.py:{incident['cause']['site']['line']}" in result.stdout
