@@ -1,9 +1,11 @@
 """The agent's options, each of which is also an environment variable."""
 
 import dataclasses
+import difflib
 import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,6 +16,32 @@ from gradaudit_protos.kinds import DECLARED
 ACTIONS = ("report", "skip", "stop")
 _WITHOUT_NAMES = tuple(name for name, kind in DECLARED.items() if kind.ignore == "whole")
 SILENCEABLE = tuple(name for name, kind in DECLARED.items() if kind.ignore != "never")
+
+_PREFIX = "GRADAUDIT_"
+# What the command and the connection read, beside the fields of `Options`.
+_OTHER_VARIABLES = (
+    "DB DISABLE HOST INSECURE LAUNCH LIMIT LISTEN METRICS ON_INCIDENT READ_TOKEN READ_TOKEN_FILE"
+    " REPORT RETENTION_DAYS TLS_CA TLS_CERT TLS_KEY TOKEN TOKEN_FILE"
+).split()
+# Kubernetes sets these in every pod, for each service whose name begins with gradaudit.
+_SERVICE_VARIABLE = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_\w+)")
+
+_SECONDS_IN = {
+    unit: seconds
+    for units, seconds in (
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86_400),
+        ("w wk week weeks", 604_800),
+    )
+    for unit in units.split()
+}
+_MEGABYTES_IN = {
+    prefix + suffix: 1024**power for power, prefix in enumerate("mgt") for suffix in ("", "b", "ib")
+}
+_AMOUNT = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
 
 
 class OptionError(ValueError):
@@ -78,11 +106,10 @@ class Options:
             text = (env.get(_variable(name), "") if given is None else str(given)).strip()
             if not text:
                 continue
-            convert: Any = type(default)
+            convert, wanted = _READERS.get(name) or _READERS[type(default)]
             try:
                 values[name] = convert(text)
             except ValueError:
-                wanted = "a whole number" if convert is int else "a number"
                 source = _variable(name) if given is None else _flag(name)
                 raise OptionError(f"{source} must be {wanted}, not {text!r}") from None
         values["dir"] = values.get("dir", defaults["dir"]).absolute()
@@ -104,6 +131,101 @@ def disabled(env: Mapping[str, str] = os.environ) -> bool:
     return env.get("GRADAUDIT_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
+def misspelt_variables(env: Mapping[str, str] = os.environ) -> list[str]:
+    """A warning for each variable that looks meant for gradaudit, and that nothing reads."""
+    known = [*(field.name.upper() for field in dataclasses.fields(Options)), *_OTHER_VARIABLES]
+    warnings = []
+    for name in sorted(env):
+        start, _, rest = name.upper().replace("-", "_").replace("GRAD_", "GRAD", 1).partition("_")
+        if not rest or not difflib.get_close_matches(start, ["GRADAUDIT"], cutoff=0.85):
+            continue
+        if (name == _PREFIX + rest and rest in known) or _set_by_kubernetes(name, env[name]):
+            continue
+        nearest = difflib.get_close_matches(rest, known, n=1, cutoff=0.7) or [
+            each for each in known if each.startswith(rest) or rest.startswith(each)
+        ]
+        hint = f"; did you mean {_PREFIX}{nearest[0]}?" if nearest else ""
+        warnings.append(f"{name} is not a variable that gradaudit reads{hint}")
+    return warnings
+
+
+def parse_word(text: str, words: Iterable[str]) -> str:
+    """The one of `words` that differs from `text` only in case and separators, else `text`."""
+
+    def letters(word: str) -> str:
+        return re.sub(r"[\s_-]", "", word.lower())
+
+    return next((word for word in words if letters(word) == letters(text)), text)
+
+
+def parse_path(text: str) -> Path:
+    """A shell leaves `~` alone in quotes, after `--flag=` and in a file of variables."""
+    return Path(os.path.expanduser(text))
+
+
+def parse_seconds(text: str, *, bare_unit: float | None = 1) -> float:
+    """Read `90s`, `2 hours` or `1h30m`. A bare number counts in `bare_unit` seconds, if given."""
+    return _quantity(text, _SECONDS_IN, bare_unit)
+
+
+def _quantity(text: str, units: Mapping[str, float], bare_unit: float | None) -> float:
+    text = text.strip().lower()
+    if re.fullmatch(f"(?:{_AMOUNT})+", text):
+        amounts = re.findall(_AMOUNT, text)
+        if all(unit in units for _, unit in amounts):
+            return sum(float(number) * units[unit] for number, unit in amounts)
+    if bare_unit is None:
+        raise ValueError(f"{text!r} has no unit")
+    return _number(text) * bare_unit
+
+
+def _number(text: str) -> float:
+    grouped = re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text)
+    return float(text.replace(",", "") if grouped else text)
+
+
+def _whole_number(text: str) -> int:
+    # 1.000 is one to some, and a thousand to others.
+    if re.fullmatch(r"\d+\.\d{3}", text) or not (number := _number(text)).is_integer():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(number)
+
+
+def _megabytes(text: str) -> int:
+    size = _quantity(text, _MEGABYTES_IN, 1)
+    if not math.isfinite(size):
+        raise ValueError(f"{text!r} is not a size")
+    return math.ceil(size)
+
+
+def _rules(text: str) -> str:
+    rules = (rule.partition(":") for rule in _split(text))
+    return ",".join(
+        parse_word(kind, DECLARED) + colon + pattern.strip() for kind, colon, pattern in rules
+    )
+
+
+_DURATION = (parse_seconds, "a number of seconds, or a time such as 5m")
+# How a value is read and what an error calls it, by the option's name or else by its type.
+_READERS: dict[object, tuple[Callable[[str], object], str]] = {
+    "on_nonfinite": (lambda text: parse_word(text, ACTIONS), ""),
+    "stall_seconds": _DURATION,
+    "diagnose_seconds": _DURATION,
+    "capsule_mb": (_megabytes, "a number of megabytes, or a size such as 2GB"),
+    "ignore": (_rules, ""),
+    "dir": (parse_path, "a path"),
+    int: (_whole_number, "a whole number"),
+    float: (_number, "a number"),
+    str: (str, ""),
+}
+
+
+def _set_by_kubernetes(name: str, value: str) -> bool:
+    return bool(_SERVICE_VARIABLE.fullmatch(name)) or (
+        name.endswith("_PORT") and value.startswith("tcp://")
+    )
+
+
 def _covers(pattern: str, name: str | None) -> bool:
     return name is not None and (fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*"))
 
@@ -113,7 +235,7 @@ def _split(text: str) -> list[str]:
 
 
 def _variable(name: str) -> str:
-    return f"GRADAUDIT_{name.upper()}"
+    return _PREFIX + name.upper()
 
 
 def _flag(name: str) -> str:

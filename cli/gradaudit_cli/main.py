@@ -8,6 +8,7 @@ import sys
 
 import click
 
+from gradaudit.options import disabled, misspelt_variables
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_cli.commands.deliver import deliver
 from gradaudit_cli.commands.doctor import doctor
@@ -35,6 +36,8 @@ def gradaudit(context: click.Context) -> None:
     """Name the rank, step and line behind bad gradients in distributed PyTorch."""
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
+    elif not disabled():
+        say(*misspelt_variables(os.environ))
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from gradaudit_auditor.errors import NotFoundError
 from gradaudit_auditor.queries import Document, Queries, open_auditor, open_database, open_files
 from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.errors import Failure
-from gradaudit_cli.store import store_files
+from gradaudit_cli.store import store_files, store_folder
 
 LATEST = "latest"
 _ANSWER_SECONDS = 5.0
@@ -27,20 +27,20 @@ class Source:
         if self.auditor:
             credentials = credentials_from_env(reading=True)
             return open_auditor(self.auditor, credentials, timeout=_ANSWER_SECONDS)
-        if self.db:
+        if (folder := store_folder(self.db, self.dir)) is None:
             return open_database(self.db)
-        if not (self.dir / "store").is_dir():
+        if not (folder / "store").is_dir():
             raise Failure(
-                f"there is no store in {self.dir}: run a job here first, or give --dir, --db or"
+                f"there is no store in {folder}: run a job here first, or give --dir, --db or"
                 " --auditor"
             )
-        return open_files(store_files(self.dir))
+        return open_files(store_files(folder))
 
     def incident(self, id: str) -> Document:
         """Find an incident by a prefix of its id, or the newest error or else anything."""
         with self.open() as queries:
-            if id != LATEST:
-                return queries.incident(id)
+            if id.strip().lower() != LATEST:
+                return queries.incident(id.strip())
             recent = queries.incidents().incidents
         if not recent:
             raise NotFoundError("there are no incidents")

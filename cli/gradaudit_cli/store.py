@@ -11,9 +11,32 @@ import re
 import socket
 from pathlib import Path
 
+from gradaudit.options import Options
+
+
+def folder_meant(path: Path) -> Path:
+    """A job's `--dir`, given that, the `store` in it, or the folder in which the job ran."""
+    if any(os.path.isdir(path / part) for part in ("store", "spool", "capsules")):
+        return path
+    if path.name == "store" and any(path.glob("*.db")):
+        return path.parent
+    return path / Options().dir if os.path.isdir(path / Options().dir) else path
+
 
 def store_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("store/*.db") if path.stat().st_size)
+
+
+def store_folder(db: str, dir: Path) -> Path | None:
+    """The folder whose store `--db` and `--dir` name, or None if they name one database."""
+    if not db:
+        return dir
+    return folder_meant(Path(db)) if os.path.isdir(db) else None
+
+
+def database_to_write(db: str, dir: Path) -> str:
+    folder = store_folder(db, dir)
+    return db if folder is None else str(claim_store_file(folder))
 
 
 def claim_store_file(folder: Path) -> Path:

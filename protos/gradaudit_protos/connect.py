@@ -46,13 +46,14 @@ class Credentials:
     def open_channel(self, address: str) -> grpc.Channel:
         if not self.tls_ca:
             return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        roots = None if self.tls_ca == "system" else Path(self.tls_ca).read_bytes()
+        authority = Path(os.path.expanduser(self.tls_ca))
+        roots = None if self.tls_ca.lower() == "system" else authority.read_bytes()
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
 
 
 def read_secret(name: str, env: Mapping[str, str] = os.environ) -> str:
     """Return the variable `name`, or the contents of the file that `name`_FILE points to."""
-    path = env.get(f"{name}_FILE")
+    path = os.path.expanduser(env.get(f"{name}_FILE", ""))
     secret = (Path(path).read_text(encoding="utf-8-sig") if path else env.get(name, "")).strip()
     if path and not secret:
         raise ValueError(f"the token file {path} is empty")

@@ -14,7 +14,7 @@ import pytest
 from cli.harness import GRADAUDIT, auditor, background, environment, in_process, query
 from cli.stand_in import SUMMARY, batch, identity, site
 from gradaudit_auditor.offline import import_batches
-from gradaudit_cli.commands.lists import parse_since
+from gradaudit_cli.commands.values import parse_since
 from gradaudit_cli.render.explanation import sparkline
 from gradaudit_cli.render.text import ranges
 from gradaudit_protos.connect import Credentials

@@ -9,7 +9,7 @@ from gradaudit_cli.commands.flags import source_flags
 from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.text import counted, say
 from gradaudit_cli.source import Source
-from gradaudit_cli.store import claim_store_file
+from gradaudit_cli.store import database_to_write
 
 _CALL_SECONDS = 10.0
 
@@ -42,7 +42,7 @@ def deliver(source: Source) -> int:
         with closing(Courier(source.auditor, credentials, _CALL_SECONDS)) as courier:
             outcome = courier.deliver(paths)
     else:
-        outcome = import_spool(source.db or claim_store_file(source.dir), paths)
+        outcome = import_spool(database_to_write(source.db, source.dir), paths)
     say(*(f"kept: {line}" for line in outcome.kept))
     click.echo(f"Delivered {counted(outcome.delivered, 'finding')}.")
     return 1 if outcome.kept else 0

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ import click
 from click.core import ParameterSource
 
 from gradaudit.options import OptionError, Options
+from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.source import Source
+from gradaudit_cli.store import folder_meant
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
@@ -35,7 +38,7 @@ def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         metavar="PATH|URL",
         envvar="GRADAUDIT_DB",
         default="",
-        help="Use this SQLite file or postgresql:// URL directly.",
+        help="Use this SQLite file, store's folder or postgresql:// URL directly.",
     )
     @click.option(
         "--dir",
@@ -43,7 +46,7 @@ def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         envvar="GRADAUDIT_DIR",
         default=Options().dir,
         show_default=True,
-        type=click.Path(path_type=Path),
+        type=UserPath(),
         help="The job's --dir. Its store is used when neither of the above is given.",
     )
     @functools.wraps(command)
@@ -62,6 +65,7 @@ def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
             Options(auditor=auditor)
         except OptionError as error:
             raise Failure(str(error), USAGE_STATUS) from None
-        return command(source=Source(dir=dir, auditor=auditor, db="" if auditor else db), **others)
+        db = "" if auditor else os.path.expanduser(db)
+        return command(source=Source(dir=folder_meant(dir), auditor=auditor, db=db), **others)
 
     return with_source

@@ -1,10 +1,8 @@
 """`gradaudit runs`, `incidents` and `hosts`."""
 
 import json
-import re
 import time
 from collections.abc import Iterator
-from datetime import datetime, timezone
 from typing import Any
 
 import click
@@ -13,13 +11,12 @@ from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.queries import Document, Page, Queries
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT
 from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
-from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.commands.values import one_of, parse_since
 from gradaudit_cli.render.brief import brief
 from gradaudit_cli.render.text import plain, say
 from gradaudit_cli.source import Source
 from gradaudit_protos.kinds import KINDS
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _FOLLOW_SECONDS = 1.0
 _DIAGNOSIS_SECONDS = 60.0
 
@@ -57,11 +54,11 @@ Examples:
 )
 @source_flags
 @click.option("--name", metavar="RUN", help="Only incidents of runs of this name.")
-@click.option("--kind", metavar="KIND", type=click.Choice(KINDS), help="Only this kind.")
+@click.option("--kind", metavar="KIND", help="Only this kind.")
 @click.option(
     "--since",
     metavar="WHEN",
-    help="An age such as 90s, 15m, 2h, 7d or 1w, or an ISO 8601 time, which is UTC by default.",
+    help="An age such as 90s, 30min, 2 hours or 7d, or an ISO 8601 time, which is UTC by default.",
 )
 @click.option(
     "--limit",
@@ -90,7 +87,11 @@ def incidents(
     as_json: bool,
 ) -> None:
     """List incidents, newest first."""
-    filters = {"name": name, "kind": kind, "since": parse_since(since) if since else None}
+    filters = {
+        "name": name,
+        "kind": one_of(KINDS, "--kind", kind) if kind else None,
+        "since": parse_since(since) if since else None,
+    }
     if follow:
         _follow(source, filters, limit, as_json)
         return
@@ -116,20 +117,6 @@ def hosts(source: Source, as_json: bool) -> None:
     with source.open() as queries:
         found = queries.hosts()
     _print("hosts", found, as_json)
-
-
-def parse_since(text: str) -> float:
-    """Return seconds since the epoch."""
-    if age := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhdw])", text.strip()):
-        return max(0.0, time.time() - float(age[1]) * _UNIT_SECONDS[age[2]])
-    try:
-        moment = datetime.fromisoformat(text.strip().replace("Z", "+00:00"))
-    except ValueError:
-        raise Failure(
-            f"--since takes an age such as 2h or a time such as 2026-12-25T05:00, not {text!r}",
-            USAGE_STATUS,
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
 
 
 def _print(what: str, documents: list[Document], as_json: bool) -> None:

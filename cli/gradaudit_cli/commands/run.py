@@ -10,6 +10,7 @@ import click
 
 from gradaudit.launch import default_run_id, default_run_name
 from gradaudit.options import ACTIONS, OptionError, Options, disabled
+from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.wrapper.job import become, exit_like
 from gradaudit_cli.wrapper.torchrun import find_script, guess_script, torchrun_command
@@ -61,7 +62,7 @@ def _job_options(command: Command) -> Command:
             "--report",
             metavar="FILE",
             envvar="GRADAUDIT_REPORT",
-            type=click.Path(dir_okay=False, readable=False, path_type=Path),
+            type=UserPath(dir_okay=False, readable=False),
             help="When the job ends, however it ends, write its incidents there as a JSON array.",
         ),
         click.option(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -11,8 +12,10 @@ import click
 from click.core import ParameterSource
 
 from gradaudit.files import write_atomically
+from gradaudit.options import parse_word
 from gradaudit_auditor.config import Limits, ServerConfig
 from gradaudit_cli.client import credentials_from_env
+from gradaudit_cli.commands.values import UserPath, one_of, parse_days
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.text import say
 
@@ -54,16 +57,18 @@ Examples:
     "--dir",
     metavar="PATH",
     default=".gradaudit",
-    type=click.Path(path_type=Path),
+    type=UserPath(),
     help="Holds the store when there is no --db.",
 )
-@_setting("--tls-cert", metavar="FILE", help="The certificate chain, in PEM.")
-@_setting("--tls-key", metavar="FILE", help="Its private key, in PEM.")
+@_setting(
+    "--tls-cert", metavar="FILE", type=os.path.expanduser, help="The certificate chain, in PEM."
+)
+@_setting("--tls-key", metavar="FILE", type=os.path.expanduser, help="Its private key, in PEM.")
 @_setting("--insecure", is_flag=True, help="Listen off loopback without TLS and both tokens.")
 @_setting(
     "--retention-days",
     metavar="DAYS",
-    type=click.FloatRange(min=0),
+    type=str,
     default=_DEFAULTS.retention_days,
     help="Delete a run this long after it was last heard. 0 keeps runs for ever.",
 )
@@ -76,7 +81,7 @@ Examples:
 @click.option(
     "--address-file",
     metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=UserPath(dir_okay=False),
     help="Write HOST:PORT there once the auditor listens.",
 )
 @click.option("--wrapper-pid", type=int, hidden=True)
@@ -85,6 +90,7 @@ def serve(
     db: str | None,
     dir: Path,
     metrics: str,
+    retention_days: str,
     limit: tuple[str, ...],
     address_file: Path | None,
     wrapper_pid: int | None,
@@ -99,18 +105,20 @@ def serve(
         from gradaudit_cli.wrapper.embedded import end_with_wrapper
 
         end_with_wrapper(wrapper_pid)
-    limits = _limits(limit)
+    limits, days = _limits(limit), parse_days("--retention-days", retention_days)
+    metrics = parse_word(metrics, ["off"])
     report_token = credentials_from_env(reading=False).token
     credentials_from_env(reading=True)  # for its one-line errors
     from gradaudit_auditor import server
-    from gradaudit_cli.store import claim_store_file
+    from gradaudit_cli.store import database_to_write, folder_meant
     from gradaudit_protos.connect import read_secret
 
     config = ServerConfig(
-        db=db or str(claim_store_file(dir)),
+        db=database_to_write(os.path.expanduser(db or ""), folder_meant(dir)),
         metrics=_metrics_address(metrics),
         report_token=report_token,
         read_token=read_secret("GRADAUDIT_READ_TOKEN"),
+        retention_days=days,
         limits=limits,
         **settings,
     )
@@ -142,9 +150,8 @@ def _metrics_address(address: str) -> str | None:
 def _limits(pairs: tuple[str, ...]) -> Limits:
     changes: dict[str, Any] = {}
     for pair in pairs:
-        name, _, text = pair.replace("_", "-").partition("=")
-        if name not in _LIMIT_NAMES:
-            raise Failure(f"--limit takes {', '.join(_LIMIT_NAMES)}, not {name!r}", USAGE_STATUS)
+        name, _, text = map(str.strip, pair.partition("="))
+        name = one_of(_LIMIT_NAMES, "--limit", name)
         if not text.isdecimal() or int(text) == 0:
             raise Failure(f"--limit {name} must be 1 or more, not {text!r}", USAGE_STATUS)
         changes[name.replace("-", "_")] = int(text)
