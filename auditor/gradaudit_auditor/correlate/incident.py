@@ -129,6 +129,11 @@ class Incident:
         }
 
 
+def steps_skipped(action: str, count: int) -> int:
+    """How many of the steps that a fault touched were dropped, with training going on."""
+    return {"skip": count, "stop": count - 1}.get(action, 0)
+
+
 def shown_time(report: Report) -> float:
     """The rank's own time, unless its clock runs ahead of the auditor's."""
     return min(report.time, report.received)

@@ -7,6 +7,8 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from gradaudit_auditor.stored_json import from_fields
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Drift:
@@ -125,11 +127,13 @@ class Observations:
         return json.dumps(asdict(getattr(self, table)[model, number]))
 
     def load(self, table: str, model: str, number: int, text: str) -> None:
-        """Merge in what `dump` wrote."""
+        """Merge in what `dump` wrote. A newer release may have tables that this one lacks."""
+        if table not in _TYPES:
+            return
         fields = json.loads(text)
         if "culprits" in fields:
-            fields["culprits"] = [Culprit(**culprit) for culprit in fields["culprits"]]
-        loaded = _TYPES[table](**fields)
+            fields["culprits"] = [from_fields(Culprit, culprit) for culprit in fields["culprits"]]
+        loaded = from_fields(_TYPES[table], fields)
         entries = getattr(self, table)
         known = entries.get((model, number))
         entries[model, number] = loaded if known is None else loaded.merged(known)

@@ -1,4 +1,4 @@
-"""Answers from a database."""
+"""Answers from a database, of this release's schema or any older one."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, select, tuple_
 from gradaudit_auditor.errors import AuditorError, BadRequestError
 from gradaudit_auditor.ingest.checks import clean_name
 from gradaudit_auditor.queries import documents
+from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_auditor.queries.documents import AttemptRow, HostFault, RunRow
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
 from gradaudit_auditor.store import schema
@@ -123,13 +124,14 @@ class DatabaseQueries(Queries):
             query = query.where(tuple_(table.c.time, table.c.id) < documents.parse_page_token(page))
         with self._reading() as connection:
             for row in connection.execute(query):
-                yield row.time, len(row.body), json.loads(row.body)
+                yield row.time, len(row.body), complete_incident(json.loads(row.body))
 
     def matches(self, prefix: str) -> list[Document]:
         table = schema.incidents
         query = select(table.c.body).where(table.c.id >= prefix, table.c.id < prefix + "g")
         with self._reading() as connection:
-            return list(map(json.loads, connection.scalars(query.order_by(table.c.id).limit(3))))
+            bodies = connection.scalars(query.order_by(table.c.id).limit(3))
+            return [complete_incident(json.loads(body)) for body in bodies]
 
     def host_faults(self) -> list[HostFault]:
         with self._reading() as connection:
@@ -143,11 +145,8 @@ class DatabaseQueries(Queries):
     def _reading(self) -> Iterator[Connection]:
         name = self._database.name
         with self._database.transaction() as connection:
-            revision = self._database.revision(connection)
-            if revision is None:
+            if self._database.revision(connection) is None:
                 raise NotAStoreError(f"{name} is empty, or is not a gradaudit database")
-            if revision != schema.REVISION:
-                raise AuditorError(f"{name} has an older schema: serve it once to upgrade it")
             yield connection
 
 

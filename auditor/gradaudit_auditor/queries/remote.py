@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 
 from gradaudit_auditor.errors import AuditorError, BadRequestError, NotFoundError
+from gradaudit_auditor.queries.defaults import complete_incident, complete_run
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
 from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1 import query_pb2
@@ -27,7 +28,7 @@ class RemoteQueries(Queries):
         self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
     ) -> list[Document]:
         request = query_pb2.RunsRequest(name=_text(name), run_id=_text(run_id), limit=_limit(limit))
-        return _documents(self._ask("ListRuns", request))
+        return list(map(complete_run, _documents(self._ask("ListRuns", request))))
 
     def incidents(
         self,
@@ -48,10 +49,11 @@ class RemoteQueries(Queries):
             page=_text(page),
         )
         answer = self._ask("ListIncidents", request)
-        return Page(_documents(answer), answer.next_page or None)
+        return Page(list(map(complete_incident, _documents(answer))), answer.next_page or None)
 
     def incident(self, id: str) -> Document:
-        return _documents(self._ask("GetIncident", query_pb2.IncidentRequest(id=_text(id))))[0]
+        answer = self._ask("GetIncident", query_pb2.IncidentRequest(id=_text(id)))
+        return complete_incident(_documents(answer)[0])
 
     def hosts(self) -> list[Document]:
         return _documents(self._ask("ListHosts", query_pb2.HostsRequest()))

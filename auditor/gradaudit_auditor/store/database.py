@@ -7,7 +7,6 @@ import sqlite3
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 from sqlalchemy import Connection, Engine, create_engine, event, inspect, make_url, text
@@ -16,8 +15,8 @@ from sqlalchemy.pool import NullPool, QueuePool
 
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.store import schema
+from gradaudit_auditor.store.sqlite_reader import BUSY_SECONDS, open_to_read, uri
 
-_BUSY_SECONDS = 10
 # WAL needs memory that every reader shares, which only these filesystems are known to give.
 _LOCAL_FILESYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 _POSTGRES_DEFAULTS = {
@@ -92,28 +91,27 @@ class Database:
             # Leave one plain file that any machine can read, unless somebody is still using it.
             with (
                 contextlib.suppress(sqlite3.Error),
-                contextlib.closing(sqlite3.connect(_uri(self.path, "rw"), 0.2, uri=True)) as last,
+                contextlib.closing(
+                    sqlite3.connect(uri(self.path, "mode=rw"), 0.2, uri=True)
+                ) as last,
             ):
                 last.execute("PRAGMA journal_mode=DELETE")
 
     def _open_sqlite(self, path: Path) -> Engine:
         def connect() -> sqlite3.Connection:
-            if self._writing:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            # A reader opens it read-write too, to recover from a writer that was killed.
+            if not self._writing:
+                return open_to_read(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
             connection = sqlite3.connect(
-                _uri(path, "rwc" if self._writing else "rw"),
-                _BUSY_SECONDS,
+                uri(path, "mode=rwc"),
+                BUSY_SECONDS,
                 uri=True,
                 isolation_level=None,
                 check_same_thread=False,
             )
             try:
-                if self._writing:
-                    _choose_journal(connection, path)
-                    connection.execute("PRAGMA synchronous=FULL")
-                else:
-                    connection.execute("PRAGMA query_only=ON")
+                _choose_journal(connection, path)
+                connection.execute("PRAGMA synchronous=FULL")
             except sqlite3.Error:
                 connection.close()
                 raise
@@ -166,10 +164,6 @@ class Database:
         return (
             f"cannot {'write to' if self._writing else 'read'} the database {self.name}: {reason}"
         )
-
-
-def _uri(path: Path, mode: str) -> str:
-    return f"file:{quote(os.fsencode(path.absolute()))}?mode={mode}"
 
 
 def _choose_journal(connection: sqlite3.Connection, path: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from gradaudit_auditor.correlate.facts import Ending, Facts, Member, Report
 from gradaudit_auditor.correlate.incident import Incident
+from gradaudit_auditor.stored_json import from_fields
 from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Rank
 
 _SETTINGS = ("started", "world_size", "stall_seconds", "report_seconds", "node_only")
@@ -45,7 +46,8 @@ class Summary:
     @classmethod
     def load(cls, text: str) -> "Summary":
         fields = json.loads(text)
-        return cls(**{**fields, "ending": fields["ending"] and Ending(**fields["ending"])})
+        ending = fields.get("ending") and from_fields(Ending, fields["ending"])
+        return from_fields(cls, {**fields, "ending": ending})
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -97,12 +99,8 @@ class StoredAttempt:
     incident_hashes: dict[str, int] = field(default_factory=dict)
 
     def new_facts(self) -> Facts:
-        return Facts(
-            run_id=self.run_id,
-            run_name=self.run_name,
-            attempt_id=self.attempt_id,
-            **json.loads(self.settings),
-        )
+        ids = {"run_id": self.run_id, "run_name": self.run_name, "attempt_id": self.attempt_id}
+        return from_fields(Facts, json.loads(self.settings) | ids)
 
     def merge_into(self, facts: Facts) -> None:
         for _, payload in self.ranks:
@@ -157,4 +155,4 @@ def dump_member(member: Member) -> bytes:
 
 
 def load_ending(text: Any) -> Ending | None:
-    return Ending(**json.loads(text)) if text else None
+    return from_fields(Ending, json.loads(text)) if text else None

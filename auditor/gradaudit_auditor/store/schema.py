@@ -2,6 +2,9 @@
 
 Ranks, models, findings and observations are the facts. Incidents and host faults are derived from
 them, and are rewritten in the transaction that changes them.
+
+A query never migrates, so it must do without any table or column that an older revision lacks.
+`tests/released` holds it to that. Most new facts need neither: they go into the JSON columns.
 """
 
 from typing import Any

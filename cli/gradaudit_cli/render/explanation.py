@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from gradaudit_auditor.queries import Document
+from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_cli.render import brief
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
 from gradaudit_cli.render.text import counted, listed, location, numbered, plain, ranges, timestamp
@@ -32,6 +33,7 @@ Row = tuple[str, Sequence[str]]
 
 def explain(incident: Document, width: int, source: str = "") -> Text:
     """`source` holds the flags with which other commands find this incident."""
+    incident = complete_incident(incident)
     evidence = incident["evidence"]
     blocks = [_heading(incident)]
     blocks += [_excerpt(site, remark) for site, remark in _sites(incident)]
