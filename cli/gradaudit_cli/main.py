@@ -8,6 +8,7 @@ import sys
 
 import click
 
+from gradaudit.options import disabled, misspelt_variables
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_cli.commands.deliver import deliver
 from gradaudit_cli.commands.doctor import doctor
@@ -35,18 +36,21 @@ def gradaudit(context: click.Context) -> None:
     """Name the rank, step and line behind bad gradients in distributed PyTorch."""
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
+    elif not disabled():
+        say(*misspelt_variables(os.environ))
 
 
 def main() -> None:
     # A quarter of a query's time would go to collecting among what its imports made.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    sys.exit(_exit_status())
+    sys.exit(exit_status(sys.argv[1:]))
 
 
-def _exit_status() -> int:
+def exit_status(arguments: list[str]) -> int:
+    """Run one command. Whatever the user can put right becomes one line."""
     try:
-        status = gradaudit.main(prog_name="gradaudit", standalone_mode=False)
+        status = gradaudit.main(arguments, prog_name="gradaudit", standalone_mode=False)
         if sys.stdout is not None:
             sys.stdout.flush()
     except click.ClickException as error:
