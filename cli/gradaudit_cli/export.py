@@ -1,50 +1,143 @@
-"""An incident as a file to pass on."""
+"""An incident as a file to pass on, and reading such a file back."""
 
+import contextlib
 import json
 import re
+import shlex
+import shutil
+import tempfile
 import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gradaudit.capsule.folder import SUFFIX
 from gradaudit.files import atomic_file
+from gradaudit.job_record import read_job_record, record_path
 from gradaudit_auditor.queries import Document
+from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_cli.errors import Failure
 
+_BEFORE_JSON = "The same, as JSON:"
+_MAX_TEXT_BYTES = 32 << 20
+_UNREADABLE = (zipfile.BadZipFile, EOFError, RuntimeError, zlib.error)
 
-def find_capsule(incident: Document, folder: Path) -> Path:
-    """Return the capsule where its rank wrote it, or in `folder` if that has been moved."""
+
+def with_job_record(incident: Document, folder: Path) -> Document:
+    """Add the script's arguments and the commit, which only the job's `--dir` knows."""
     written = Path(incident["evidence"]["capsule"])
-    # The path is a rank's word, and must not get some other file exported.
-    if written.parent.name != "capsules":
-        raise Failure(f"incident {incident['id']} has no capsule")
-    for path in (written, folder / "capsules" / written.name):
-        if path.is_file():
-            return path
-    host = next(iter(incident["origin_hosts"]), "the rank's machine")
-    raise Failure(f"the capsule {written} is not here: it was written on {host}, or has expired")
+    for place in (folder, *written.parents[1:2]):
+        if record := read_job_record(record_path(place, incident["attempt"])):
+            known = {name: record[name] for name in ("arguments", "commit") if record.get(name)}
+            return incident | {"job": incident["job"] | known}
+    return incident
 
 
-def write_export(incident: Document, capsule: Path | None, path: Path | None, width: int) -> Path:
-    """Write the explanation and the JSON as text, or with a capsule as a zip of both."""
+def write_export(
+    incident: Document, capsules: Sequence[Path], path: Path | None, width: int
+) -> Path:
+    """Write the explanation and the JSON as text, or with capsules as a zip of all of them.
+
+    The first capsule is the incident's. A second one holds its frozen weights.
+    """
     from gradaudit_cli.render.explanation import explain
 
     name = "incident-" + re.sub(r"\W", "_", incident["id"])
-    path = path or Path(name + (".zip" if capsule else ".txt"))
-    without_capsule = incident | {"evidence": incident["evidence"] | {"capsule": ""}}
-    parts = [explain(without_capsule, width).plain]
-    if capsule:
-        parts.append(f"Replay it beside the model's code with: gradaudit replay {capsule.name}")
-    parts += ["The same, as JSON:", json.dumps(incident, indent=2)]
-    text = ("\n\n".join(parts) + "\n").encode()
+    path = path or Path(name + (".zip" if capsules else ".txt"))
+    parts = [explain(incident, width).plain]
+    if capsules:
+        parts.append(f"Replay it in a clone of the code with: gradaudit replay {shlex.quote(path.name)}")
+    parts += [_BEFORE_JSON, json.dumps(incident, indent=2)]
+    text = ("\n\n".join(parts) + "\n").encode(errors="replace")
     if path.exists() and not path.is_file():
         raise Failure(f"cannot write {path}: it is not a regular file")
     try:
         with atomic_file(path) as file:
-            if capsule is None:
+            if not capsules:
                 file.write(text)
             else:
-                with zipfile.ZipFile(file, "w") as archive:
+                with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
                     archive.writestr(f"{name}.txt", text)
-                    archive.write(capsule, capsule.name)
+                    for capsule in capsules:
+                        archive.write(capsule, capsule.name)
     except OSError as error:
         raise Failure(f"cannot write {path}: {error.strerror}") from None
     return path
+
+
+def read_export(path: Path) -> Document:
+    """The incident in a text or zip file that `export` wrote."""
+    with _opened(path) as archive, contextlib.ExitStack() as stack:
+        if archive is None:
+            file = stack.enter_context(path.open("rb"))
+            data = file.read(_MAX_TEXT_BYTES)
+        elif texts := _members(archive, ".txt"):
+            data = stack.enter_context(archive.open(texts[0])).read(_MAX_TEXT_BYTES)
+        else:
+            raise Failure(f"{path} holds no incident: if it is a capsule, give it to `replay`")
+    _, found, document = data.decode(errors="replace").partition(f"\n{_BEFORE_JSON}")
+    try:
+        incident = complete_incident(json.loads(document))
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
+        incident = {}
+    if not incident.get("id"):
+        problem = "is damaged: its JSON cannot be read" if found else "is not a file of `export`"
+        raise Failure(f"{path} {problem}")
+    return incident
+
+
+def holds_capsule(path: Path) -> bool:
+    with _opened(path) as archive:
+        return archive is not None and bool(_members(archive, SUFFIX))
+
+
+@contextlib.contextmanager
+def capsule_in(path: Path) -> Iterator[Path]:
+    """Yield the capsule of an export, unpacked for as long as that takes, or else `path` itself."""
+    with tempfile.TemporaryDirectory(prefix="gradaudit-") as folder:
+        with _opened(path) as archive:
+            members = _members(archive, SUFFIX) if archive else []
+            if archive is None and _BEFORE_JSON.encode() in _beginning(path):
+                raise Failure(f"{path} has no capsule: ask for an export with --tensors")
+            size, free = sum(each.file_size for each in members), shutil.disk_usage(folder).free
+            if size > free:
+                raise Failure(
+                    f"{path} needs {size >> 20:,} MB to unpack, and {tempfile.gettempdir()} has"
+                    f" {free >> 20:,} MB: set TMPDIR"
+                )
+            unpacked = [Path(folder, _file_name(each)) for each in members]
+            for member, target in zip(members, unpacked, strict=True):
+                assert archive is not None
+                with archive.open(member) as packed, target.open("wb") as file:
+                    shutil.copyfileobj(packed, file)
+        yield unpacked[0] if unpacked else path
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile | None]:
+    """None for a file that does not begin like a zip."""
+    if not _beginning(path).startswith(b"PK"):
+        yield None
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except _UNREADABLE as error:
+        reason = "a checksum does not match" if "CRC" in str(error) else "it is cut short or garbled"
+        raise Failure(f"{path} is damaged: {reason}") from None
+
+
+def _beginning(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1 << 16)
+
+
+def _members(archive: zipfile.ZipFile, suffix: str) -> list[zipfile.ZipInfo]:
+    """Packing it again may have put them in a folder, with macOS's `._` files beside them."""
+    named = ((_file_name(each), each) for each in archive.infolist())
+    return [each for name, each in named if name.endswith(suffix) and not name.startswith(".")]
+
+
+def _file_name(member: zipfile.ZipInfo) -> str:
+    """Without any folder, so that it cannot lead out of the one that it is unpacked in."""
+    return re.split(r"[/\\]", member.filename)[-1]

@@ -1,14 +1,21 @@
-"""`gradaudit show`, `export` and `replay`: the commands about one incident."""
+"""`gradaudit show`, `export`, `replay` and `keep`: the commands about one incident."""
 
+import contextlib
 import os
+import shlex
 from pathlib import Path
 
 import click
 
+from gradaudit.capsule.folder import CapsuleFolder
+from gradaudit.capsule.integrity import damage_in
+from gradaudit.options import parse_path
 from gradaudit_auditor.errors import AuditorError
+from gradaudit_cli.capsules import Found, find_capsule, replay_lines
 from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
-from gradaudit_cli.errors import Failure
-from gradaudit_cli.render.text import plain
+from gradaudit_cli.commands.values import UserPath
+from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.render.text import plain, say
 from gradaudit_cli.source import LATEST, Source
 
 CANNOT_REPLAY_STATUS = 4
@@ -19,25 +26,35 @@ _PROSE_WIDTH = 100
     epilog="""\b
 Examples:
   gradaudit show 7f3a9c21
-  gradaudit show latest --json""",
+  gradaudit show latest --json
+  gradaudit show incident-7f3a9c21.zip""",
 )
-@click.argument("id")
+@click.argument("id", metavar="ID|FILE")
 @source_flags
 @json_flag
 def show(id: str, source: Source, as_json: bool) -> None:
     """Explain an incident, and say what to do next.
 
-    ID may be cut short. `latest` is the newest error of the run with the newest incident.
+    ID may be cut short. `latest` is the newest error of the run with the newest incident. FILE is
+    one that `export` wrote.
     """
-    incident = source.incident(id)
+    from gradaudit_cli.export import holds_capsule, read_export
+
+    file = _file_named(id, "export")
+    incident = read_export(file) if file else source.incident(id)
     if as_json:
         print_json(incident)
         return
     from gradaudit_cli.render.explanation import explain
     from gradaudit_cli.render.terminal import console
 
+    if file is None:
+        offer = replay_lines(incident, source.dir, source.flags())
+    else:
+        offer = [f"gradaudit replay {shlex.quote(str(file))}"] if holds_capsule(file) else []
     output = console()
-    output.print(explain(incident, min(output.width, _PROSE_WIDTH), source.flags()), soft_wrap=True)
+    width = min(output.width, _PROSE_WIDTH)
+    output.print(explain(incident, width, source.flags(), offer), soft_wrap=True)
 
 
 @click.command(
@@ -57,50 +74,129 @@ Examples:
     "--output",
     "-o",
     metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=UserPath(dir_okay=False),
     help="Where to write. Without it, incident-ID.txt or incident-ID.zip.",
 )
 def export(id: str, source: Source, tensors: bool, output: Path | None) -> None:
     """Write an incident to one file, and print its name.
 
-    A colleague can read it with no auditor.
+    A colleague can give that file to `show` and `replay`, with no auditor.
     """
-    from gradaudit_cli.export import find_capsule, write_export
+    from gradaudit_cli.export import with_job_record, write_export
 
-    incident = source.incident(id)
-    capsule = find_capsule(incident, source.dir) if tensors else None
-    click.echo(plain(write_export(incident, capsule, output, _PROSE_WIDTH)))
+    incident = with_job_record(source.incident(id), source.dir)
+    capsules = _to_pack(find_capsule(incident, source.dir)) if tensors else []
+    click.echo(plain(write_export(incident, capsules, output, _PROSE_WIDTH)))
 
 
 @click.command(
     epilog="""\b
 Examples:
   gradaudit replay 7f3a9c21
-  gradaudit replay .gradaudit/capsules/NAME --pdb""",
+  gradaudit replay latest --set pool.eps=1e-6
+  gradaudit replay incident-7f3a9c21.zip --code ~/my-clone --pdb""",
 )
-@click.argument("target", metavar="ID|CAPSULE")
+@click.argument("target", metavar="ID|CAPSULE|ZIP")
 @source_flags
+@click.option(
+    "--code",
+    metavar="DIR",
+    type=UserPath(readable=False),
+    help="Run the code in this folder. Without it, the current folder's if the script is there,"
+    " else the job's own.",
+)
+@click.option(
+    "--set",
+    "settings",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="Try another value of a module's attribute, as in pool.eps=1e-6. May be repeated.",
+)
 @click.option("--pdb", is_flag=True, help="Stop in the debugger at the operation.")
-def replay(target: str, source: Source, pdb: bool) -> int:
+def replay(
+    target: str, source: Source, code: Path | None, settings: tuple[str, ...], pdb: bool
+) -> int:
     """Run the faulty step again, with the model's current code.
 
     It needs one process and no cluster. Exits 0 when the fault is reproduced, 3 when it is gone,
-    and 4 when it cannot replay.
+    and 4 when it cannot replay, or cannot judge an edit.
     """
-    from gradaudit_cli.export import find_capsule
+    from gradaudit_cli.export import capsule_in
 
-    try:
-        if target != LATEST and os.path.isfile(target):
-            capsule = Path(target)
-        elif not target.isalnum():
-            raise Failure(f"there is no capsule at {target}")
-        else:
-            capsule = find_capsule(source.incident(target), source.dir)
-        from gradaudit.capsule.replay import replay_capsule
-    except (AuditorError, Failure, OSError) as error:
-        raise Failure(str(error), CANNOT_REPLAY_STATUS) from None
-    except ImportError as error:
-        raise Failure(f"a replay needs torch: {error}", CANNOT_REPLAY_STATUS) from None
-    result = replay_capsule(capsule, debug=pdb)
-    click.echo("\n".join(map(plain, result.message.splitlines())))
-    return result.status
+    overrides = dict(map(_name_and_value, settings))
+    with contextlib.ExitStack() as stack:
+        try:
+            if file := _file_named(target, "capsule"):
+                capsule = stack.enter_context(capsule_in(file))
+            else:
+                capsule = _capsule_of(target, source).path
+            from gradaudit.capsule.replay import replay_capsule
+        except (AuditorError, Failure, OSError) as error:
+            raise Failure(str(error), CANNOT_REPLAY_STATUS) from None
+        except ImportError as error:
+            raise Failure(f"a replay needs torch: {error}", CANNOT_REPLAY_STATUS) from None
+        status, message = replay_capsule(capsule, debug=pdb, code=code, overrides=overrides)
+    if file and capsule != file:
+        message = message.replace(str(capsule), f"the capsule in {file}")
+    click.echo("\n".join(map(plain, message.splitlines())))
+    return status
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  gradaudit keep latest
+  gradaudit keep 7f3a9c21 --release""",
+)
+@click.argument("target", metavar="ID|CAPSULE")
+@source_flags
+@click.option("--release", is_flag=True, help="Let it be removed again.")
+def keep(target: str, source: Source, release: bool) -> None:
+    """Keep an incident's capsule from later jobs and from `clean`."""
+    if file := _file_named(target, "capsule"):
+        if (folder := CapsuleFolder.holding(file)) is None:
+            raise Failure(f"{file} is not in a folder of capsules, so gradaudit never removes it")
+        found = Found(folder, file)
+    else:
+        found = _capsule_of(target, source)
+    found.folder.keep(found.path.stem, not release)
+    click.echo(plain(f"{'Released' if release else 'Keeping'} {found.path}"))
+
+
+def _file_named(target: str, what: str) -> Path | None:
+    """None for what can be an incident's id."""
+    path = parse_path(target)
+    if target.strip().lower() != LATEST and os.path.isfile(path):
+        return path
+    if any(mark in target for mark in "./"):
+        raise Failure(f"there is no {what} at {target}")
+    return None
+
+
+def _capsule_of(id: str, source: Source) -> Found:
+    found = find_capsule(source.incident(id), source.dir)
+    if found.remark:
+        say(found.remark)
+    return found
+
+
+def _to_pack(found: Found) -> list[Path]:
+    """A damaged capsule is packed all the same, since it may be the only one."""
+    warnings, capsules = [found.remark], [found.path]
+    if found.lender is not None and found.lender.is_file():
+        capsules.append(found.lender)
+        warnings.append(f"adding {found.lender.name}, which holds the frozen weights and its own batch")
+    elif found.lender is not None:
+        warnings.append(f"warning: the frozen weights were in {found.lender}, which is gone")
+    for path in capsules:
+        if damage := damage_in(path):
+            warnings.append(f"warning: the capsule {path} is damaged, and will not replay: {damage}")
+    say(*filter(None, warnings))
+    return capsules
+
+
+def _name_and_value(setting: str) -> tuple[str, str]:
+    name, equals, value = setting.partition("=")
+    if not name.strip() or not equals:
+        raise Failure(f"--set takes NAME=VALUE, as in pool.eps=1e-6, not {setting!r}", USAGE_STATUS)
+    return name.strip(), value

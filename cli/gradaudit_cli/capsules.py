@@ -1,0 +1,80 @@
+"""Finding an incident's capsule, or saying what became of it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradaudit.capsule.folder import CapsuleFolder, Stored, fault_of
+from gradaudit_auditor.queries import Document
+from gradaudit_cli.errors import Failure
+from gradaudit_cli.render.brief import step_name
+from gradaudit_cli.render.text import timestamp
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    folder: CapsuleFolder
+    path: Path
+    # Says so if it stands in for the incident's first capsule.
+    remark: str = ""
+
+    @property
+    def lender(self) -> Path | None:
+        """The capsule that holds this one's frozen weights."""
+        name = self.folder.label(self.path.stem).borrows_from
+        return self.folder.path(Path(name).name) if name else None
+
+
+def find_capsule(incident: Document, folder: Path) -> Found:
+    """Look where the rank wrote it, and in `folder`, to which it may have been moved or copied."""
+    written = Path(incident["evidence"]["capsule"])
+    # The path is a rank's word, and must not get some other file exported.
+    original = CapsuleFolder.holding(written)
+    places = list(filter(None, (original, CapsuleFolder(folder))))
+    for place in places if original else ():
+        if os.path.isfile(path := place.path(written.stem)):
+            return Found(place, path)
+    absence = f"incident {incident['id']} has no capsule"
+    if original:
+        absence = _why_absent(incident, written, places)
+    for place in places:
+        if others := [each for each in place.stored() if _belongs_to(incident, each)]:
+            other = min(others, key=lambda each: _preference(incident, each))
+            when = step_name(other.label.step, other.label.global_step)
+            remark = f"using the capsule of the same fault at {when} on rank {other.label.rank}"
+            return Found(place, other.path, f"{remark}, since {absence}" if original else remark)
+    raise Failure(absence)
+
+
+def replay_lines(incident: Document, folder: Path, source: str) -> list[str]:
+    """What `show` offers. `source` holds the flags with which a command finds the incident."""
+    try:
+        found = find_capsule(incident, folder)
+    except Failure as absence:
+        return [f"not possible: {absence}"] if incident["evidence"]["capsule"] else []
+    kept = "its capsule is kept" if found.folder.is_kept(found.path.stem) else ""
+    return [f"gradaudit replay {incident['id']}{source}", found.remark, kept]
+
+
+def _why_absent(incident: Document, written: Path, places: list[CapsuleFolder]) -> str:
+    for label in (place.label(written.stem) for place in places):
+        if label.removed_at:
+            return f"its capsule was removed at {timestamp(label.removed_at)} {label.removed_because}"
+    if any(place.label(written.stem).run_id for place in places):
+        return f"its capsule {written} was removed or moved, and not by gradaudit"
+    host = next(iter(incident["origin_hosts"]), "the rank's machine")
+    return f"the capsule {written} is not here: it was written on {host}, or has expired"
+
+
+def _belongs_to(incident: Document, capsule: Stored) -> bool:
+    cause, label = incident["cause"], capsule.label
+    site = cause["site"] or {"file": "", "line": 0}
+    names = (cause[key] or "" for key in ("phase", "op", "module"))
+    fault = fault_of(next(names), next(names), next(names), site["file"], site["line"])
+    ranks = {rank for each in (incident, *incident["recurrences"]) for rank in each["origin_ranks"]}
+    same = (label.run_id, label.fault) == (incident["run_id"], fault)
+    return same and bool(fault) and label.rank in ranks
+
+
+def _preference(incident: Document, capsule: Stored) -> tuple[bool, bool, float]:
+    return not capsule.kept, capsule.label.attempt != incident["attempt"], capsule.written_at

@@ -1,0 +1,1 @@
+"""`gradaudit clean`: what `--dir` holds, and freeing it."""
