@@ -7,6 +7,7 @@ import pytest
 
 from cli.harness import has_ended, wait_until
 from gradaudit.launch import Attached
+from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.pager import Pager
@@ -18,22 +19,23 @@ def node(*ranks: int) -> list[Attached]:
 
 
 def incident(**fields):
-    return {
-        "id": "7f3a9c21",
-        "attempt": "first",
-        "kind": "nonfinite",
-        "severity": "error",
-        "step": 3,
-        "global_step": 3,
-        "origin_ranks": [2],
-        "origin_hosts": [],
-        "received_ranks": [],
-        "summary": "a gradient is not finite",
-        "cause": dict.fromkeys(("phase", "op", "module", "tensor", "writer")),
-        "evidence": {},
-        "diagnosing": False,
-        "resolved": False,
-    } | fields
+    return complete_incident(
+        {
+            "id": "7f3a9c21",
+            "attempt": "first",
+            "kind": "nonfinite",
+            "severity": "error",
+            "step": 3,
+            "global_step": 3,
+            "origin_ranks": [2],
+            "origin_hosts": [],
+            "received_ranks": [],
+            "summary": "a gradient is not finite",
+            "diagnosing": False,
+            "resolved": False,
+        }
+        | fields
+    )
 
 
 def announcer(auditor: str = "auditor:7070", page=None) -> Announcer:

@@ -27,7 +27,7 @@ NOON = 1_700_049_600
 
 NONFINITE = """\
 error[nonfinite]: sqrt has an infinite slope at 0
-  at step 3 (global step 40003) on rank 1 (node-17)
+  at global step 40003 (step 3 of this attempt) on rank 1 (node-17)
   incident {id} of run tv, 2023-11-15T12:00:00Z
 
    --> train.py:15 in loss_of
@@ -52,7 +52,7 @@ error[nonfinite]: sqrt has an infinite slope at 0
 
   verdict     reproduced: a replay of the step made it again, so it comes from the data or the code
   weights     poisoned
-              last clean after step 2 (global step 40002), at 2023-11-15T11:59:59Z
+              last clean after global step 40002, at 2023-11-15T11:59:59Z
               restart from a checkpoint that is no later than that
   replay      gradaudit replay {id}
   job         script train.py, torch 2.13.0
@@ -125,7 +125,16 @@ def test_show_explains_the_other_kinds(tmp_path):
         "rank_stall": {"evidence": wire.Evidence(waited_seconds=301, collective_failed=True)},
     }
     fill(
-        tmp_path, *(batch(identity(run_id=k), kind=k, verdict="", **f) for k, f in findings.items())
+        tmp_path,
+        *(
+            batch(
+                identity(run_id=k, world_size=2 if k == "rank_stall" else 1),
+                kind=k,
+                verdict="",
+                **f,
+            )
+            for k, f in findings.items()
+        ),
     )
     shown = {
         found["kind"]: in_process(tmp_path, "show", found["id"]).stdout
@@ -147,6 +156,15 @@ def test_show_explains_the_other_kinds(tmp_path):
     }
     for kind, phrases in wanted.items():
         assert [phrase for phrase in phrases if phrase not in shown[kind]] == [], shown[kind]
+
+
+def test_a_job_of_one_process_is_not_told_of_ranks(tmp_path):
+    fill(tmp_path, batch(identity(), evidence=wire.Evidence(action="skip", weights_poisoned=False)))
+    commands = ("runs", "incidents", "show latest")
+    output = "".join(in_process(tmp_path, *command.split()).stdout for command in commands)
+    assert "at step 3 on node-17" in output
+    assert "clean; the step was skipped\n" in output
+    assert "rank" not in output.lower()
 
 
 def test_export_holds_tensors_only_when_asked(tmp_path, diagnosed):

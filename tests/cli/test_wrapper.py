@@ -48,9 +48,9 @@ def test_an_incident_is_printed_and_paged_once_while_the_job_runs(tmp_path):
         assert wrapper.finish() == 0
         assert wrapper.stdout == "paused\n"
         assert wrapper.stderr.count(SUMMARY) == 1
-        assert "1 rank attached to run tv" in wrapper.stderr
+        assert "1 process attached to run tv" in wrapper.stderr
         assert "train.py:15: return spread.sqrt()" in wrapper.stderr
-        assert "1 rank audited: 1 error;" in wrapper.stderr
+        assert "1 process audited: 1 error;" in wrapper.stderr
         assert "info: scaler_overflow in 4 steps: routine" in wrapper.stderr
     assert (reported_steps(tmp_path), paged_steps(tmp_path)) == ([1, 3], [3])
     assert [(run["name"], run["state"]) for run in query(tmp_path, "runs")] == [("tv", "finished")]
@@ -225,7 +225,7 @@ def test_a_report_that_cannot_be_written_keeps_the_jobs_status(tmp_path):
         (python("pass"), "no Python process of the job imported torch"),
         (
             python("from gradaudit.launch import Launch; Launch.from_env().mark('torch')"),
-            "no process built a DistributedDataParallel",
+            "but nothing trained",
         ),
         (
             python("from gradaudit.launch import Launch; Launch.from_env().decline('too old')"),

@@ -60,6 +60,7 @@ def _across_nodes(facts: Facts, model: str, sample: DigestSample) -> Drift | Non
             clean_round=clean,
             step=max(0, number - 1) if number == 0 or clean == number - 1 else None,
             odd_ranks=sorted(odd) if 2 * len(largest) > group_size else [],
+            global_steps=sample.global_steps,
             compared=compared,
             complete=True,
             bypassed=sample.bypassed,
@@ -67,8 +68,19 @@ def _across_nodes(facts: Facts, model: str, sample: DigestSample) -> Drift | Non
     return None
 
 
+def _name_steps(drift: Drift, *rounds: int) -> str:
+    """`step 4` or `steps 4 to 9`, as the script numbers them if that is known."""
+    noun = "step" if len(rounds) == 1 else "steps"
+    known = tuple(drift.global_steps.get(str(number)) for number in rounds)
+    if None in known or known == rounds:
+        return f"{noun} {' to '.join(map(str, rounds))}"
+    return f"global {noun} {' to '.join(map(str, known))}"
+
+
 def _describe(drift: Drift, model: Model) -> Finding:
     finding = Finding(step=drift.step, global_step=drift.global_step)
+    if drift.step is not None and (born := str(max(0, drift.round - 1))) in drift.global_steps:
+        finding.global_step = drift.global_steps[born]
     evidence = finding.evidence
     names = [model.parameter_names[i] for i in drift.parameters if i < len(model.parameter_names)]
     if names:
@@ -76,9 +88,9 @@ def _describe(drift: Drift, model: Model) -> Finding:
         evidence.parameters.extend(names[:MAX_LISTED])
         evidence.parameter_count = len(names)
         if drift.parameters_round != drift.round:
+            step = _name_steps(drift, drift.parameters_round or 0)
             evidence.notes.append(
-                f"The parameters were compared at step {drift.parameters_round}, by when the"
-                " difference may have spread."
+                f"The parameters were compared at {step}, by when the difference may have spread."
             )
 
     if drift.odd_ranks:
@@ -89,9 +101,9 @@ def _describe(drift: Drift, model: Model) -> Finding:
     if drift.round == 0:
         summary += " from the start"
     elif drift.step is None and drift.clean_round is None:
-        summary += f" since before step {drift.round}"
+        summary += f" since before {_name_steps(drift, drift.round)}"
     elif drift.step is None:
-        summary += f" since one of steps {drift.clean_round} to {drift.round - 1}"
+        summary += f" since one of {_name_steps(drift, drift.clean_round or 0, drift.round - 1)}"
 
     if drift.bypassed:
         summary += ": the DDP wrapper's forward is never called"

@@ -5,9 +5,11 @@ auditor merge what it holds with what a database or another node's file holds.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from google.protobuf.message import Message
 
 from gradaudit_auditor.correlate.observations import Observations
 from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Progress, Rank, RunEnd
@@ -18,22 +20,33 @@ MAX_DROP_REASONS = 16
 MAX_LAST_WORDS = 64
 
 
+class Moment(NamedTuple):
+    """One step, as its process and as the script number it."""
+
+    step: int | None = None
+    global_step: int | None = None
+
+
 class Report:
     """One rank's finding: the fields that rules compare, and the rest still serialised."""
 
     __slots__ = (
+        "action",
+        "born",
         "count",
         "diagnosing",
         "failed",
         "has_cause",
         "id",
         "kind",
+        "last",
         "last_round",
         "measured",
         "model",
         "norm",
         "payload",
         "place",
+        "poisoned",
         "rank",
         "received",
         "resolved",
@@ -65,6 +78,11 @@ class Report:
         self.last_round = max(finding.round, finding.last_round)
         self.step = finding.step if finding.HasField("step") else None
         self.count = max(1, finding.count)
+        self.born = Moment(self.step, optional(finding, "global_step"))
+        # The latest step that it has touched.
+        self.last = _last_moment(finding, self.born)
+        self.action = evidence.action
+        self.poisoned = evidence.weights_poisoned
         self.time = finding.time if 0 < finding.time < math.inf else received
         self.diagnosing = finding.diagnosing
         self.resolved = finding.resolved
@@ -85,6 +103,23 @@ class Report:
         """The least of several reports speaks for them all."""
         step = math.inf if self.step is None else self.step
         return (step, not self.has_cause, self.rank, self.round, self.id)
+
+
+def optional(message: Message, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def furthest(reports: Iterable[Report]) -> Report:
+    """The report that reaches the latest round."""
+    return min(reports, key=lambda report: (-report.last_round, report.precedence()))
+
+
+def _last_moment(finding: Finding, born: Moment) -> Moment:
+    if finding.count <= 1 and born.step is not None:
+        return born
+    if finding.HasField("last_step"):
+        return Moment(finding.last_step, optional(finding, "last_global_step"))
+    return Moment(max(finding.step, finding.round, finding.last_round))
 
 
 def _place(finding: Finding) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from gradaudit_auditor.correlate.facts import Facts, Report
+from gradaudit_auditor.correlate.facts import Facts, Moment, Report, optional
 from gradaudit_protos.v1.ingest_pb2 import Cause, Finding, Rank
 
 # Twelve hex digits keep a million incidents apart.
@@ -27,6 +27,8 @@ class Incident:
     model: str
     round: int
     last_round: int
+    # The latest step that it has touched.
+    last: Moment = field(default_factory=Moment)
     time: float
     # The rank whose job is described.
     rank: int
@@ -44,6 +46,9 @@ class Incident:
     # The rank of each fault that a replay did not reproduce, and the time of the latest.
     host_faults: list[int] = field(default_factory=list)
     last_time: float = 0.0
+    # How many of its steps were dropped, and the one that put a NaN or Inf into the weights.
+    skipped_steps: int = 0
+    poisoned: Moment | None = None
 
     @classmethod
     def led_by(cls, lead: Report, key: tuple[object, ...], **fields: Any) -> "Incident":
@@ -53,23 +58,28 @@ class Incident:
             "model": lead.model,
             "round": lead.round,
             "last_round": lead.last_round,
+            "last": lead.last,
             "time": shown_time(lead),
             "rank": lead.rank,
             "finding": lead.finding(),
         }
         return cls(key=key, **{**defaults, **fields})
 
-    def recur(self, lead: Report, origin_ranks: Sequence[int], count: int, last_round: int) -> None:
-        """Take in a later occurrence of the same fault."""
+    def reach(self, report: Report) -> None:
+        """Extend it to the last step of a report. Rounds only rise, where steps may start again."""
+        if report.last_round >= self.last_round:
+            self.last_round, self.last = report.last_round, report.last
+
+    def recur(self, lead: Report, origin_ranks: Sequence[int], count: int, last: Report) -> None:
+        """Take in a later occurrence of the same fault, which reaches as far as `last`."""
         self.count += count
-        self.last_round = max(self.last_round, last_round)
+        self.reach(last)
         self.last_time = max(self.last_time, shown_time(lead))
         self.recurrence_count += 1
         if len(self.recurrences) < MAX_RECURRENCES:
             self.recurrences.append(
                 {
-                    "step": lead.step,
-                    "global_step": _optional(lead.finding(), "global_step"),
+                    **lead.born._asdict(),
                     "time": timestamp(shown_time(lead)),
                     "origin_ranks": list(origin_ranks[:MAX_LISTED]),
                     "count": count,
@@ -82,7 +92,8 @@ class Incident:
 
     def document(self, facts: Facts) -> dict[str, Any]:
         finding, cause = self.finding, self.finding.cause
-        step = _optional(finding, "step")
+        born = Moment(optional(finding, "step"), optional(finding, "global_step"))
+        last = self.last if self.count > 1 else born
         members = [facts.members[rank] for rank in self.origin_ranks if rank in facts.members]
         speaker = facts.members.get(self.rank)
         job = Rank.FromString(speaker.identity).job if speaker else {}
@@ -92,8 +103,7 @@ class Incident:
             "run": facts.run_name,
             "kind": self.kind,
             "severity": self.severity,
-            "step": step,
-            "global_step": _optional(finding, "global_step"),
+            **born._asdict(),
             "time": timestamp(self.time),
             "origin_ranks": list(self.origin_ranks),
             "origin_hosts": list(dict.fromkeys(member.host for member in members if member.host)),
@@ -101,7 +111,7 @@ class Incident:
             "summary": finding.summary or self.kind.replace("_", " "),
             "cause": {
                 **{
-                    name: _optional(cause, name)
+                    name: optional(cause, name)
                     for name in ("phase", "op", "module", "tensor", "writer")
                 },
                 "site": _line(cause, "site"),
@@ -111,7 +121,11 @@ class Incident:
             "attempt": facts.attempt_id,
             "model": (model.class_name or None) if model else None,
             "count": self.count,
-            "last_step": max(step or 0, self.last_round) if self.count > 1 else step,
+            "last_step": last.step,
+            "last_global_step": last.global_step,
+            "world_size": facts.world_size,
+            "skipped_steps": self.skipped_steps,
+            "poisoned": self.poisoned and self.poisoned._asdict(),
             "resolved": self.resolved,
             "diagnosing": self.diagnosing,
             "received_ranks": list(self.received_ranks[:MAX_LISTED]),
@@ -168,10 +182,6 @@ def as_document(message: Message) -> dict[str, Any]:
         else plain(getattr(message, entry.name))
         for entry in message.DESCRIPTOR.fields
     }
-
-
-def _optional(message: Message, name: str) -> Any:
-    return getattr(message, name) if message.HasField(name) else None
 
 
 def _line(cause: Cause, name: str) -> dict[str, Any] | None:

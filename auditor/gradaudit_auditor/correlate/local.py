@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gradaudit_auditor.correlate.facts import SEVERITIES, Episode, Facts, Report
+from gradaudit_auditor.correlate.facts import SEVERITIES, Episode, Facts, Report, furthest
 from gradaudit_auditor.correlate.incident import Incident
 from gradaudit_auditor.correlate.nonfinite import DIAGNOSIS_SECONDS
 from gradaudit_auditor.correlate.patience import Patience
@@ -15,11 +15,12 @@ def overflow_incidents(facts: Facts) -> list[Incident]:
         by_model[episode.model] += episode.reports.values()
     return [
         Incident.led_by(
-            min(reports, key=Report.precedence),
+            min(_earliest(facts, reports), key=Report.precedence),
             (model,),
             severity=min((report.severity for report in reports), key=SEVERITIES.index),
-            count=max(report.count for report in reports),
-            last_round=max(report.last_round for report in reports),
+            count=_count(reports),
+            last_round=furthest(reports).last_round,
+            last=furthest(reports).last,
         )
         for model, reports in by_model.items()
     ]
@@ -42,7 +43,7 @@ def local_incidents(facts: Facts, kind: str, patience: Patience) -> list[Inciden
 
     incidents: list[Incident] = []
     for place, key in keys.items():
-        incident = _incident(groups[place], key)
+        incident = _incident(facts, groups[place], key)
         if place is None and incident.diagnosing and incidents:
             # Its cause, once known, may be that of an earlier incident.
             received = min(report.received for report in groups[place])
@@ -63,20 +64,33 @@ def _places(reports: list[Report]) -> list[str | None]:
     return [*sorted(positions, key=lambda place: (positions[place], place))] or [None]
 
 
-def _incident(reports: list[Report], key: tuple[int, int]) -> Incident:
-    lead = min(reports, key=Report.precedence)
-    origins = [report for report in reports if report.step == lead.step]
+def _earliest(facts: Facts, reports: list[Report]) -> list[Report]:
+    """The reports that may be the first. A lone process counts from 0 again in each trial."""
+    if facts.world_size > 1:
+        return reports
+    first = min(report.round for report in reports)
+    return [report for report in reports if report.round == first]
+
+
+def _count(reports: list[Report]) -> int:
     counts: dict[int, int] = defaultdict(int)
     for report in reports:
         counts[report.rank] += report.count
+    return max(counts.values())
+
+
+def _incident(facts: Facts, reports: list[Report], key: tuple[int, int]) -> Incident:
+    lead = min(_earliest(facts, reports), key=Report.precedence)
+    origins = [report for report in reports if report.step == lead.step]
     incident = Incident.led_by(
         lead,
         key,
         severity=min((report.severity for report in reports), key=SEVERITIES.index),
         origin_ranks=sorted({report.rank for report in origins}),
         round=key[0],
-        last_round=max(report.last_round for report in reports),
-        count=max(counts.values()),
+        last_round=furthest(reports).last_round,
+        last=furthest(reports).last,
+        count=_count(reports),
         diagnosing=any(report.diagnosing for report in origins),
     )
     explained = [report for report in reports if report.place is not None]

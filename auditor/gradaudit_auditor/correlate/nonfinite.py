@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gradaudit_auditor.correlate.facts import SEVERITIES, Episode, Facts, Report
-from gradaudit_auditor.correlate.incident import Incident, name_ranks, shown_time
+from gradaudit_auditor.correlate.facts import SEVERITIES, Episode, Facts, Moment, Report, furthest
+from gradaudit_auditor.correlate.incident import Incident, name_ranks, shown_time, steps_skipped
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT, Finding
 
@@ -28,7 +28,12 @@ class _Reading:
     signature: tuple[object, ...]
     severity: str
     count: int
-    last_round: int
+    # The report that reaches the latest round.
+    last: Report
+    action: str
+    poisoned: bool
+    # The weights were poisoned, and are finite again.
+    restored: bool
     first_received: float
     complete: bool
     diagnosing: bool
@@ -41,13 +46,17 @@ def nonfinite_incidents(facts: Facts, patience: Patience) -> list[Incident]:
     by_origins: dict[tuple[object, ...], Incident] = {}
     # By model: the incident of its latest episode, that episode's origins and its last round.
     latest: dict[str, tuple[Incident, tuple[int, ...], int]] = {}
+    before: _Reading | None = None
     for episode in facts.episodes("nonfinite"):
         reading = _read(episode, len(facts.group(episode.model)))
+        shared, before = _shares_a_step(before, reading), reading
         previous, origins, last_round = latest.get(episode.model, (None, (), 0))
         if previous and episode.round <= last_round + 1 and _continues(reading, origins):
-            previous.count += min(reading.count, max(0, reading.last_round - last_round))
-            previous.last_round = max(previous.last_round, reading.last_round)
-            latest[episode.model] = (previous, origins, max(last_round, reading.last_round))
+            count = _new_steps(previous, reading, max(0, reading.last.last_round - last_round))
+            previous.count += count
+            previous.reach(reading.last)
+            _follow_weights(previous, reading, min(count, reading.count - shared))
+            latest[episode.model] = (previous, origins, max(last_round, reading.last.last_round))
             continue
         alike = by_signature.setdefault(reading.signature, [])
         incident = by_origins.get((reading.signature, reading.origins))
@@ -61,11 +70,38 @@ def nonfinite_incidents(facts: Facts, patience: Patience) -> list[Incident]:
             alike.append(incident)
             by_origins[reading.signature, reading.origins] = incident
         else:
-            incident.recur(reading.lead, reading.origins, reading.count, reading.last_round)
+            count = _new_steps(incident, reading, reading.count)
+            incident.recur(reading.lead, reading.origins, count, reading.last)
+        _follow_weights(incident, reading, reading.count - shared)
         incident.host_faults += reading.unreproduced
         incident.last_time = max(incident.last_time, shown_time(reading.lead))
-        latest[episode.model] = (incident, reading.origins, reading.last_round)
+        latest[episode.model] = (incident, reading.origins, reading.last.last_round)
     return incidents
+
+
+def _shares_a_step(earlier: _Reading | None, reading: _Reading) -> bool:
+    """Whether it begins in the step in which the other ended: in another model or micro-batch."""
+    if earlier is None or reading.lead.round > earlier.last.last_round + 1:
+        return False
+    return earlier.action == reading.action and _same_step(earlier.last.last, reading.lead.born)
+
+
+def _new_steps(incident: Incident, reading: _Reading, most: int) -> int:
+    adjacent = reading.lead.round <= incident.last_round + 1
+    return min(most, reading.count - (adjacent and _same_step(incident.last, reading.lead.born)))
+
+
+def _same_step(one: Moment, other: Moment) -> bool:
+    return one.step is not None and one.step == other.step
+
+
+def _follow_weights(incident: Incident, reading: _Reading, new_steps: int) -> None:
+    """Any occurrence may be skipped or may poison the weights, and not only the first."""
+    incident.skipped_steps += max(0, steps_skipped(reading.action, new_steps))
+    if reading.poisoned:
+        if incident.poisoned is None or incident.resolved:
+            incident.poisoned = reading.lead.born
+        incident.resolved = reading.restored
 
 
 def _continues(reading: _Reading, earlier_origins: tuple[int, ...]) -> bool:
@@ -113,6 +149,8 @@ def _weigh(episode: Episode, group_size: int) -> _Reading:
     complete = len(ranks) >= group_size
     if not born and len(suspects) == 1 and len(received - {suspects[0].rank}) >= group_size - 1:
         born = suspects
+    elif not born and group_size == 1 and not all(report.measured for report in reports):
+        born = reports  # It has no peer to have received the value from.
 
     if born:
         source, lead = "origin", min(born, key=Report.precedence)
@@ -131,6 +169,7 @@ def _weigh(episode: Episode, group_size: int) -> _Reading:
     if source == "origin":
         site = (cause.site.file, cause.site.line)
         signature = (cause.phase, cause.op, cause.module, site, lead.verdict)
+    poisoned = [report for report in reports if report.poisoned]
     blamed = culprits or suspects or reports
     return _Reading(
         group_size=group_size,
@@ -143,7 +182,10 @@ def _weigh(episode: Episode, group_size: int) -> _Reading:
         signature=signature,
         severity=min((report.severity for report in blamed), key=SEVERITIES.index),
         count=max(report.count for report in reports),
-        last_round=max(report.last_round for report in reports),
+        last=furthest(reports),
+        action="stop" if any(report.action == "stop" for report in reports) else lead.action,
+        poisoned=bool(poisoned),
+        restored=all(report.resolved for report in poisoned),
         first_received=episode.first_received(),
         complete=complete,
         diagnosing=any(report.diagnosing for report in culprits or suspects),
@@ -161,7 +203,8 @@ def _incident(facts: Facts, episode: Episode, reading: _Reading) -> Incident:
         origin_ranks=reading.origins,
         received_ranks=reading.received,
         count=reading.count,
-        last_round=reading.last_round,
+        last_round=reading.last.last_round,
+        last=reading.last.last,
         diagnosing=reading.diagnosing,
     )
     if reading.source != "origin":

@@ -19,7 +19,10 @@ class Drift:
     # The latest earlier round in which all of them are known to be equal.
     clean_round: int | None = None
     step: int | None = None
+    # Of `step`, in what older releases stored.
     global_step: int | None = None
+    # The script's number for the rounds named here and the one before `round`, by round.
+    global_steps: dict[str, int] = field(default_factory=dict)
     # Empty without a majority.
     odd_ranks: list[int] = field(default_factory=list)
     # How many ranks' digests were compared, and whether those were all.
@@ -38,6 +41,7 @@ class Drift:
         return replace(
             best,
             time=min(best.time, rest.time),
+            global_steps=rest.global_steps | best.global_steps,
             parameters=named.parameters,
             parameters_round=named.parameters_round,
             reduced_norms_differ=best.reduced_norms_differ or rest.reduced_norms_differ,
@@ -97,6 +101,8 @@ class DigestSample:
     digests: list[tuple[int, int, list[int]]]
     time: float
     bypassed: bool = False
+    # The script's number for those rounds and the one before each, by round.
+    global_steps: dict[str, int] = field(default_factory=dict)
 
     def merged(self, other: "DigestSample") -> "DigestSample":
         ranks: dict[tuple[int, int], set[int]] = {}
@@ -106,6 +112,7 @@ class DigestSample:
             digests=[(*key, sorted(ranks[key])) for key in sorted(ranks)],
             time=max(self.time, other.time),
             bypassed=self.bypassed or other.bypassed,
+            global_steps=other.global_steps | self.global_steps,
         )
 
 

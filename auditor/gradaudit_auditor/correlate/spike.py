@@ -1,9 +1,10 @@
 """Decides which of the ranks that left their own history of gradient norms are an incident."""
 
-from gradaudit_auditor.correlate.facts import Episode, Facts, Report
+from gradaudit_auditor.correlate.facts import Episode, Facts, Report, furthest
 from gradaudit_auditor.correlate.incident import Incident, name_ranks
 from gradaudit_auditor.correlate.nonfinite import INCIDENTS_PER_CAUSE
 from gradaudit_auditor.correlate.patience import Patience
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN
 
 # A rank stands out when its norm is this many times its peers' median.
 PEER_RATIO = 20
@@ -23,7 +24,7 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
         ranks = tuple(sorted({report.rank for report in spikes}))
         lead = min(spikes, key=Report.precedence)
         count = max(report.count for report in spikes)
-        last_round = max(report.last_round for report in spikes)
+        last = furthest(spikes)
         incident = by_ranks.get(ranks)
         if incident is None and peer_norm is not None and len(incidents) >= INCIDENTS_PER_CAUSE:
             incident = incidents[0]
@@ -34,12 +35,16 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
                 severity="warning",
                 origin_ranks=ranks,
                 count=count,
-                last_round=last_round,
+                last_round=last.last_round,
+                last=last.last,
             )
-            _explain(incident, lead, peer_norm)
+            if len(facts.group(episode.model)) == 1:
+                _explain_alone(incident, lead)
+            else:
+                _explain(incident, lead, peer_norm)
             incidents.append(incident)
         elif (incident.key, episode.round) not in counted:
-            incident.recur(lead, ranks, count, last_round)
+            incident.recur(lead, ranks, count, last)
         counted.add((incident.key, episode.round))
     return incidents
 
@@ -48,8 +53,11 @@ def _spikes(
     facts: Facts, episode: Episode, patience: Patience
 ) -> tuple[list[Report], float | None]:
     """The reports that stand out, and the peers' norm unless all ranks stand out together."""
-    reports = [report for report in episode.reports.values() if report.norm > 0]
     group_size = len(facts.group(episode.model))
+    decided = [report for report in episode.reports.values() if report.role == ROLE_ORIGIN]
+    if decided and group_size == 1:
+        return decided, None
+    reports = [report for report in episode.reports.values() if report.norm > 0]
     if len({report.rank for report in reports}) >= group_size:
         if all(report.norm >= SHARED_RATIO * report.usual_norm for report in reports):
             return reports, None
@@ -62,6 +70,19 @@ def _spikes(
             return [], None
         median = peers.median
     return [report for report in reports if report.norm >= PEER_RATIO * median], median
+
+
+def _explain_alone(incident: Incident, lead: Report) -> None:
+    """With nobody to compare it with, the agent's own words stand wherever it has any."""
+    finding, evidence = incident.finding, incident.finding.evidence
+    finding.summary = finding.summary or (
+        f"the gradient norm jumped from {lead.usual_norm:.3g} to {lead.norm:.3g}"
+    )
+    evidence.why = evidence.why or "The gradient is finite, but far above its recent history."
+    evidence.fix = evidence.fix or (
+        "Look at this step's batch for an outlier or a sentinel value, and then at the learning"
+        " rate and the previous update."
+    )
 
 
 def _explain(incident: Incident, lead: Report, peer_norm: float | None) -> None:

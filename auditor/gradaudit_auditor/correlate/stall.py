@@ -7,7 +7,7 @@ from gradaudit_auditor.correlate.incident import Incident, name_ranks
 from gradaudit_auditor.correlate.nonfinite import INCIDENTS_PER_CAUSE
 from gradaudit_auditor.correlate.observations import Blame, Culprit
 from gradaudit_auditor.correlate.patience import Patience
-from gradaudit_protos.v1.ingest_pb2 import Site
+from gradaudit_protos.v1.ingest_pb2 import Finding, Site
 
 # How long to wait for the wrapper to say whether a preemption broke the collective.
 ENDING_SECONDS = 45
@@ -35,7 +35,7 @@ def stall_incidents(facts: Facts, patience: Patience) -> list[Incident]:
             incidents.append(incident)
         else:
             lead = min(episode.reports.values(), key=Report.precedence)
-            alike[-1].recur(lead, incident.origin_ranks, 1, episode.round)
+            alike[-1].recur(lead, incident.origin_ranks, 1, lead)
             alike[-1].resolved = incident.resolved
     return incidents
 
@@ -138,16 +138,22 @@ def _explain(incident: Incident, culprit: Culprit) -> None:
     if culprit.activity in _ACTIVITIES:
         evidence.why += f" {_ACTIVITIES[culprit.activity]}"
     if culprit.skipped_backward_step is not None:
-        summary += f" (it ran no backward at step {culprit.skipped_backward_step})"
-        evidence.why += (
-            f" Its forward at step {culprit.skipped_backward_step} had no backward, which leaves"
-            " it one reduction short."
-        )
+        step = _name_step(culprit.skipped_backward_step, finding)
+        summary += f" (it ran no backward at {step})"
+        evidence.why += f" Its forward at {step} had no backward, so it is one reduction short."
         evidence.fix = (
             "Skip a batch on all ranks or on none: agree on it with an all-reduce, or multiply"
             " the loss by zero and run the backward anyway."
         )
     finding.summary = summary
+
+
+def _name_step(step: int, stall: Finding) -> str:
+    if not stall.HasField("global_step") or stall.global_step == stall.step:
+        return f"step {step}"
+    if step == stall.step:
+        return f"global step {stall.global_step}"
+    return f"step {step} of this attempt"
 
 
 def _explain_unknown(facts: Facts, incident: Incident, unheard: list[int]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate import correlate
-from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, Ending, Facts, Report
+from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, Ending, Facts, Report, optional
 from gradaudit_auditor.correlate.incident import Incident
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.errors import BadRequestError, LimitError
@@ -20,7 +20,7 @@ from gradaudit_auditor.store.records import (
     dump_member,
     dump_settings,
 )
-from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Progress, Rank
+from gradaudit_protos.v1.ingest_pb2 import Batch, Progress, Rank
 
 # The stored step is at most this old, and the stored sign of life at most the second.
 PROGRESS_SECONDS = 5
@@ -73,6 +73,8 @@ class Attempt:
         self._correlate_at: float | None = 0.0
         self._was_closed = False
         self._outlived_since: float | None = None
+        # In a world of one: the latest round and step of each model.
+        self._alone_at: dict[str, tuple[int, int]] = {}
 
     @classmethod
     def resume(
@@ -132,18 +134,21 @@ class Attempt:
         for model in batch.models:
             if facts.add_model(model):
                 self._unsaved.models.add(model.key)
-        revisions = {}
-        for finding in batch.findings:
-            if facts.add_report(Report(number, finding, now)):
-                self._unsaved.findings.add((number, finding.id))
-            revisions[finding.id] = facts.reports[number, finding.id].revision
-            if finding.HasField("step"):
-                self._advance(finding.step, _global_step(finding))
         for progress in batch.progress:
             if facts.ending is not None and not spooled:
                 self._doubt_ending(progress.step, now)
-            self._advance(progress.step, _global_step(progress))
+            self._follow(progress)
             self.observer.add(number, progress, now)
+        revisions = {}
+        for finding in batch.findings:
+            if finding.kind == "rank_stall":
+                self.observer.number(finding)
+            report = Report(number, finding, now)
+            if facts.add_report(report):
+                self._unsaved.findings.add((number, finding.id))
+            revisions[finding.id] = facts.reports[number, finding.id].revision
+            if report.last_round >= self._alone_at.get(report.model, (0, 0))[0]:
+                self._advance(*(report.last if finding.HasField("last_step") else report.born))
         return revisions
 
     def end(self, ending: Ending) -> None:
@@ -251,6 +256,19 @@ class Attempt:
         if now - self._outlived_since > OUTLIVED_SECONDS and step > (self.summary.step or 0):
             self.facts.ending = self._outlived_since = None
 
+    def _follow(self, progress: Progress) -> None:
+        """A lone process counts its steps from 0 again in each trial, while its rounds go on."""
+        if self.facts.world_size == 1 and progress.model in self.facts.models:
+            # What was stored before this auditor started may be from an earlier trial.
+            stored = 0 if self._alone_at else self.summary.step or 0
+            number, step = self._alone_at.get(progress.model, (0, stored))
+            if progress.round < number:
+                return
+            self._alone_at[progress.model] = (progress.round, progress.step)
+            if progress.step < step:
+                self.summary.step = None
+        self._advance(progress.step, optional(progress, "global_step"))
+
     def _advance(self, step: int | None, global_step: int | None) -> None:
         summary = self.summary
         if step is not None and (summary.step is None or step >= summary.step):
@@ -328,7 +346,3 @@ class Attempt:
         if self.summary != saved:
             return age >= PROGRESS_SECONDS or saved is None or saved.state != self.summary.state
         return bool(self.streams) and age >= HEARTBEAT_SECONDS
-
-
-def _global_step(message: Finding | Progress) -> int | None:
-    return message.global_step if message.HasField("global_step") else None

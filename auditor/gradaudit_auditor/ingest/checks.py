@@ -51,7 +51,8 @@ def check_batch(batch: Batch, world_size: int) -> None:
             check_id("a model's key", finding.model)
         if not _WORD.fullmatch(finding.kind):
             raise BadRequestError("a finding's kind must be a short lower-case word")
-        if max(finding.round, finding.last_round, finding.step, finding.count) > MAX_COUNTER:
+        steps = (finding.step, finding.last_step)
+        if max(finding.round, finding.last_round, *steps, finding.count) > MAX_COUNTER:
             raise BadRequestError("a finding's step, round or count is out of range")
     for progress in batch.progress:
         if max(progress.round, progress.step, max(progress.rounds, default=0)) > MAX_COUNTER:

@@ -3,11 +3,12 @@
 import math
 import statistics
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from gradaudit_auditor.correlate.facts import last_words
 from gradaudit_auditor.correlate.observations import DigestSample, Drift, PeerNorms
+from gradaudit_auditor.ingest.global_steps import GlobalSteps
 from gradaudit_protos.v1.ingest_pb2 import Progress
 
 # The window holds about this many rank-rounds, within the bounds below.
@@ -38,9 +39,6 @@ class Position:
 
     round: int
     step: int
-    global_step: int | None
-    # Its global step has always moved with its step, so earlier ones can be inferred.
-    in_step: bool
     local_norm: float
     joined: bool
     in_collective: bool
@@ -56,6 +54,7 @@ class Ledger:
     def __init__(self, group: Sequence[int], *, node_only: bool) -> None:
         self.size = len(group)
         self.positions: dict[int, Position] = {}
+        self.global_steps = GlobalSteps()
         self.reduced_norm = math.nan
         self.loss_scale = 0.0
         # Set when `drift` may have a new answer.
@@ -133,18 +132,19 @@ class Ledger:
         if 2 * holders > max(compared, len(self._group) - len(self._joined_by(number))):
             pairs = zip(self._group, entry.digests, strict=True)
             odd = [rank for rank, digest in pairs if digest and digest != usual]
-        step = global_step = None
+        step = None
         if number == 0 or clean == number - 1:
             pairs = zip(self._group, entry.digests, strict=True)
             witness = odd[0] if odd else next(rank for rank, digest in pairs if digest)
-            step, global_step = self._steps(witness, max(0, number - 1))
+            step = self._step(witness, max(0, number - 1))
         parameters_round, parameters = self._differing_parameters(number)
+        named = {number, max(0, number - 1), clean, parameters_round}
         return Drift(
             round=number,
             time=now,
             clean_round=clean,
             step=step,
-            global_step=global_step,
+            global_steps=self._numbered(each for each in named if each is not None),
             odd_ranks=odd,
             compared=compared,
             complete=self._all_known(number),
@@ -179,7 +179,15 @@ class Ledger:
         if not ranks:
             return None
         digests = [(*key, ranks[key]) for key in sorted(ranks)]
-        return DigestSample(digests=digests, time=now, bypassed=self._bypassed)
+        return DigestSample(
+            digests=digests,
+            time=now,
+            bypassed=self._bypassed,
+            global_steps=self._numbered({*chosen, *(number - 1 for number in chosen if number)}),
+        )
+
+    def _numbered(self, rounds: Iterable[int]) -> dict[str, int]:
+        return {str(number): step for number, step in self.global_steps.of(rounds).items()}
 
     def _place(self, rank: int) -> int | None:
         if self._places is not None:
@@ -245,24 +253,18 @@ class Ledger:
                 return number, sorted(differing)
         return None, []
 
-    def _steps(self, rank: int, number: int) -> tuple[int, int | None]:
-        """A rank's step and global step in a past round."""
+    def _step(self, rank: int, number: int) -> int:
+        """A rank's step in a past round."""
         position = self.positions[rank]
         behind = 0 if position.joined else position.round - position.step
-        step = max(0, number - behind)
-        if position.global_step is None or not position.in_step:
-            return step, None
-        global_step = position.global_step - position.step + step
-        return step, global_step if 0 <= global_step < 1 << 63 else None
+        return max(0, number - behind)
 
     def _move(self, rank: int, progress: Progress, norm: float | None, now: float) -> None:
+        if progress.HasField("global_step") and not progress.joined:
+            self.global_steps.add(progress.round, progress.global_step)
         old = self.positions.get(rank)
         if old is not None and progress.round < old.round:
             return
-        global_step = progress.global_step if progress.HasField("global_step") else None
-        in_step = old is None or old.in_step
-        if old is not None and old.global_step is not None and global_step is not None:
-            in_step = in_step and global_step - old.global_step == progress.step - old.step
         if progress.joined:
             self._joined.add(rank)
         elif self._joined:
@@ -273,8 +275,6 @@ class Ledger:
         self.positions[rank] = Position(
             progress.round,
             progress.step,
-            global_step,
-            in_step,
             norm if norm is not None else old.local_norm if old else math.nan,
             progress.joined,
             progress.in_collective,

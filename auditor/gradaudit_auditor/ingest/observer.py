@@ -6,7 +6,7 @@ from gradaudit_auditor.correlate.facts import Facts
 from gradaudit_auditor.correlate.stall import waited_in_full
 from gradaudit_auditor.ingest.blame import find_blame
 from gradaudit_auditor.ingest.ledger import Ledger
-from gradaudit_protos.v1.ingest_pb2 import Progress
+from gradaudit_protos.v1.ingest_pb2 import Finding, Progress
 
 # Ledgers are kept for this many models on each rank, and for more in a small world.
 MODELS_PER_RANK = 8
@@ -27,6 +27,13 @@ class Observer:
         if ledger is not None:
             ledger.add(rank, progress, now)
             self._unsampled = True
+
+    def number(self, stall: Finding) -> None:
+        """Give a stall the global step of its round. Its rank's progress may know what it lacks."""
+        ledger = self.ledgers.get(stall.model)
+        if ledger is not None and not stall.HasField("global_step"):
+            if (step := ledger.global_steps.of([stall.round]).get(stall.round)) is not None:
+                stall.global_step = step
 
     def observe(
         self, now: float, *, listening_since: float, closed: bool

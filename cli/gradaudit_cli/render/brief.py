@@ -1,5 +1,7 @@
 """An incident in a few lines, and the phrases that the longer forms share with it."""
 
+from collections.abc import Sequence
+
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.text import listed, location, numbered
 
@@ -13,6 +15,7 @@ _PHASES = {
     "weights": "the weights, before training began",
     "forward": "the forward pass",
     "backward": "the backward pass",
+    "after_backward": "the gradients, after the backward pass",
     "reduce": "the reduction of gradients",
     "optimizer": "the optimizer's update",
 }
@@ -31,19 +34,41 @@ def brief(incident: Document, source: str = "") -> list[str]:
 
 
 def step_name(step: int | None, global_step: int | None) -> str:
-    if step is None:
-        return "" if global_step is None else f"global step {global_step}"
-    return f"step {step}" + ("" if global_step in (None, step) else f" (global step {global_step})")
+    """As the script's logs number it, if that is known."""
+    if global_step not in (None, step):
+        return f"global step {global_step}"
+    return "" if step is None else f"step {step}"
+
+
+def step_names(incident: Document, moments: Sequence[Document]) -> str:
+    """Other steps of an incident, such as `global steps 33, 41`. Each has both step numbers."""
+    steps, global_steps = ([each[key] for each in moments] for key in ("step", "global_step"))
+    if None not in global_steps and global_steps != steps:
+        return numbered("global step", global_steps)
+    if not (known := [step for step in steps if step is not None]):
+        return ""
+    resumed = incident["global_step"] not in (None, incident["step"])
+    return numbered("step", known) + (" of this attempt" if resumed else "")
 
 
 def when(incident: Document) -> str:
-    name = step_name(incident["step"], incident["global_step"])
-    return f"at {name}" if name else ""
+    step, global_step = incident["step"], incident["global_step"]
+    if not (name := step_name(step, global_step)):
+        return ""
+    both = step is not None and global_step not in (None, step)
+    return f"at {name}" + (f" (step {step} of this attempt)" if both else "")
+
+
+def is_alone(incident: Document) -> bool:
+    """Whether it happened in a job of one process, where ranks mean nothing to the user."""
+    return bool(incident["world_size"] == 1)
 
 
 def origin(incident: Document) -> str:
     if not incident["origin_ranks"]:
         return ""
+    if is_alone(incident):
+        return "".join(f"on {host}" for host in incident["origin_hosts"][:1])
     hosts = f" ({listed(incident['origin_hosts'], limit=3)})" if incident["origin_hosts"] else ""
     return f"on {numbered('rank', incident['origin_ranks'])}{hosts}"
 

@@ -10,7 +10,8 @@ from gradaudit_auditor.queries import Document
 from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_cli.render import brief
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
-from gradaudit_cli.render.text import counted, listed, location, numbered, plain, ranges, timestamp
+from gradaudit_cli.render.text import counted, listed, location, numbered, plain
+from gradaudit_cli.render.weights import weights_lines
 from gradaudit_protos.kinds import DECLARED
 
 _LABEL_WIDTH = 12
@@ -24,7 +25,6 @@ _VERDICTS = {
     " hardware and see `gradaudit hosts`",
     "inconclusive": "a replay could not settle whether it recurs",
 }
-_ACTIONS = {"skip": "the step was skipped on all ranks", "stop": "the job was stopped"}
 _SITE_REMARKS = {name: kind.site_remark for name, kind in DECLARED.items()}
 
 # A label, and the lines that stand beside it.
@@ -126,17 +126,21 @@ def _operand(operand: Document) -> str:
 
 def _spread_rows(incident: Document) -> Iterator[Row]:
     evidence = incident["evidence"]
-    yield "ranks", [_ranks(incident)]
+    if not brief.is_alone(incident):
+        yield "ranks", [_ranks(incident)]
     if evidence["waited_seconds"] is not None:
         outcome = ", and then the collective failed" if evidence["collective_failed"] else ""
         outcome = ", and then training went on" if incident["resolved"] else outcome
         yield "waited", [f"{evidence['waited_seconds']:.0f} s{outcome}"]
     if incident["count"] > 1:
-        yield "steps", [f"{incident['count']:,} touched, up to step {incident['last_step']}"]
-    steps = [again["step"] for again in incident["recurrences"] if again["step"] is not None]
+        last = {"step": incident["last_step"], "global_step": incident["last_global_step"]}
+        name = brief.step_names(incident, [last])
+        yield "steps", [f"{incident['count']:,} touched" + (f", up to {name}" if name else "")]
     if incident["recurrence_count"]:
         times = counted(incident["recurrence_count"], "more time")
-        yield "recurred", [times + (f", from step {ranges(steps)}" if steps else "")]
+        steps = brief.step_names(incident, incident["recurrences"])
+        first = "first " if incident["recurrence_count"] > len(incident["recurrences"]) else ""
+        yield "recurred", [times + (f", {first}at {steps}" if steps else "")]
     yield "grad norm", _norms(evidence)
     if evidence["loss_scale"]:
         yield "loss scale", [f"{evidence['loss_scale']:g}"]
@@ -192,23 +196,10 @@ def _next_rows(incident: Document, source: str) -> Iterator[Row]:
         yield "verdict", ["none yet: the diagnosis has not finished"]
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
-    yield "weights", _weights(evidence)
+    yield "weights", weights_lines(incident)
     if evidence["capsule"]:
         yield "replay", [f"gradaudit replay {incident['id']}{source}"]
     yield "job", [", ".join(f"{key} {value}" for key, value in incident["job"].items())]
-
-
-def _weights(evidence: Document) -> list[str]:
-    poisoned = evidence["weights_poisoned"]
-    state = {True: "poisoned", False: "clean", None: ""}[poisoned]
-    lines = ["; ".join(filter(None, (state, _ACTIONS.get(evidence["action"]))))]
-    clean = brief.step_name(evidence["last_clean_step"], evidence["last_clean_global_step"])
-    if clean:
-        at = f", at {timestamp(evidence['last_clean_time'])}" if evidence["last_clean_time"] else ""
-        lines.append(f"last clean after {clean}{at}")
-        if poisoned:
-            lines.append("restart from a checkpoint that is no later than that")
-    return lines
 
 
 def _lay_out(rows: Iterator[Row] | Sequence[Row], width: int) -> Iterator[Text]:

@@ -29,6 +29,12 @@ class Column:
     styled: bool = False
     # On a narrow terminal, columns are left out from the highest number down. 0 always stays.
     spare: int = 0
+    # The column is left out unless this holds for some row.
+    matters: Callable[[Document], object] = lambda document: True
+
+
+def _has_peers(document: Document) -> bool:
+    return bool(document["world_size"] != 1)
 
 
 def _site(incident: Document) -> str | None:
@@ -37,10 +43,9 @@ def _site(incident: Document) -> str | None:
 
 
 def _step(document: Document) -> str | None:
-    step, global_step = document["step"], document["global_step"]
-    if step is None:
-        return None
-    return f"{step}" if global_step in (None, step) else f"{step} ({global_step})"
+    """As the script's logs number it, if that is known."""
+    step = document["step"] if document["global_step"] is None else document["global_step"]
+    return None if step is None else str(step)
 
 
 def _devices(host: Document) -> str:
@@ -53,7 +58,7 @@ _TABLES = {
         [
             Column("NAME", lambda run: run["name"]),
             Column("STATE", lambda run: run["state"], styled=True),
-            Column("RANKS", lambda run: f"{run['ranks']}/{run['world_size']}"),
+            Column("RANKS", lambda run: f"{run['ranks']}/{run['world_size']}", matters=_has_peers),
             Column("STEP", _step),
             Column("ATTEMPTS", lambda run: run["attempts"], spare=1),
             Column("ERRORS", lambda run: run["errors"]),
@@ -71,7 +76,7 @@ _TABLES = {
             Column("SEVERITY", lambda incident: incident["severity"], styled=True),
             Column("KIND", lambda incident: incident["kind"]),
             Column("STEP", _step),
-            Column("RANKS", lambda incident: ranges(incident["origin_ranks"])),
+            Column("RANKS", lambda incident: ranges(incident["origin_ranks"]), matters=_has_peers),
             Column("LINE", _site, spare=2),
             Column("SUMMARY", lambda incident: incident["summary"]),
         ],
@@ -97,6 +102,7 @@ def print_table(what: str, documents: Sequence[Document]) -> None:
     if not documents:
         output.print(when_empty)
         return
+    columns = [column for column in columns if any(map(column.matters, documents))]
     cells = {column: [_cell(column, document) for document in documents] for column in columns}
     while _least_width(cells) > output.width and any(column.spare for column in cells):
         del cells[max(cells, key=lambda column: column.spare)]

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from gradaudit.launch import Attached
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.brief import brief
-from gradaudit_cli.render.text import counted, numbered, say
+from gradaudit_cli.render.text import numbered, say
 from gradaudit_cli.source import Source
+from gradaudit_cli.wrapper.summary import audited
 
 # How long the ranks of a node may take to attach before the first of them are announced alone.
 _ATTACH_SECONDS = 3.0
@@ -45,7 +46,7 @@ class Announcer:
             whole = len(here) >= first.world_size
             if not (whole or final or self._waited((attempt, len(here)), now, _ATTACH_SECONDS)):
                 continue
-            line = f"{counted(len(here), 'rank')} attached to run {first.run_name}"
+            line = f"{audited(list(here.values()))} attached to run {first.run_name}"
             if not whole:
                 line += f" on this node ({numbered('rank', here)} of {first.world_size:,})"
             self.once(line + (f", attempt {number}" if number > 1 else ""), (attempt, len(here)))
@@ -98,7 +99,8 @@ class Announcer:
             if self._page and _pages_from(here, incident, partial_view=partial_view):
                 self._page(incident)
         if incident["resolved"]:
-            self.once(f"incident {incident['id']} is over: training went on")
+            how = "the weights are finite again" if incident["poisoned"] else "training went on"
+            self.once(f"incident {incident['id']} is over: {how}")
 
     def _is_new(self, topic: object) -> bool:
         new = topic not in self._said

@@ -11,7 +11,7 @@ def why_none_attached(launch: Launch) -> str:
     if launch.declined():
         return "the agent declined every model, for the reasons above"
     if launch.marked("torch"):
-        return "no process built a DistributedDataParallel or FSDP model"
+        return "the job imported torch, but nothing trained"
     if launch.marked("python"):
         return "no Python process of the job imported torch"
     return (
@@ -20,11 +20,18 @@ def why_none_attached(launch: Launch) -> str:
     )
 
 
+def audited(attached: Sequence[Attached]) -> str:
+    """`4 ranks`, or `1 process` in a job that has no process group."""
+    if any(rank.world_size > 1 for rank in attached):
+        return counted(len({rank.rank for rank in attached}), "rank")
+    processes = len({rank.process_id for rank in attached})
+    return "1 process" if processes == 1 else f"{processes:,} processes"
+
+
 def sum_up(
     attached: Sequence[Attached], incidents: Sequence[Document], source: str, *, complete: bool
 ) -> list[str]:
     """`source` holds the flags with which a query finds this run."""
-    ranks = len({rank.rank for rank in attached})
     by_severity = {
         severity: [incident for incident in incidents if incident["severity"] == severity]
         for severity in ("error", "warning", "info")
@@ -36,7 +43,7 @@ def sum_up(
         if by_severity[severity]
     ]
     outcome = " and ".join(counts) or ("no errors or warnings" if complete else "outcome unknown")
-    line = f"run {attached[-1].run_name}, {counted(ranks, 'rank')} audited: {outcome}"
+    line = f"run {attached[-1].run_name}, {audited(attached)} audited: {outcome}"
     lines = [line + (f"; see `gradaudit show {alarms[0]['id']}{source}`" if alarms else "")]
     lines += [
         f"info: {incident['kind']} in {counted(incident['count'], 'step')}: {incident['summary']}"

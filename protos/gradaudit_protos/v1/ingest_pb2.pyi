@@ -326,6 +326,7 @@ class Progress(google.protobuf.message.Message):
     step: builtins.int
     round: builtins.int
     global_step: builtins.int
+    """The script's number for `step`."""
     loss_scale: builtins.float
     """0 without a GradScaler."""
     joined: builtins.bool
@@ -434,6 +435,7 @@ class Finding(google.protobuf.message.Message):
     EVIDENCE_FIELD_NUMBER: builtins.int
     RESOLVED_FIELD_NUMBER: builtins.int
     LAST_STEP_FIELD_NUMBER: builtins.int
+    LAST_GLOBAL_STEP_FIELD_NUMBER: builtins.int
     id: builtins.str
     revision: builtins.int
     kind: builtins.str
@@ -457,9 +459,12 @@ class Finding(google.protobuf.message.Message):
     verdict: builtins.str
     """`reproduced`, `compiled_only`, `not_reproduced`, `inconclusive`, or empty."""
     resolved: builtins.bool
-    """For a stall: the wait ended and training went on."""
+    """For a stall: the wait ended and training went on. For a fault that poisoned the weights: they
+    were finite again in a later step, as after the script loaded a checkpoint.
+    """
     last_step: builtins.int
     """The step of `last_round`. Without it, the two are taken to be equal."""
+    last_global_step: builtins.int
     @property
     def cause(self) -> global___Cause: ...
     @property
@@ -486,11 +491,14 @@ class Finding(google.protobuf.message.Message):
         evidence: global___Evidence | None = ...,
         resolved: builtins.bool = ...,
         last_step: builtins.int | None = ...,
+        last_global_step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "last_step", b"last_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_round", b"last_round", "last_step", b"last_step", "model", b"model", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "model", b"model", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_last_global_step", b"_last_global_step"]) -> typing.Literal["last_global_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_last_step", b"_last_step"]) -> typing.Literal["last_step"] | None: ...
     @typing.overload
