@@ -16,7 +16,7 @@ WIDTH = 100
 
 incident = Source(dir=Options.from_env().dir).incident(LATEST)
 console = Console(file=io.StringIO(), record=True, width=WIDTH, force_terminal=True)
-console.print(explain(incident, WIDTH))
+console.print(explain(incident, WIDTH, [f"gradaudit replay {incident['id']}"]))
 title = f"gradaudit show {incident['id']}"
 picture = console.export_svg(title=title, theme=MONOKAI, unique_id="incident")
 # A picture in a README may load no fonts, so the viewer's own monospace one serves.

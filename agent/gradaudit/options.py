@@ -208,12 +208,14 @@ def _rules(text: str) -> str:
 
 
 _DURATION = (parse_seconds, "a number of seconds, or a time such as 5m")
+_SIZE = (_megabytes, "a number of megabytes, or a size such as 2GB")
 # How a value is read and what an error calls it, by the option's name or else by its type.
 _READERS: dict[object, tuple[Callable[[str], object], str]] = {
     "on_nonfinite": (lambda text: parse_word(text, ACTIONS), ""),
     "stall_seconds": _DURATION,
     "diagnose_seconds": _DURATION,
-    "capsule_mb": (_megabytes, "a number of megabytes, or a size such as 2GB"),
+    "capsule_mb": _SIZE,
+    "capsules_total_mb": _SIZE,
     "ignore": (_rules, ""),
     "dir": (parse_path, "a path"),
     int: (_whole_number, "a whole number"),

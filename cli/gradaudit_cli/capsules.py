@@ -59,7 +59,9 @@ def replay_lines(incident: Document, folder: Path, source: str) -> list[str]:
 def _why_absent(incident: Document, written: Path, places: list[CapsuleFolder]) -> str:
     for label in (place.label(written.stem) for place in places):
         if label.removed_at:
-            return f"its capsule was removed at {timestamp(label.removed_at)} {label.removed_because}"
+            return (
+                f"its capsule was removed at {timestamp(label.removed_at)} {label.removed_because}"
+            )
     if any(place.label(written.stem).run_id for place in places):
         return f"its capsule {written} was removed or moved, and not by gradaudit"
     host = next(iter(incident["origin_hosts"]), "the rank's machine")

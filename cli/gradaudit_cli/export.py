@@ -46,7 +46,9 @@ def write_export(
     path = path or Path(name + (".zip" if capsules else ".txt"))
     parts = [explain(incident, width).plain]
     if capsules:
-        parts.append(f"Replay it in a clone of the code with: gradaudit replay {shlex.quote(path.name)}")
+        parts.append(
+            f"Replay it in a clone of the code with: gradaudit replay {shlex.quote(path.name)}"
+        )
     parts += [_BEFORE_JSON, json.dumps(incident, indent=2)]
     text = ("\n\n".join(parts) + "\n").encode(errors="replace")
     if path.exists() and not path.is_file():
@@ -123,7 +125,9 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile | None]:
         with zipfile.ZipFile(path) as archive:
             yield archive
     except _UNREADABLE as error:
-        reason = "a checksum does not match" if "CRC" in str(error) else "it is cut short or garbled"
+        reason = (
+            "a checksum does not match" if "CRC" in str(error) else "it is cut short or garbled"
+        )
         raise Failure(f"{path} is damaged: {reason}") from None
 
 

@@ -10,9 +10,10 @@ import click
 
 from gradaudit.options import disabled, misspelt_variables
 from gradaudit_auditor.errors import AuditorError
+from gradaudit_cli.commands.clean import clean
 from gradaudit_cli.commands.deliver import deliver
 from gradaudit_cli.commands.doctor import doctor
-from gradaudit_cli.commands.incident import export, replay, show
+from gradaudit_cli.commands.incident import export, keep, replay, show
 from gradaudit_cli.commands.lists import hosts, incidents, runs
 from gradaudit_cli.commands.run import exec_, run
 from gradaudit_cli.commands.serve import serve
@@ -21,7 +22,10 @@ from gradaudit_cli.render.text import say
 
 
 @click.group(
-    commands=[run, exec_, serve, runs, incidents, show, hosts, export, replay, deliver, doctor],
+    commands=[
+        *(run, exec_, serve, runs, incidents, show, hosts),
+        *(export, replay, keep, clean, deliver, doctor),
+    ],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""\b

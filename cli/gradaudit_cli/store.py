@@ -11,6 +11,7 @@ import re
 import socket
 from pathlib import Path
 
+from gradaudit.gitignore import make_ignored_folder
 from gradaudit.options import Options
 
 
@@ -42,7 +43,7 @@ def database_to_write(db: str, dir: Path) -> str:
 def claim_store_file(folder: Path) -> Path:
     """Return a file that nobody else writes until this process ends."""
     store = folder / "store"
-    store.mkdir(parents=True, exist_ok=True)
+    make_ignored_folder(store)
     node = re.sub(r"[^\w.-]", "_", socket.gethostname())
     for number in itertools.count(1):
         try:

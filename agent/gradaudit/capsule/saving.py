@@ -11,7 +11,7 @@ import torch
 
 from gradaudit import sites
 from gradaudit.capsule import frozen
-from gradaudit.capsule.code.record import checksum_of, describe_code, main_script
+from gradaudit.capsule.code.record import checksum_of, describe_code
 from gradaudit.capsule.code.variables import script_variables
 from gradaudit.capsule.encoding import Encoder
 from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
@@ -20,6 +20,7 @@ from gradaudit.detecting.context import Context
 from gradaudit.files import atomic_file
 from gradaudit.guard import guard
 from gradaudit.host.deadline import Deadline
+from gradaudit.job_record import main_script
 from gradaudit.origins.search import Diagnosis, Step
 from gradaudit.watch.tape import MODEL, Entry
 from gradaudit_protos.v1.ingest_pb2 import Finding, Rank

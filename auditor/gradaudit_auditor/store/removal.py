@@ -62,8 +62,12 @@ def remove_runs(file: Path, ids: Sequence[str]) -> None:
             for start in range(0, len(ids), _RUNS_AT_ONCE):
                 delete_runs(connection, ids[start : start + _RUNS_AT_ONCE])
     try:
-        with contextlib.closing(sqlite3.connect(uri(file, "mode=rw"), BUSY_SECONDS, uri=True)) as own:
+        with contextlib.closing(
+            sqlite3.connect(uri(file, "mode=rw"), BUSY_SECONDS, uri=True)
+        ) as own:
             own.execute("VACUUM")
             own.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     except sqlite3.Error as error:
-        raise AuditorError(f"the runs are gone from {file}, but it cannot shrink: {error}") from None
+        raise AuditorError(
+            f"the runs are gone from {file}, but it cannot shrink: {error}"
+        ) from None

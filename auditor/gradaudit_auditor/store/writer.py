@@ -103,9 +103,7 @@ class Store:
         with self.database.transaction() as connection:
             ids = list(connection.scalars(query.with_for_update(skip_locked=True)))
             if ids:
-                for table in _BY_RUN:
-                    connection.execute(delete(table).where(table.c.run_id.in_(ids)))
-                connection.execute(delete(runs).where(runs.c.id.in_(ids)))
+                delete_runs(connection, ids)
         return ids
 
     def totals(self, hosts: int) -> tuple[dict[str, float], dict[str, int]]:
@@ -236,6 +234,12 @@ class Store:
         """SQLite would go on writing to a file that has been deleted."""
         if self.database.path is not None and self._file_identity() != self._file:
             self.reconnect()
+
+
+def delete_runs(connection: Connection, ids: Sequence[str]) -> None:
+    for table in _BY_RUN:
+        connection.execute(delete(table).where(table.c.run_id.in_(ids)))
+    connection.execute(delete(schema.runs).where(schema.runs.c.id.in_(ids)))
 
 
 @lru_cache(maxsize=256)

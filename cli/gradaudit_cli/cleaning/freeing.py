@@ -37,7 +37,9 @@ def plan_for(
         name = f"run {run.name or run.id}" if run.id else "no known run"
         whole = run.updated < before and not capsules_only
         by_the_piece = capsules_only or not run.id
-        old = [each for each in run.capsules if each.written_at < before and (whole or by_the_piece)]
+        old = [
+            each for each in run.capsules if each.written_at < before and (whole or by_the_piece)
+        ]
         if run.running:
             plan.left += [f"{name} is still running"] * bool(whole or old)
             continue

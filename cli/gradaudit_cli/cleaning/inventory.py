@@ -87,7 +87,9 @@ def take_inventory(folder: Path) -> Inventory:
     for path in folder.glob("jobs/*.json"):
         record = read_job_record(path)
         with contextlib.suppress(FileNotFoundError):
-            run = inventory.run(record.get("run_id", ""), record.get("run", ""), path.stat().st_mtime)
+            run = inventory.run(
+                record.get("run_id", ""), record.get("run", ""), path.stat().st_mtime
+            )
             run.job_records.append(path)
     for capsule in CapsuleFolder(folder).stored():
         # One with no label is still named after its process.

@@ -54,7 +54,7 @@ def show(id: str, source: Source, as_json: bool) -> None:
         offer = [f"gradaudit replay {shlex.quote(str(file))}"] if holds_capsule(file) else []
     output = console()
     width = min(output.width, _PROSE_WIDTH)
-    output.print(explain(incident, width, source.flags(), offer), soft_wrap=True)
+    output.print(explain(incident, width, offer), soft_wrap=True)
 
 
 @click.command(
@@ -185,12 +185,16 @@ def _to_pack(found: Found) -> list[Path]:
     warnings, capsules = [found.remark], [found.path]
     if found.lender is not None and found.lender.is_file():
         capsules.append(found.lender)
-        warnings.append(f"adding {found.lender.name}, which holds the frozen weights and its own batch")
+        warnings.append(
+            f"adding {found.lender.name}, which holds the frozen weights and its own batch"
+        )
     elif found.lender is not None:
         warnings.append(f"warning: the frozen weights were in {found.lender}, which is gone")
     for path in capsules:
         if damage := damage_in(path):
-            warnings.append(f"warning: the capsule {path} is damaged, and will not replay: {damage}")
+            warnings.append(
+                f"warning: the capsule {path} is damaged, and will not replay: {damage}"
+            )
     say(*filter(None, warnings))
     return capsules
 

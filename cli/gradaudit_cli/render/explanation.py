@@ -31,8 +31,8 @@ _SITE_REMARKS = {name: kind.site_remark for name, kind in DECLARED.items()}
 Row = tuple[str, Sequence[str]]
 
 
-def explain(incident: Document, width: int, source: str = "") -> Text:
-    """`source` holds the flags with which other commands find this incident."""
+def explain(incident: Document, width: int, replay: Sequence[str] = ()) -> Text:
+    """`replay` says how to replay it, or why that can no longer be done."""
     incident = complete_incident(incident)
     evidence = incident["evidence"]
     blocks = [_heading(incident)]
@@ -41,7 +41,7 @@ def explain(incident: Document, width: int, source: str = "") -> Text:
         [("why", [evidence["why"]]), ("fix", [evidence["fix"]]), ("note", evidence["notes"])],
         _cause_rows(incident),
         _spread_rows(incident),
-        _next_rows(incident, source),
+        _next_rows(incident, replay),
     ):
         blocks.append(Text("\n").join(_lay_out(rows, width)))
     return Text("\n\n").join(block for block in blocks if block)
@@ -190,16 +190,19 @@ def sparkline(values: Sequence[float | None]) -> str:
     return "".join(map(bar, values))
 
 
-def _next_rows(incident: Document, source: str) -> Iterator[Row]:
-    evidence, verdict = incident["evidence"], incident["verdict"]
+def _next_rows(incident: Document, replay: Sequence[str]) -> Iterator[Row]:
+    verdict = incident["verdict"]
     if incident["diagnosing"]:
         yield "verdict", ["none yet: the diagnosis has not finished"]
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
     yield "weights", weights_lines(incident)
-    if evidence["capsule"]:
-        yield "replay", [f"gradaudit replay {incident['id']}{source}"]
-    yield "job", [", ".join(f"{key} {value}" for key, value in incident["job"].items())]
+    yield "replay", replay
+    job = dict(incident["job"])
+    arguments, commit = job.pop("arguments", ""), job.pop("commit", "")
+    yield "job", [", ".join(f"{key} {value}" for key, value in job.items())]
+    yield "arguments", [arguments]
+    yield "commit", [commit]
 
 
 def _lay_out(rows: Iterator[Row] | Sequence[Row], width: int) -> Iterator[Text]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import PurePath
 
 from rich.table import Table
@@ -9,7 +10,7 @@ from rich.text import Text
 
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.terminal import SEVERITY_STYLES, console
-from gradaudit_cli.render.text import listed, plain, ranges
+from gradaudit_cli.render.text import listed, plain, ranges, size_of
 
 _STYLES = SEVERITY_STYLES | {
     "running": "green",
@@ -81,6 +82,21 @@ _TABLES = {
             Column("SUMMARY", lambda incident: incident["summary"]),
         ],
     ),
+    "stored": (
+        "Nothing is stored.",
+        [
+            Column("RUN", lambda run: run["name"] or "(unknown)"),
+            Column("ID", lambda run: (run["id"] or "")[:8], spare=1),
+            Column("UPDATED", lambda run: "running" if run["running"] else run["updated"]),
+            Column("INCIDENTS", lambda run: run["incidents"]),
+            Column(
+                "UNDELIVERED", lambda run: run["undelivered"], matters=itemgetter("undelivered")
+            ),
+            Column("CAPSULES", lambda run: run["capsules"]),
+            Column("KEPT", lambda run: run["kept"], matters=itemgetter("kept")),
+            Column("SIZE", lambda run: size_of(run["capsule_bytes"])),
+        ],
+    ),
     "hosts": (
         "No host is suspect: there is no fault that a replay did not reproduce.",
         [
@@ -96,7 +112,7 @@ _TABLES = {
 
 
 def print_table(what: str, documents: Sequence[Document]) -> None:
-    """`what` is `runs`, `incidents` or `hosts`."""
+    """`what` is `runs`, `incidents`, `hosts` or `stored`."""
     when_empty, columns = _TABLES[what]
     output = console()
     if not documents:

@@ -30,6 +30,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def size_of(count: float) -> str:
+    """Bytes, in the units of 1,024 that the options use."""
+    for unit in ("B", "KB", "MB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} GB"
+
+
 def ranges(numbers: Iterable[int]) -> str:
     """`0-3, 7` for 0, 1, 2, 3, 7, cut short when there are many pieces."""
     ordered = sorted(set(numbers))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gradaudit.capsule.code.record import repository_of
 from gradaudit.capsule.errors import CapsuleError
+from gradaudit.job_record import repository_of
 
 
 class Checkout:

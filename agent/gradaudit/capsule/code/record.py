@@ -12,6 +12,7 @@ from typing import Any
 
 from gradaudit import sites
 from gradaudit.capsule.code.outline import Outline, outline_of
+from gradaudit.job_record import main_script, repository_of
 
 _LOADED_AT = time.time()
 _MAX_FILES = 2000
@@ -26,14 +27,6 @@ def checksum_of(file: str | Path) -> int:
         return zlib.crc32(Path(file).read_bytes())
     except OSError:
         return 0
-
-
-def main_script() -> str:
-    return os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or "")
-
-
-def repository_of(path: Path) -> Path | None:
-    return next((each for each in (path, *path.parents) if os.path.exists(each / ".git")), None)
 
 
 def is_users_module(name: str, file: str) -> bool:

@@ -14,7 +14,7 @@ import torch
 from gradaudit.capsule.code.edits import reachable
 from gradaudit.capsule.code.outline import DEFAULT, FUNCTION
 from gradaudit.capsule.code.record import script_outline
-from gradaudit.capsule.masking import mask_value
+from gradaudit.masking import mask_value
 
 _ATOMS = (type(None), bool, int, float, torch.dtype, torch.device)
 _MAX_ITEMS = 512
