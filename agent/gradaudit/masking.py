@@ -5,12 +5,22 @@ from collections.abc import Sequence
 
 MASK = "***"
 
+_SHORTEST_SETTING = 6
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_WORDS = frozenset(
     "auth authorization bearer cookie credential credentials creds dsn key pass passphrase pat pw"
     " pwd sas sig signature webhook".split()
 )
-_SECRET_ENDINGS = ("token", "secret", "password", "passwd", "apikey", "accesskey", "secretkey")
+_SECRET_ENDINGS = (
+    "token",
+    "secret",
+    "password",
+    "passwd",
+    "apikey",
+    "accesskey",
+    "secretkey",
+    "wandbkey",
+)
 # `--pad-token` and `--text-key` are about the data.
 _HARMLESS = re.compile(
     r"(pad|eos|bos|unk|sep|cls|mask|stop|special|per)_token"
@@ -56,7 +66,18 @@ def mask_value(name: str, value: str) -> str:
     return _PAIR.sub(lambda p: p[1] + p[2] + MASK if _is_secret(p[1]) else p[0], value)
 
 
+def mask_setting(name: str, value: str) -> str:
+    """For a value that a model may compute with, so a name such as `key` is not reason enough."""
+    named = "".join(_words(name)).endswith(_SECRET_ENDINGS)
+    if named and len(value) >= _SHORTEST_SETTING and value[0] not in "<[":
+        return MASK
+    return mask_value("", value) if "://" in value else _SHAPES.sub(MASK, value)
+
+
 def _is_secret(name: str) -> bool:
+    return any(word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS) for word in _words(name))
+
+
+def _words(name: str) -> list[str]:
     words = [word.lower() for word in _WORDS.findall(name)]
-    words = _HARMLESS.sub("", "_".join(words)).split("_")
-    return any(word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS) for word in words)
+    return _HARMLESS.sub("", "_".join(words)).split("_")

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import resolve_name
 
+from gradaudit.capsule.code.closures import code_at, undefined_names
 from gradaudit.capsule.code.scripts import Scripts
-from gradaudit.capsule.encoding import is_allowed
+from gradaudit.capsule.encoding import FUNCTION_FIELDS, is_allowed
 from gradaudit.capsule.errors import CapsuleError
 from gradaudit.watch.tape import ExternalTensor, Slot
 
@@ -38,15 +39,16 @@ class Decoder:
         self._device = device
         # For each slot that came from outside the tape, the entry inside which it was made.
         self.sources: dict[int, int | None] = {}
-        # Why each hook of a module is left out.
+        # Why each hook of a module, or wrapper of its forward, is left out.
         self.lost_hooks: list[str] = []
+        self._incomplete: dict[types.FunctionType, str] = {}
         self._made: dict[tuple[str, int], Any] = {}
 
     def decode(self, data: Any) -> Any:
         if not isinstance(data, list):
             return data
         kind, *rest = data
-        if kind in ("tensor", "parameter", "slot", "object"):
+        if kind in ("tensor", "parameter", "slot", "object", "closure"):
             if (kind, rest[0]) not in self._made:
                 self._made[kind, rest[0]] = self._make(kind, *rest)
             return self._made[kind, rest[0]]
@@ -80,6 +82,9 @@ class Decoder:
                 return functools.partial(function, *args, **keywords)
             case "attribute", [owner, name] if not name.startswith("__"):
                 return owner if isinstance(owner, Missing) else getattr(owner, name)
+            case "method", [owner, function]:
+                absent = next((x for x in (owner, function) if isinstance(x, Missing)), None)
+                return types.MethodType(function, owner) if absent is None else absent
             case "torch", [name]:
                 function = functools.reduce(getattr, name.split(".")[1:], torch)
                 return function if resolve_name(function) else Missing(f"{CANNOT_HOLD} {name}")
@@ -96,6 +101,8 @@ class Decoder:
     def _make(self, kind: str, number: int, requires_grad: bool = False) -> Any:
         if kind == "object":
             return self._object(number)
+        if kind == "closure":
+            return self._closure(number)
         if kind == "slot":
             given = self._part["slots"][number]
             if given is None:
@@ -113,6 +120,40 @@ class Decoder:
         tensor: Tensor = self._part["tensors"][number]
         return nn.Parameter(tensor, requires_grad) if kind == "parameter" else tensor
 
+    def _closure(self, number: int) -> Any:
+        module, file, place, state = self._part["objects"][number]
+        name = ".".join(each[0] for each in place)
+        try:
+            if not is_allowed(module, ""):
+                raise LookupError(f"{module} is not a model's code")
+            home = self._scripts.module(module, file)
+            code = code_at(home.__file__ or "", place)
+        except LookupError as error:
+            return Missing(f"{name} cannot be loaded: {error}")
+        cells = {each: types.CellType() for each in code.co_freevars}
+        function = types.FunctionType(code, vars(home), closure=tuple(cells.values()))
+        self._made["closure", number] = function
+        for variable in cells.keys() & state["cells"].keys():
+            cells[variable].cell_contents = value = self.decode(state["cells"][variable])
+            if isinstance(value, Missing):
+                self._incomplete[function] = f"{CANNOT_HOLD} the {variable} of {name}"
+        for field in FUNCTION_FIELDS:
+            if (value := self.decode(state[field])) is not None and not isinstance(value, Missing):
+                setattr(function, field, value)
+        if undefined := undefined_names(function):
+            self._incomplete[function] = f"{CANNOT_HOLD} the {undefined[0]} of {name}"
+        return function
+
+    def _is_lost(self, hook: Any) -> bool:
+        """Most hooks and wrappers only watch, so the step is tried without one that cannot run."""
+        function = getattr(hook, "__func__", None) if isinstance(hook, types.MethodType) else hook
+        reason = vars(hook)["_reason"] if isinstance(hook, Missing) else ""
+        if isinstance(function, types.FunctionType):
+            reason = self._incomplete.get(function, "")
+        # FSDP's own hooks are meant to go.
+        self.lost_hooks += [reason] if reason and "FSDP" not in reason else []
+        return bool(reason)
+
     def _object(self, number: int) -> Any:
         reference, state, items = self._part["objects"][number]
         kind = self.decode(reference)
@@ -125,11 +166,9 @@ class Decoder:
             _builtin_base(kind).__setitem__(made, key, item)
         for name, value in self.decode(state).items():
             if isinstance(made, nn.Module) and "hook" in name and isinstance(value, dict):
-                lost = [key for key, hook in value.items() if isinstance(hook, Missing)]
-                self.lost_hooks += [vars(value.pop(key))["_reason"] for key in lost]
-            wraps_forward = name in ("forward", "_compiled_call_impl") and isinstance(
-                value, Missing
-            )
+                value = type(value)((k, v) for k, v in value.items() if not self._is_lost(v))
+            compiled = name == "_compiled_call_impl" and isinstance(value, Missing)
+            wraps_forward = compiled or (name == "forward" and self._is_lost(value))
             if hasattr(made, "__dict__") and not wraps_forward:
                 vars(made)[name] = value
             elif not wraps_forward:

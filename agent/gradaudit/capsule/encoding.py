@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Mapping
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 from torch.overrides import resolve_name
 
 from gradaudit import sites
+from gradaudit.capsule.code.closures import place_of
 from gradaudit.capsule.frozen import can_be_shared
+from gradaudit.masking import mask_setting
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.fsdp import class_before_sharding
 from gradaudit.watch.tape import ExternalTensor, Slot
@@ -30,7 +33,19 @@ _SEQUENCES: dict[type, str] = {
 _MAX_OBJECTS = 100_000
 _MAX_DEPTH = 100
 # A model refers to these, and its forward has no need of them.
-_LEFT_OUT = ("torch.distributed", "torch.optim", "torch.utils.data", "torch._dynamo", "accelerate")
+_LEFT_OUT = (
+    "torch.distributed",
+    "torch.optim",
+    "torch.utils.data",
+    "torch._dynamo",
+    "accelerate",
+    "gradaudit.",
+)
+# Mixed precision and device placement, which accelerate puts around a forward.
+_AROUND_FORWARD = ("accelerate.utils.operations", "accelerate.hooks")
+_MAX_CAPTURED_ELEMENTS = 1 << 22
+_MAX_CAPTURED_ITEMS = 1024
+FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__wrapped__")
 STANDARD_NAMES = ("argparse.Namespace", "types.SimpleNamespace", "math.", "_operator.")
 
 
@@ -81,7 +96,7 @@ class Encoder:
         if kind in _SEQUENCES:
             return [_SEQUENCES[kind], *map(each, value)]
         if kind in (dict, collections.OrderedDict, collections.defaultdict):
-            return ["dict", *([each(key), each(item)] for key, item in value.items())]
+            return ["dict", *([each(key), each(_masked(key, item))] for key, item in value.items())]
         if isinstance(value, enum.Enum):
             return ["attribute", _reference(kind), value.name]
         if isinstance(value, tuple):
@@ -89,7 +104,13 @@ class Encoder:
         if isinstance(value, functools.partial):
             return ["partial", each(value.func), each(value.args), each(value.keywords)]
         if inspect.ismethod(value):
-            return ["attribute", each(value.__self__), value.__name__]
+            if _is_its_class_method(value):
+                return ["attribute", each(value.__self__), value.__name__]
+            return ["method", each(value.__self__), each(value.__func__)]
+        if isinstance(value, FunctionType) and (closure := self._closure(value, depth)):
+            return closure
+        if torch.distributed.is_available() and value is torch.distributed.group.WORLD:
+            return None
         if inspect.isroutine(value) or isinstance(value, type) or kind.__name__ == "method-wrapper":
             return _reference(value)
         return self._object(value, depth)
@@ -133,6 +154,36 @@ class Encoder:
             )
         return ["slot", self._numbers[id(slot)][0]]
 
+    def _closure(self, function: FunctionType, depth: int) -> Any:
+        """None for a function that goes by its name, or whose code cannot be found again."""
+        if id(function) not in self._numbers:
+            module = str(function.__globals__.get("__name__"))
+            foreign = not is_allowed(module, "") or _is_left_out(module)
+            if foreign or _has_a_name(function) or not (place := place_of(function.__code__)):
+                return None
+            self._numbers[id(function)] = (number := len(self.objects), function)
+            self.objects.append(None)
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            state = {
+                "cells": {name: self._captured(name, cell, depth + 1) for name, cell in cells},
+                **{
+                    name: self.encode(getattr(function, name, None), depth + 1)
+                    for name in FUNCTION_FIELDS
+                },
+            }
+            self.objects[number] = [module, _users_file(module), place, state]
+        return ["closure", self._numbers[id(function)][0]]
+
+    def _captured(self, name: str, cell: CellType, depth: int) -> Any:
+        """A closure may have caught a dataset or a logger's client, which are no part of a step."""
+        try:
+            value = cell.cell_contents
+        except ValueError:
+            return ["missing", name]
+        if all(map(_is_of_a_model, value if isinstance(value, list | tuple) else [value])):
+            return self.encode(_masked(name, value), depth)
+        return ["missing", name]
+
     def _object(self, value: Any, depth: int) -> Any:
         if isinstance(value, nn.Module):
             inner = compiled_inside(value)
@@ -143,7 +194,7 @@ class Encoder:
         if id(value) not in self._numbers:
             kind = class_before_sharding(value)
             reference, state = _reference(kind), _state_of(value)
-            unwanted = kind.__module__.startswith(_LEFT_OUT) or kind.__name__ == "Trainer"
+            unwanted = _is_left_out(kind.__module__) or kind.__name__ == "Trainer"
             unwanted &= not isinstance(value, nn.Module)
             full = len(self.objects) >= _MAX_OBJECTS
             if unwanted or full or state is None or reference[0] == "missing":
@@ -174,8 +225,47 @@ def _reference(value: Any) -> Any:
         return _missing(value)
     if "<lambda>" in name or ("<" in name and not isinstance(value, type)):
         return _missing(value)
+    return ["name", module, name, _users_file(module)]
+
+
+def _users_file(module: str) -> str:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return ["name", module, name, file if file and sites.owner_of(file) == "user" else ""]
+    return file if file and sites.owner_of(file) == "user" else ""
+
+
+def _is_left_out(module: str) -> bool:
+    return module.startswith(_LEFT_OUT) and not module.startswith(_AROUND_FORWARD)
+
+
+def _has_a_name(function: FunctionType) -> bool:
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function or bool(resolve_name(function))
+
+
+def _is_its_class_method(method: MethodType) -> bool:
+    owner, name = method.__self__, getattr(method, "__name__", "")
+    if isinstance(owner, type):
+        return getattr(owner, name, None) == method
+    replaced = name in getattr(owner, "__dict__", ())
+    return not replaced and getattr(type(owner), name, None) is method.__func__
+
+
+def _is_of_a_model(value: Any) -> bool:
+    kind = type(value)
+    if isinstance(value, Tensor):
+        return isinstance(value, nn.Parameter) or value.numel() <= _MAX_CAPTURED_ELEMENTS
+    if isinstance(value, dict | list | tuple | set):
+        return len(value) <= _MAX_CAPTURED_ITEMS
+    settings = kind.__name__.endswith(("Config", "Namespace")) or dataclasses.is_dataclass(value)
+    plain = kind in _PLAIN or isinstance(value, enum.Enum) or kind.__module__.startswith("torch")
+    return settings or plain or callable(value)
+
+
+def _masked(name: object, value: Any) -> Any:
+    """A model may hold the script's arguments, and a capsule is passed on."""
+    return mask_setting(str(name), value) if type(value) is str else value
 
 
 def _missing(value: Any) -> Any:

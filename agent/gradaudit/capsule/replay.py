@@ -19,6 +19,7 @@ from gradaudit.capsule.errors import CapsuleError, NotInCapsule
 from gradaudit.capsule.folder import CapsuleFolder
 from gradaudit.capsule.loading import Capsule
 from gradaudit.capsule.overrides import apply_overrides, name_of
+from gradaudit.capsule.peers import absent_peers
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins import hints, search
 from gradaudit.origins.search import Diagnosis, Step
@@ -27,6 +28,7 @@ from gradaudit.values import is_finite
 REPRODUCED, GONE, CANNOT_REPLAY = 0, 3, 4
 
 _LISTED = 8
+_OTHER_OUTPUTS = "a call returned something else"
 _NO_ORIGIN_IN_THE_JOB = {
     "not_reproduced": "the fault did not recur in the job's own replay either",
     "compiled_only": "the fault shows only in compiled code, and a replay runs in eager mode",
@@ -64,7 +66,8 @@ def replay_capsule(
         folder.note_replayed(path.stem)
     patches.install(automatic=False)
     modules = capsule.record["modules"] if capsule.record else ()
-    with importing_from(capsule.checkout, modules):
+    place = capsule.contents.get("place_in_the_world")
+    with importing_from(capsule.checkout, modules), absent_peers(place):
         return _Trial(capsule, overrides or {}, debug).judge()
 
 
@@ -147,7 +150,10 @@ class _Trial:
         return self._result(REPRODUCED, *lines)
 
     def _cannot_run(self, reason: str) -> ReplayResult:
-        if CANNOT_HOLD in reason or not (self._capsule.checkout.script.is_file() or self._ran()):
+        capsule = self._capsule
+        lacks_a_wrapper = bool(capsule.lost_hooks) and _OTHER_OUTPUTS in reason
+        no_code = not capsule.checkout.script.is_file() and not self._ran()
+        if CANNOT_HOLD in reason or lacks_a_wrapper or no_code:
             return self._operation_alone(reason)
         lines = [f"cannot replay: {reason}"]
         if "AttributeError" in reason and "object has no attribute" in reason:
@@ -218,7 +224,7 @@ class _Trial:
 
     def _ran(self) -> list[Path]:
         called = (Path(file) for file, _ in sorted(self._calls.called))
-        return list(dict.fromkeys([*self._capsule.scripts.files, *called]))
+        return list(dict.fromkeys([*self._capsule.scripts.files, *filter(Path.is_file, called)]))
 
     # Wording
 
@@ -226,8 +232,11 @@ class _Trial:
         capsule, notes = self._capsule, []
         checkout, files = capsule.checkout, capsule.record["files"] if capsule.record else {}
         if ran := self._ran():
-            names = [checkout.show(file) for file in ran]
-            notes.append(f"Ran {_listed(names)} in {checkout.root}.")
+            notes.append(f"Ran {_listed(list(map(checkout.show, ran)))} in {checkout.root}.")
+        if packages := sorted(
+            {checkout.show(x).partition("/")[0] for x in self._calls.libraries} - {""}
+        ):
+            notes.append(f"Ran the installed {_listed(packages)}.")
         late = [
             checkout.locate(file) for file, facts in files.items() if facts["written_meanwhile"]
         ]
@@ -235,7 +244,7 @@ class _Trial:
             saved = _listed([checkout.show(file) for file in late])
             notes.append(f"The job may have run an earlier {saved}, which was saved while it ran.")
         if capsule.lost_hooks:
-            notes.append(f"A hook was left out: {capsule.lost_hooks[0]}.")
+            notes.append(f"A hook or a wrapper was left out: {capsule.lost_hooks[0]}.")
         return ReplayResult(status, "\n".join((*lines, *notes)))
 
     def _describe(self, diagnosis: Diagnosis) -> list[str]:
@@ -246,8 +255,11 @@ class _Trial:
         lines = [hints.explain(found, loss_is_finite=False).summary]
         if line := sites.user_line(found.place.stack):
             module = "" if not found.place.module else f" in {found.place.module}"
-            where = f"{self._capsule.checkout.show(line.file)}:{line.number}"
-            lines.append(f"{found.op or 'first used'}{module} at {where}")
+            show = self._capsule.checkout.show
+            places = (
+                f"{show(x.file)}:{x.number}" for x in dict.fromkeys((found.place.stack[0], line))
+            )
+            lines.append(f"{found.op or 'first used'}{module} at {', from '.join(places)}")
         return lines
 
     def _why_it_stopped(self, diagnosis: Diagnosis) -> str:

@@ -15,6 +15,7 @@ from gradaudit.capsule.code.record import checksum_of, describe_code
 from gradaudit.capsule.code.variables import script_variables
 from gradaudit.capsule.encoding import Encoder
 from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
+from gradaudit.capsule.peers import place_in_the_world
 from gradaudit.capsule.retention import choose_removals
 from gradaudit.detecting.context import Context
 from gradaudit.files import atomic_file
@@ -105,6 +106,7 @@ def _contents(
         "step_number": finding.step,
         "global_step": finding.global_step if finding.HasField("global_step") else None,
         "summary": finding.summary,
+        "place_in_the_world": place_in_the_world(),
         "verdict": finding.verdict,
         "code": guard(describe_code, origin.place.stack if origin else ()),
         "variables": guard(_encode_variables, step),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gradaudit_auditor.queries import Document
+from gradaudit_cli.render.stack import library_line
 from gradaudit_cli.render.text import listed, location, numbered
 
 _WRITERS = {
@@ -27,6 +28,8 @@ def brief(incident: Document, source: str = "") -> list[str]:
     lines = [f"{incident['severity']}: {where}: {incident['summary']}"]
     if described := cause(incident):
         lines.append(f"  {described}")
+    if inner := library_line(incident["evidence"]):
+        lines.append(f"  {location(inner)}: {source_line(inner)}".rstrip(": "))
     for name, prefix in (("site", ""), ("saved_site", "saved at ")):
         if site := incident["evidence"].get(name):
             lines.append(f"  {prefix}{location(site)}: {source_line(site)}".rstrip(": "))

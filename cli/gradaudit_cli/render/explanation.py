@@ -9,8 +9,9 @@ from rich.text import Text
 from gradaudit_auditor.queries import Document
 from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_cli.render import brief
+from gradaudit_cli.render.stack import frame, library_line, stack_lines
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
-from gradaudit_cli.render.text import counted, listed, location, numbered, plain
+from gradaudit_cli.render.text import counted, listed, numbered, plain
 from gradaudit_cli.render.weights import weights_lines
 from gradaudit_protos.kinds import DECLARED
 
@@ -64,7 +65,9 @@ def _sites(incident: Document) -> Iterator[tuple[Document, str]]:
     if evidence["site"]:
         made = f"{op} made the value" if op else "the value shows here"
         remark = made if incident["kind"] == "nonfinite" else _SITE_REMARKS.get(incident["kind"])
-        yield evidence["site"], remark or ""
+        if inner := library_line(evidence):
+            yield inner, remark or ""
+        yield evidence["site"], "inside this call" if inner else remark or ""
     if evidence["saved_site"]:
         yield evidence["saved_site"], "saved for the backward pass here"
     remarks = ("the write comes after this line", "and before this one")
@@ -76,7 +79,7 @@ def _excerpt(site: Document, remark: str) -> Text:
     lines = textwrap.dedent(source).rstrip().splitlines()
     numbers = range(site["source_start"], site["source_start"] + len(lines))
     digits = len(str(max(numbers, default=0)))
-    text = Text.assemble((f"{'':{digits + 1}}--> ", _GUTTER), plain(_frame(site)))
+    text = Text.assemble((f"{'':{digits + 1}}--> ", _GUTTER), plain(frame(site)))
     if site["line"] not in numbers:
         return text.append(plain(f": {remark}") if remark else "")
     for number, line in zip(numbers, lines, strict=True):
@@ -88,10 +91,6 @@ def _excerpt(site: Document, remark: str) -> Text:
             carets = " " * (len(line) - len(code)) + "^" * Text(code).cell_len
             text.append(f"{carets} {plain(remark)}".rstrip(), "bold red")
     return text
-
-
-def _frame(site: Document) -> str:
-    return location(site) + (f" in {site['function']}" if site["function"] else "")
 
 
 def _cause_rows(incident: Document) -> Iterator[Row]:
@@ -111,7 +110,7 @@ def _cause_rows(incident: Document) -> Iterator[Row]:
         yield "version", [f"{saved} when it was saved, {current} when it was needed"]
     yield "path", [" -> ".join(evidence["path"])]
     yield "parameters", [listed(evidence["parameters"], evidence["parameter_count"])]
-    yield "stack", [_frame(site) for site in evidence["stack"]]
+    yield "stack", stack_lines(evidence["stack"])
 
 
 def _operand(operand: Document) -> str:

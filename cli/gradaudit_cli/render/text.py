@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 _MAX_RANGES = 8
+_INSTALLED = re.compile(r"^.*/(site|dist)-packages/")
 
 
 def plain(value: object) -> str:
@@ -63,8 +65,8 @@ def listed(names: list[str], total: int = 0, limit: int = 5) -> str:
 
 
 def location(site: Mapping[str, Any]) -> str:
-    """`file:line`, relative to the working directory when the file is under it."""
-    file = str(site.get("file") or "?")
+    """`file:line`, from its package if it is installed, else from the working directory."""
+    file = _INSTALLED.sub("", str(site.get("file") or "?"))
     with contextlib.suppress(OSError):
         file = file.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{file}:{site.get('line')}"

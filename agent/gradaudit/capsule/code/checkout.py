@@ -1,6 +1,7 @@
 """Where the job's files are now: in the same folder, or in another clone of the project."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ class Checkout:
         return not file.is_relative_to(new) or old.is_relative_to(new)
 
     def show(self, file: str | Path) -> str:
-        path = Path(file)
+        path = Path(re.sub(r"^.*/(site|dist)-packages/", "", str(file)))
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 
     def _moved(self, path: Path) -> Path:

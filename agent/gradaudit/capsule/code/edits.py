@@ -153,11 +153,14 @@ class Edits:
                 new = edit.added and not part.in_class
                 return part.name in used, is_field or (part.name in used_elsewhere and not new)
             function = part.owner if part.kind == DEFAULT and part.owner else part
-            if any(part is each for each in overruled):
+            # A closure is rebuilt with the defaults that it had.
+            of_closure = part.kind == DEFAULT and function.owner and not function.in_class
+            if of_closure or any(part is each for each in overruled):
                 return False, True
             if id(function) in ran:
                 return True, False
-            encloses = any(id(p) in ran and _lies_in(p, function) for p in self._parts())
+            inside = range(first_line(function.node), getattr(function.node, "end_lineno", 0) + 1)
+            encloses = any(file == str(edit.file) and line in inside for file, line in called)
             unused = function.owner is None and function.name not in named
             return encloses or function.name in on_import, not unused
 
@@ -234,10 +237,6 @@ def _title(part: Part) -> str:
 def _name(part: Part) -> str:
     """The name by which other code reaches it."""
     return part.owner.name if part.kind == DEFAULT and part.owner else part.name
-
-
-def _lies_in(part: Part, outer: Part) -> bool:
-    return part.owner is not None and (part.owner is outer or _lies_in(part.owner, outer))
 
 
 def _differs(module: str, checksum: int) -> bool:

@@ -82,6 +82,8 @@ class CallLog:
     def __init__(self) -> None:
         # The file and the first line of each.
         self.called: set[tuple[str, int]] = set()
+        # The installed files that hold a forward which was called.
+        self.libraries: set[str] = set()
         self.raised_at: tuple[str, int] | None = None
         self._error: BaseException | None = None
 
@@ -96,7 +98,9 @@ class CallLog:
 
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         code = frame.f_code
-        if sites.owner_of(code.co_filename) != "user":
+        if (owner := sites.owner_of(code.co_filename)) != "user":
+            if owner == "library" and "forward" in code.co_name:
+                self.libraries.add(code.co_filename)
             return None
         self.called.add((os.path.normpath(code.co_filename), code.co_firstlineno))
         frame.f_trace_lines = False

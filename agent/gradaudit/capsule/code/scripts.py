@@ -51,12 +51,11 @@ class Scripts:
             return self.find_in_file(file, name)
         return self._member(self._import(module), name.split("."))
 
+    def module(self, name: str, file: str) -> ModuleType:
+        return self._load(self._path_of(file))[0] if name in _MAIN else self._import(name)
+
     def find_in_file(self, file: str, name: str) -> Any:
-        path = self.checkout.locate(file) if file else self.checkout.script
-        if not path.is_file():
-            raise (NotInCapsule if path == self.checkout.script else LookupError)(
-                f"there is no {path}"
-            )
+        path = self._path_of(file)
         parts = name.rpartition("<locals>.")[2].split(".")
         module_name = self._modules.get(file, "__main__")
         if module_name in _MAIN or path == self.checkout.script:
@@ -83,6 +82,13 @@ class Scripts:
         own = [line for line in lines if sites.owner_of(line[0]) == "user"]
         where = f" ({self.checkout.show(own[-1][0])}:{own[-1][1]})" if own else ""
         return f"{type(error).__name__}: {text}{where}"
+
+    def _path_of(self, file: str) -> Path:
+        path = self.checkout.locate(file) if file else self.checkout.script
+        if not path.is_file():
+            error = NotInCapsule if path == self.checkout.script else LookupError
+            raise error(f"there is no {path}")
+        return path
 
     def _import(self, module: str) -> ModuleType:
         try:

@@ -14,7 +14,7 @@ import torch
 from gradaudit.capsule.code.edits import reachable
 from gradaudit.capsule.code.outline import DEFAULT, FUNCTION
 from gradaudit.capsule.code.record import script_outline
-from gradaudit.masking import mask_value
+from gradaudit.masking import mask_setting
 
 _ATOMS = (type(None), bool, int, float, torch.dtype, torch.device)
 _MAX_ITEMS = 512
@@ -27,13 +27,13 @@ class _NotPlain(Exception):
 
 
 def script_variables(functions: Iterable[str]) -> dict[str, Any]:
-    """Those of plain data that the script's methods draw on, or one of `functions`."""
+    """Those of plain data that the script's methods and closures draw on, or one of `functions`."""
     mentions: dict[str, set[str]] = {}
     names = set(functions)
     for part in script_outline().values():
-        if part.kind == DEFAULT or (part.in_class and part.name != "__init__"):
+        if part.kind == DEFAULT or part.owner is not None:
             names |= part.mentions
-        elif part.kind == FUNCTION and not part.in_class:
+        elif part.kind == FUNCTION:
             mentions.setdefault(part.name, set()).update(part.mentions)
     namespace, found = vars(sys.modules["__main__"]), {}
     for name in sorted(reachable(names, mentions) & namespace.keys()):
@@ -50,7 +50,7 @@ def _plain_copy(name: object, value: Any, depth: int) -> Any:
     if kind in _ATOMS:
         return value
     if kind is str:
-        return mask_value(str(name), value)
+        return mask_setting(str(name), value)
     if kind is torch.Tensor and not value.requires_grad and value.layout == torch.strided:
         if value.nbytes <= _MAX_TENSOR_BYTES:
             return value
