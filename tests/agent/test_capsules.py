@@ -4,12 +4,15 @@ import importlib.util
 import io
 import os
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
-from agent.findings import train
+from agent.findings import batch, train
+from cli.harness import in_process
+from gradaudit.capsule.folder import CapsuleFolder, Label
 from gradaudit.capsule.replay import replay_capsule
 
 SCRIPT = """
@@ -44,13 +47,35 @@ def loss(out, x):
     return lengths.sqrt().mean()
 """
 IN_THE_MODEL = SCRIPT.replace("+ 1.0)", "+ 0.0)").replace("SHIFT = 0.0", "SHIFT = 1.0")
+WITH_A_DEFAULT = SCRIPT.replace("loss(out, x)", "loss(out, x, shift=0.0)").replace(
+    "+ SHIFT", "+ shift"
+)
+# As a trainer does it: another forward, which returns something else, and a hook.
+WITH_CLOSURES = IN_THE_MODEL.replace("(x.sum(1, keepdim=True) + 0.0)", "2").replace(
+    "        self.act =",
+    """        original, floor = self.forward, 0.0
+        self.total = lambda x: x.sum(1, keepdim=True)
+
+        def forward(model, x):
+            return original(x) / (model.total(x) + floor)
+
+        self.forward = forward.__get__(self)
+        self.norm.register_forward_hook(lambda _, __, out: out * (1 + floor))
+        self.act =""",
+)
+WITH_ARGUMENTS = IN_THE_MODEL.replace("+ 0.0)", "+ args.floor)").replace(
+    "SHIFT = 1.0",
+    "import argparse\nSHIFT = 1.0\n"
+    "args = argparse.Namespace(floor=0.0, hub_token='open' + 'sesame')",
+)
+FROZEN = IN_THE_MODEL.replace("nn.LSTM(4, width)", "nn.LSTM(4, width).requires_grad_(False)")
 
 
 @pytest.fixture
 def capsule_of(solo, tmp_path, monkeypatch):
     script = tmp_path / "train.py"
 
-    def run(source, width=4, **options):
+    def run(source, width=4, steps=4, batches=batch, **options):
         script.write_text(source)
         spec = importlib.util.spec_from_file_location("__main__", script)
         monkeypatch.setitem(
@@ -58,10 +83,10 @@ def capsule_of(solo, tmp_path, monkeypatch):
         )
         monkeypatch.setattr(sys, "path", list(sys.path))
         spec.loader.exec_module(module)
-        train(solo.wrap(module.Net(width), **options), module.loss)
+        train(solo.wrap(module.Net(width), **options), module.loss, steps, batches)
         # Importing this as it stands would train again, which a replay must not do.
         script.write_text(source + "\nraise SystemExit(torch.distributed.get_rank())\n")
-        return Path(solo.only_finding().evidence.capsule), script
+        return Path(solo.findings()[0].evidence.capsule), script
 
     return run
 
@@ -77,8 +102,12 @@ def edit(script, old, new):
         (IN_THE_MODEL, "0 by 0", "+ 0.0)", "+ 1e-6)"),
         (SCRIPT, "infinite slope", "lengths.sqrt()", "(lengths + 1e-6).sqrt()"),
         (SCRIPT, "infinite slope", "SHIFT = 0.0", "SHIFT = 1e-6"),
+        (WITH_A_DEFAULT, "infinite slope", "shift=0.0", "shift=1e-6"),
+        (WITH_CLOSURES, "0 by 0", "+ floor)", "+ floor + 1e-6)"),
+        (WITH_CLOSURES, "0 by 0", "lambda x: x.sum", "lambda x: 1 + x.sum"),
+        (WITH_ARGUMENTS, "0 by 0", "+ args.floor)", "+ args.floor + 1)"),
     ],
-    ids=["model", "loss", "constant"],
+    ids=["model", "loss", "constant", "default", "closure", "lambda", "arguments"],
 )
 def test_it_is_reproduced_and_then_gone(capsule_of, source, said, old, new):
     capsule, script = capsule_of(source)
@@ -135,3 +164,108 @@ def test_a_file_that_is_no_capsule_is_refused_without_running_it(tmp_path):
         status, message = replay_capsule(tmp_path / name, debug=False)
         assert (status, reason in message) == (4, True), message
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_edit_is_not_judged_by_the_op_alone(capsule_of):
+    capsule, script = capsule_of(IN_THE_MODEL, width=300, capsule_mb=1)
+    edit(script, "+ 0.0)", "+ 1e-6)")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "cannot judge the edit of Net.forward" in message) == (4, True), message
+
+
+@pytest.mark.parametrize(
+    ("source", "old", "new"),
+    [
+        (IN_THE_MODEL, "gain: float = 2.0", "gain: float = 0.0"),
+        (IN_THE_MODEL.replace("width=4", "width=4, floor=SHIFT"), "SHIFT = 1.0", "SHIFT = 2.0"),
+        (WITH_ARGUMENTS, "floor=0.0", "floor=1.0"),
+    ],
+    ids=["field", "constant of __init__", "arguments"],
+)
+def test_an_edit_that_a_saved_value_hides_is_not_judged(capsule_of, source, old, new):
+    capsule, script = capsule_of(source)
+    edit(script, old, new)
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "cannot judge the edit" in message) == (4, True), message
+    assert b"opensesame" not in capsule.read_bytes()
+
+
+def test_an_edit_of_the_jobs_settings_is_not_judged(capsule_of, tmp_path, monkeypatch):
+    (settings := tmp_path / "job.yaml").write_text("floor: 0")
+    monkeypatch.setattr(sys, "argv", ["train.py", f"--config={settings}"])
+    capsule, _ = capsule_of(IN_THE_MODEL)
+    settings.write_text("floor: 1")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "the settings (job.yaml)" in message) == (4, True), message
+
+
+def test_a_fault_that_never_recurred_is_not_gone(capsule_of):
+    glitch = SCRIPT.replace("h * x", "h * next(GLITCHES, 1.0) * x").replace(
+        "SHIFT = 0.0", "SHIFT = 1.0"
+    )
+    capsule, script = capsule_of(glitch + "GLITCHES = iter([1.0, torch.inf])\n")
+    edit(script, "next(GLITCHES, 1.0)", "2")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "cannot judge" in message, "job's own replay" in message) == (4, True, True)
+
+
+def test_unchanged_code_that_is_finite_elsewhere_is_not_gone(capsule_of, monkeypatch):
+    source = IN_THE_MODEL.replace("+ 0.0)", "+ len(os.environ.get('FLOOR', '')))")
+    capsule, _ = capsule_of("import os" + source)
+    monkeypatch.setenv("FLOOR", "1")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "none of the code that ran has changed" in message) == (4, True), message
+
+
+def test_a_fix_is_not_judged_on_a_device_where_the_op_does_not_fail(capsule_of):
+    capsule, script = capsule_of(IN_THE_MODEL)
+    edit(script, "+ 0.0)", "+ 1e-6)")
+    contents = torch.load(capsule) | {"device": "mps"}
+    torch.save(contents, capsule)
+    assert replay_capsule(capsule, debug=False).status == 3
+    for operand in contents["operation"]["tensors"]:
+        operand.fill_(1)
+    torch.save(contents, capsule)
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "the job ran on mps" in message) == (4, True), message
+
+
+def test_a_flipped_bit_gives_no_verdict(capsule_of):
+    capsule, _ = capsule_of(IN_THE_MODEL)
+    with zipfile.ZipFile(capsule) as archive:
+        weights = archive.read(next(name for name in archive.namelist() if name.endswith("data/3")))
+    flipped = bytes([weights[0] ^ 1]) + weights[1:]
+    capsule.write_bytes(capsule.read_bytes().replace(weights, flipped, 1))
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "damaged" in message) == (4, True), message
+
+
+def twice(step):
+    return batch(step, zero_at=1 if step < 2 else 3)
+
+
+def test_a_run_stores_its_frozen_weights_once(capsule_of, tmp_path):
+    first, script = capsule_of(FROZEN, width=300, batches=twice, on_nonfinite="skip")
+    (second,) = set(first.parent.glob("*.capsule")) - {first}
+    assert second.stat().st_size < 100_000 < 1 << 20 < first.stat().st_size
+    assert [torch.load(each)["format"] for each in (first, second)] == [1, 2]
+    assert "Ran train.py" in replay_capsule(second, debug=False).message
+    CapsuleFolder(tmp_path).keep(second.stem, True)
+    assert in_process(tmp_path, "clean", "--dir", ".", "--all").returncode == 0
+    edit(script, "+ 0.0)", "+ 1e-6)")
+    assert replay_capsule(second, debug=False).status == 3
+    first.unlink()
+    status, message = replay_capsule(second, debug=False)
+    assert (status, first.name in message) == (4, True), message
+
+
+def test_a_full_folder_makes_room_and_says_why(capsule_of, tmp_path):
+    folder = CapsuleFolder(tmp_path)
+    folder.make()
+    for age, (name, fault) in enumerate((("only", "log"), ("first", "div"), ("again", "div"))):
+        folder.write_label(name, Label(run_id="earlier", fault=fault))
+        folder.path(name).write_bytes(bytes(400_000))
+        os.utime(folder.path(name), (age, age))
+    capsule, _ = capsule_of(SCRIPT, capsules_total_mb=1)
+    assert [each.name for each in folder.stored()] == ["only", "first", capsule.stem]
+    assert "within 1 MB" in folder.label("again").removed_because

@@ -24,6 +24,7 @@ from gradaudit.host.deadline import Deadline
 from gradaudit.origins import hints, search
 from gradaudit.origins.search import Diagnosis, Step
 from gradaudit.values import is_finite
+from gradaudit.watch.tape import BACKWARD
 
 REPRODUCED, GONE, CANNOT_REPLAY = 0, 3, 4
 
@@ -80,6 +81,8 @@ class _Trial:
         self._debug = debug
         self._calls = CallLog()
         self._overridden = False
+        # Why finite gradients would not mean that the step works.
+        self._hollow = ""
         contents = capsule.contents
         number = contents.get("global_step")
         self._step_name = f"step {contents['step_number'] if number is None else number}"
@@ -90,7 +93,7 @@ class _Trial:
             step = capsule.step()
             self._overridden = apply_overrides(step, self._overrides)
             with self._calls:
-                diagnosis = search.diagnose(step, Deadline(math.inf), judge_clean=False)
+                diagnosis = self._diagnose(step)
         except NotInCapsule as error:
             return self._operation_alone(str(error))
         except CapsuleError as error:
@@ -190,6 +193,18 @@ class _Trial:
 
     # What they rest on
 
+    def _diagnose(self, step: Step) -> Diagnosis:
+        first = search.trace(step, Deadline(math.inf))
+        if first.taint or first.replay.failure:
+            return search.diagnose(step, Deadline(math.inf), judge_clean=False)
+        if first.parameters:
+            return Diagnosis(parameters=first.parameters)
+        if first.replay.backwards < sum(entry.kind == BACKWARD for entry in step.entries):
+            self._hollow = "no gradient flows back from the loss any more"
+        elif not all(map(is_finite, first.replay.losses.values())):
+            self._hollow = "only in its gradients: the loss is not"
+        return Diagnosis(clean=True)
+
     def _doubt_about_finite(self, coverage: Coverage) -> str:
         """Why the step might be finite here with no fix at all."""
         capsule, contents = self._capsule, self._capsule.contents
@@ -206,7 +221,7 @@ class _Trial:
                 return f"the op that failed cannot be run for comparison{machines}"
         if capsule.edits.known and not coverage.tested and not self._overridden:
             return f"none of the code that ran has changed since the fault{machines}"
-        return ""
+        return self._hollow
 
     def _operation_is_finite(self, debug: bool) -> bool | None:
         if (operation := self._capsule.operation()) is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -108,11 +109,18 @@ def _contents(
         "summary": finding.summary,
         "place_in_the_world": place_in_the_world(),
         "verdict": finding.verdict,
-        "code": guard(describe_code, origin.place.stack if origin else ()),
+        "code": guard(describe_code, origin.place.stack if origin else (), _files_of(step)),
         "variables": guard(_encode_variables, step),
         "step": whole,
         "operation": operation,
     }
+
+
+def _files_of(step: Step) -> set[str]:
+    """Those of the loop, the loss and the modules."""
+    kinds = {type(module) for model in step.models for module in model.root.modules()}
+    files = {getattr(sys.modules.get(kind.__module__), "__file__", None) or "" for kind in kinds}
+    return files | {line.file for entry in step.entries for line in entry.stack}
 
 
 def _encode_variables(step: Step) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ _LOADED_AT = time.time()
 _MAX_FILES = 2000
 _MAX_FILE_BYTES = 1 << 20
 # Files that do not get their turn in this time are compared as a whole.
-_OUTLINE_SECONDS = 2.0
+_OUTLINE_SECONDS = 1.0
 _SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")
 
 
@@ -42,28 +42,32 @@ def loaded_modules() -> Iterator[tuple[str, str]]:
             yield name, os.path.normpath(file)
 
 
-def describe_code(stack: sites.Stack) -> dict[str, Any]:
-    """`stack` is that of the fault, whose files come first."""
+def describe_code(stack: sites.Stack, in_step: Collection[str]) -> dict[str, Any]:
+    """`stack` is that of the fault, and `in_step` the other files that the step is known to run."""
     script, modules = main_script(), dict(loaded_modules())
     at_fault = [os.path.abspath(line.file) for line in stack]
     own = {name: file for name, file in modules.items() if is_users_module(name, file)}
     first = [script, *(file for file in at_fault if file in own.values())]
-    files = [file for file in dict.fromkeys([*first, *own.values()]) if os.path.isfile(file)]
+    files = [*first, *sorted(own.values(), key=lambda file: file not in in_step)]
+    files = [file for file in dict.fromkeys(files) if os.path.isfile(file)]
+    root = _project_root(Path(script))
     until = time.monotonic() + _OUTLINE_SECONDS
     described: dict[str, Any] = {}
     named = list(_settings_in_arguments())
     for file in files[:_MAX_FILES]:
         checksum = checksum_of(file)
-        outline = _outline(file, checksum) if file in first or time.monotonic() < until else None
+        wanted = file in in_step or Path(file).is_relative_to(root)
+        outlined = file in first or (wanted and time.monotonic() < until)
         described[file] = {
             "checksum": checksum,
-            "parts": outline and {key: part.checksums for key, part in outline.items()},
+            "parts": _checksums(file, checksum) if outlined else None,
             "written_meanwhile": os.path.getmtime(file) > _LOADED_AT,
         }
-        named += _settings_in(outline, file) if outline and file in first else ()
+        if file in first and (outline := _outline(file, checksum)):
+            named += _settings_in(outline, file)
     settings = {os.path.abspath(each) for each in named if _is_small_file(each)}
     return {
-        "root": str(_project_root(Path(script))),
+        "root": str(root),
         "package": str(vars(sys.modules["__main__"]).get("__package__") or ""),
         "import_path": _import_path(own),
         "modules": {name: file for name, file in own.items() if file in described},
@@ -101,6 +105,12 @@ def _outline(file: str, _checksum: int) -> Outline | None:
         return outline_of(ast.parse(Path(file).read_bytes())) if _is_small_file(file) else None
     except (OSError, SyntaxError, ValueError, RecursionError):
         return None
+
+
+@functools.lru_cache(maxsize=_MAX_FILES)
+def _checksums(file: str, checksum: int) -> dict[str, list[int]] | None:
+    outline = _outline(file, checksum)
+    return {key: part.checksums for key, part in outline.items()} if outline else None
 
 
 def script_outline() -> Outline:

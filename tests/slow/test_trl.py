@@ -1,0 +1,57 @@
+"""TRL's trainers with LoRA, on a model with one huge embedding row. It needs trl and peft."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from cli.harness import TWO_RANKS, environment, gradaudit, in_process, query
+
+JOBS = Path(__file__).parent / "jobs"
+
+pytestmark = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("trl", "peft"))), reason="needs trl and peft"
+)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory) -> Path:
+    folder = tmp_path_factory.mktemp("model")
+    subprocess.run([sys.executable, JOBS / "tiny_model.py", folder], env=environment(), check=True)
+    return folder
+
+
+@pytest.mark.parametrize("script", ["sft.py", "dpo.py"])
+def test_the_models_line_is_shown_and_the_step_replays(model, tmp_path, script):
+    shutil.copy(JOBS / script, tmp_path)
+    flags = ("--on-nonfinite", "skip", *TWO_RANKS)
+    result = gradaudit(tmp_path, "run", *flags, script, model, HF_HUB_OFFLINE="1")
+    assert result.returncode == 0, result.stderr
+    assert "internal error" not in result.stderr
+
+    shown = in_process(tmp_path, "show", "latest").stdout
+    assert "--> transformers/models/opt/modeling_opt.py:" in shown
+    assert "self.self_attn_layer_norm(hidden_states)" in shown
+    assert "trainer.train()" in shown
+    assert "frames of peft" in shown
+    assert "site-packages" not in shown
+
+    capsules = (tmp_path / ".gradaudit/capsules").glob("*.capsule")
+    second, first = sorted(capsules, key=lambda each: each.stat().st_size)
+    assert second.stat().st_size < first.stat().st_size / 5
+    assert Path(query(tmp_path, "show", "latest")["evidence"]["capsule"]) == second
+
+    in_process(tmp_path, "export", "latest", "--tensors", "-o", "fault.zip")
+    with zipfile.ZipFile(tmp_path / "fault.zip") as archive:
+        assert {first.name, second.name} < set(archive.namelist())
+    in_process(tmp_path, "clean", "--all")
+    replayed = gradaudit(tmp_path, "replay", "fault.zip")
+    assert replayed.returncode == 0, replayed.stdout + replayed.stderr
+    assert "modeling_opt.py" in replayed.stdout
+    assert "Only the op" not in replayed.stdout
+    mended = gradaudit(tmp_path, "replay", "fault.zip", "--set", "*.embed_tokens.weight=0.01")
+    assert mended.returncode == 3, mended.stdout + mended.stderr
