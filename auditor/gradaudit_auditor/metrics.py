@@ -1,10 +1,12 @@
 """What Prometheus sees: aggregates for each run, and never a series for each rank."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from gradaudit_auditor import history
 from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, SEVERITIES
 from gradaudit_auditor.ingest.attempt import Attempt
 from gradaudit_auditor.ingest.auditor import Auditor
@@ -20,6 +22,9 @@ REFUSAL_REASONS = ("attempts", "findings", "malformed", "models", "ranks", "rate
 METRICS = (
     ("run_info", "run run_id state", "Always 1. Gives each run's id and state."),
     ("incidents_total", "run kind severity", "Incidents over all attempts of the run."),
+    ("repeated_errors", "run kind", "Errors that repeat a fault of an earlier attempt."),
+    ("weights_poisoned", "run", "1 while the latest attempt's weights hold a NaN or Inf."),
+    ("skipped_steps", "run", "Steps dropped for a NaN or Inf, over all attempts."),
     ("stalls", "run", "Stalls that are not resolved, while the run is running."),
     ("ranks", "run state", "Ranks of the latest attempt: connected, exited, lost or missing."),
     ("attempts", "run", "How many times the run has started."),
@@ -72,6 +77,7 @@ def _of_run(run: Run) -> Iterator[Sample]:
     for kind in KINDS:
         for severity in SEVERITIES:
             yield "incidents_total", (kind, severity), totals[f"{kind}/{severity}"]
+    yield from _of_history(run)
     yield "stalls", (), attempt.unresolved_stalls if summary.outcome() == "running" else 0
 
     exited = {rank for rank, member in facts.members.items() if member.goodbye}
@@ -90,6 +96,25 @@ def _of_run(run: Run) -> Iterator[Sample]:
         member = facts.members.get(rank)
         yield "suspect_rank_incidents", (str(rank), member.host if member else ""), count
     yield "agent_errors_total", (), sum(one.agent_errors for one in summaries)
+
+
+def _of_history(run: Run) -> Iterator[Sample]:
+    outlines, latest = run.outlines(), run.latest
+    attempt_id, running = latest.facts.attempt_id, latest.summary.outcome() == "running"
+    errors = [each for each in outlines if each.severity == "error"]
+    repeats = history.repeats(errors, run.attempt_ids())
+    # Until its diagnosis is in, an error of a kind that came before must not page either.
+    earlier = {each.kind for each in errors if running and each.attempt != attempt_id}
+    repeated = Counter(
+        each.kind
+        for each in errors
+        if each.id in repeats
+        or (each.diagnosing and each.attempt == attempt_id and each.kind in earlier)
+    )
+    for kind in KINDS:
+        yield "repeated_errors", (kind,), repeated[kind]
+    yield "weights_poisoned", (), history.poisoned(outlines, attempt_id) is not None
+    yield "skipped_steps", (), history.skipped_steps(outlines)
 
 
 def _of_gradients(attempt: Attempt) -> Iterator[Sample]:

@@ -6,9 +6,17 @@ from pathlib import Path
 
 from gradaudit.options import Options
 from gradaudit_auditor.errors import NotFoundError
-from gradaudit_auditor.queries import Document, Queries, open_auditor, open_database, open_files
+from gradaudit_auditor.queries import (
+    Document,
+    Page,
+    Queries,
+    open_auditor,
+    open_database,
+    open_files,
+)
 from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.errors import Failure
+from gradaudit_cli.run_names import select_runs
 from gradaudit_cli.store import store_files, store_folder
 
 LATEST = "latest"
@@ -22,6 +30,8 @@ class Source:
     dir: Path
     auditor: str = ""
     db: str = field(default="", repr=False)
+    # The runs among which `latest` is looked for.
+    name: str = ""
 
     def open(self) -> Queries:
         if self.auditor:
@@ -41,9 +51,12 @@ class Source:
         with self.open() as queries:
             if id.strip().lower() != LATEST:
                 return queries.incident(id.strip())
-            recent = queries.incidents().incidents
-        if not recent:
-            raise NotFoundError("there are no incidents")
+            chosen, page = select_runs(queries, self.name), Page([], "")
+            while not page.incidents and page.next_page is not None:
+                page = queries.incidents(**chosen, page=page.next_page)
+        if not (recent := page.incidents):
+            of = f" of a run that matches {self.name!r}" if self.name else ""
+            raise NotFoundError(f"there are no incidents{of}")
         of_run = (found for found in recent if found["run_id"] == recent[0]["run_id"])
         return next((found for found in of_run if found["severity"] == "error"), recent[0])
 

@@ -26,7 +26,7 @@ def number(title: str, about: str, expr: str, *, alarming: bool = False) -> stat
         steps.append(model.Threshold(value=1, color="red"))
     thresholds = dashboard.ThresholdsConfig().mode(model.ThresholdsMode.ABSOLUTE).steps(steps)
     query = prometheus.Dataquery().ref_id("A").expr(expr).instant()
-    return panel(stat.Panel(), title, about, 6, 4).thresholds(thresholds).with_target(query)
+    return panel(stat.Panel(), title, about, 4, 4).thresholds(thresholds).with_target(query)
 
 
 def listing(title: str, about: str, expr: str, value: str, span: int = 12) -> table.Panel:
@@ -75,6 +75,17 @@ def fleet() -> list[Any]:
             "Runs that train on although they have an error.",
             f"count({errors} and on (run) {RUNNING}) or vector(0)",
             alarming=True,
+        ),
+        number(
+            "Running poisoned",
+            "Runs that train on with NaN or Inf in their weights.",
+            f"count(gradaudit_weights_poisoned > 0 and on (run) {RUNNING}) or vector(0)",
+            alarming=True,
+        ),
+        number(
+            "Skipping",
+            "Running runs that have dropped steps for a NaN or Inf.",
+            f"count(gradaudit_skipped_steps > 0 and on (run) {RUNNING}) or vector(0)",
         ),
         number(
             "Stalled",

@@ -2,10 +2,15 @@ groups:
   - name: gradaudit-runs
     rules:
       # With the run's id, a job that reuses a name does not inherit the earlier job's count.
+      # A fault that comes back after a restart is not counted again.
       - record: run:gradaudit_errors:max
         expr: |
           max by (run, run_id, kind) (
-            gradaudit_incidents_total{severity="error"}
+            (
+              gradaudit_incidents_total{severity="error"}
+                - ignoring (severity) group_left () gradaudit_repeated_errors
+              or gradaudit_incidents_total{severity="error"}
+            )
               * on (job, instance, run) group_left (run_id) gradaudit_run_info
           )
 
@@ -22,6 +27,18 @@ groups:
           command: &list-incidents >-
             gradaudit incidents --name
             '{{ $labels.run | reReplaceAll "#[^#]*$" "" | reReplaceAll "'" "'\\''" }}'
+
+      - alert: GradauditPoisonedRunTrains
+        expr: |
+          max by (run) (gradaudit_weights_poisoned) > 0
+            and on (run) gradaudit_run_info{state="running"}
+            and on (run) changes(gradaudit_step[10m]) > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Run {{ $labels.run }} goes on training with NaN or Inf in its weights."
+          command: *list-incidents
 
       - alert: GradauditRunStalled
         expr: max by (run) (gradaudit_stalls) > 0

@@ -45,6 +45,48 @@ tests:
               summary: Run tv has a new nonfinite error.
               command: gradaudit incidents --name 'tv'
 
+  - name: the same fault after a restart does not fire again, and another fault does
+    interval: 1m
+    input_series:
+      - series: gradaudit_run_info{run="tv", run_id="a", state="running"}
+        values: 1x60
+      - series: gradaudit_incidents_total{run="tv", kind="nonfinite", severity="error"}
+        values: 1x29 2x19 3x10
+      - series: gradaudit_repeated_errors{run="tv", kind="nonfinite"}
+        values: 0x29 1x19 2 1x9
+    alert_rule_test:
+      - {eval_time: 1m, alertname: GradauditNewError, exp_alerts: *first-run}
+      - {eval_time: 31m, alertname: GradauditNewError, exp_alerts: []}
+      - {eval_time: 50m, alertname: GradauditNewError, exp_alerts: []}
+      - {eval_time: 51m, alertname: GradauditNewError, exp_alerts: *first-run}
+
+  - name: only a poisoned run that is running and makes steps trains on
+    interval: 1m
+    input_series:
+      - {series: 'gradaudit_weights_poisoned{run="wasted"}', values: 0 1x29 0}
+      - {series: 'gradaudit_run_info{run="wasted", state="running"}', values: 1x31}
+      - {series: 'gradaudit_step{run="wasted"}', values: 0+5x31}
+      - {series: 'gradaudit_weights_poisoned{run="ended"}', values: 0 1x30}
+      - {series: 'gradaudit_run_info{run="ended", state="failed"}', values: 1x31}
+      - {series: 'gradaudit_step{run="ended"}', values: 0 5x30}
+      - {series: 'gradaudit_weights_poisoned{run="idle"}', values: 1x31}
+      - {series: 'gradaudit_run_info{run="idle", state="running"}', values: 1x31}
+      - {series: 'gradaudit_step{run="idle"}', values: 7x31}
+      - {series: 'gradaudit_weights_poisoned{run="skipping"}', values: 0x31}
+      - {series: 'gradaudit_run_info{run="skipping", state="running"}', values: 1x31}
+      - {series: 'gradaudit_step{run="skipping"}', values: 0+5x31}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: GradauditPoisonedRunTrains, exp_alerts: []}
+      - eval_time: 3m
+        alertname: GradauditPoisonedRunTrains
+        exp_alerts: &wasted
+          - exp_labels: {run: wasted, severity: critical}
+            exp_annotations:
+              summary: Run wasted goes on training with NaN or Inf in its weights.
+              command: gradaudit incidents --name 'wasted'
+      - {eval_time: 30m, alertname: GradauditPoisonedRunTrains, exp_alerts: *wasted}
+      - {eval_time: 31m, alertname: GradauditPoisonedRunTrains, exp_alerts: []}
+
   - name: a stalled run, whose name is quoted and loses the suffix that tells twins apart
     interval: 1m
     input_series:

@@ -7,7 +7,7 @@ import pytest
 
 from cli.harness import has_ended, wait_until
 from gradaudit.launch import Attached
-from gradaudit_auditor.queries.defaults import complete_incident
+from gradaudit_auditor.defaults import complete_incident
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.pager import Pager

@@ -169,12 +169,24 @@ def test_jobs_at_once_in_one_folder_write_their_own_files_and_queries_merge_them
     assert sorted(found["origin_ranks"] for found in query(tmp_path, "incidents")) == [[0], [1]]
 
 
-def test_a_requeued_job_does_not_repeat_its_earlier_attempts_incidents(tmp_path):
+def test_a_job_requeued_on_another_node_pages_only_for_what_is_new(tmp_path):
     slurm = {"SLURM_JOB_ID": "41", "SLURM_JOB_NAME": "tv"}
     gradaudit(tmp_path, *wrapped("StandIn().spool(3)", *PAGE), **slurm)
-    code = "StandIn(attempt_id='second', attempt_started=1_800_000_100).spool(6)"
-    gradaudit(tmp_path, *wrapped(code, *PAGE), **slurm)
-    assert (reported_steps(tmp_path), paged_steps(tmp_path)) == ([6], [3, 6])
+    (first,) = query(tmp_path, "incidents")
+    (file,) = tmp_path.glob(".gradaudit/store/*.db")
+    file.rename(file.with_name("another-node.1.db"))
+    code = (
+        "rank = StandIn(attempt_id='second', attempt_started=1_800_000_100)\n"
+        "rank.spool(3, evidence={'action': 'skip'})\n"
+        "rank.spool(6, global_step=26, evidence={'weights_poisoned': True})"
+    )
+    said = gradaudit(tmp_path, *wrapped(code, *PAGE), **slurm).stderr
+    assert (reported_steps(tmp_path), paged_steps(tmp_path)) == ([3, 6], [3, 6])
+    assert f"attempt 2 repeats incident {first['id']} of attempt 1" in said
+    assert (
+        "2 errors, 1 of them as in an earlier attempt; 1 step skipped;"
+        " the weights are poisoned since global step 26; see"
+    ) in said
     assert [(run["name"], run["attempts"]) for run in query(tmp_path, "runs")] == [("tv-41", 2)]
 
 

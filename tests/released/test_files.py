@@ -55,6 +55,12 @@ def test_every_incident_is_listed_shown_and_exported(release):
                 assert archive.read(capsule) == (release / "audit/capsules" / capsule).read_bytes()
 
 
+def test_what_runs_now_says_of_weights_holds_for_an_older_store(release):
+    runs = query(release, "runs", "--db", DATABASE)
+    skipped = {run["name"]: run["skipped_steps"] for run in runs if run["skipped_steps"]}
+    assert skipped == {"nonfinite": 2, "not_reproduced": 1}
+
+
 def test_an_auditor_serves_the_database_and_takes_more(release):
     auditor = ThreadAuditor(str(release / DATABASE), retention_days=0)
     try:

@@ -8,6 +8,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from prometheus_client.parser import text_string_to_metric_families
 
 from auditor.harness import ThreadAuditor, wait_for
+from auditor.reports import Job, origin
 from cli.harness import TWO_RANKS, gradaudit, query
 from gradaudit_protos.v1.ingest_pb2 import Batch, RunEnd
 from released.comparing import losses, recorded
@@ -74,7 +75,10 @@ def test_todays_job_and_queries_need_no_more_than_a_released_auditor_knows(relea
         flags = ("--auditor", address, "--on-nonfinite", "skip", "--report", "report.json")
         result = gradaudit(release, "run", *flags, *TWO_RANKS, "train.py", "nonfinite")
         assert result.returncode == 0, result.stderr
-        (run,) = query(release, "runs", "--auditor", address)
+        auditor.deliver(Job(run_name="other").batch(0, origin(3)))
+        chosen = ("--auditor", address, "--name", "train-*")
+        (run,) = query(release, "runs", *chosen)
+        assert [each["run_id"] for each in query(release, "incidents", *chosen)] == [run["id"]]
     (now,) = json.loads((release / "report.json").read_text())
     assert (run["state"], run["ranks"], run["step"], run["agent_errors"]) == ("finished", 2, 14, 0)
     assert (now["origin_ranks"], now["step"], now["global_step"]) == ([1], 3, 1003)

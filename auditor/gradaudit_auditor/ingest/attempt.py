@@ -9,6 +9,7 @@ from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, Ending, Facts, R
 from gradaudit_auditor.correlate.incident import Incident
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.errors import BadRequestError, LimitError
+from gradaudit_auditor.history import Outline
 from gradaudit_auditor.ingest.blame import RECONNECT_SECONDS
 from gradaudit_auditor.ingest.checks import check_batch
 from gradaudit_auditor.ingest.observer import Observer
@@ -57,6 +58,8 @@ class Attempt:
         # How many errors and warnings name each rank as their origin.
         self.suspects: Counter[int] = Counter()
         self.unresolved_stalls = 0
+        # Of its incidents. None until it has been correlated.
+        self.outlines: list[Outline] | None = None
         self._limits = limits
         self._auditor = self._owner = auditor
         self._version = 0
@@ -339,6 +342,7 @@ class Attempt:
                 known = (incident, IncidentRecord.of(incident, self.facts))
             records[key] = known
         self._records = records
+        self.outlines = [record.outline for _, record in records.values()]
         return [record for _, record in records.values()]
 
     def _heartbeat_due(self, now: float) -> bool:

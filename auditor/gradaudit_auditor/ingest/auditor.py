@@ -196,8 +196,7 @@ class Auditor:
             label = (stored_run and stored_run.label) or self._label(attempt.facts)
             run = self.runs[run_id] = Run(run_id, label, self.limits, now)
         if stored_run is not None:
-            run.earlier = {id: summary for id, (_, summary) in stored_run.attempts.items()}
-            run.ending = stored_run.ending
+            run.recall(stored_run)
         run.attempts[attempt_id] = attempt
         return attempt
 
@@ -327,7 +326,7 @@ class Auditor:
             for id, attempt in list(run.attempts.items()):
                 quiet = now - max(attempt.heard, attempt.listening_since)
                 if attempt is not latest and quiet > SUPERSEDED_SECONDS and self._done(attempt):
-                    run.earlier[id] = run.attempts.pop(id).summary
+                    run.let_go(id)
                     self._rested.pop(attempt, None)
             if self._idle(run):
                 idle.append(run)

@@ -5,8 +5,9 @@ from collections import Counter
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate.facts import Ending
 from gradaudit_auditor.errors import LimitError
+from gradaudit_auditor.history import Outline
 from gradaudit_auditor.ingest.attempt import Attempt
-from gradaudit_auditor.store.records import Summary
+from gradaudit_auditor.store.records import StoredRun, Summary
 
 _BYTES_PER_BATCH = 4096
 
@@ -16,8 +17,9 @@ class Run:
         self.id = id
         self.label = label
         self.attempts: dict[str, Attempt] = {}
-        # Attempts that are only in the database.
-        self.earlier: dict[str, Summary] = {}
+        # What the database holds of its attempts: when each started, its summary and incidents.
+        self._earlier: dict[str, tuple[float, Summary]] = {}
+        self._earlier_outlines: dict[str, list[Outline]] = {}
         # For an attempt whose only reports come from a spool, after the job ended.
         self.ending: Ending | None = None
         self.streams = 0
@@ -31,7 +33,30 @@ class Run:
 
     def summaries(self) -> list[Summary]:
         held = {id: attempt.summary for id, attempt in self.attempts.items()}
-        return list((self.earlier | held).values())
+        return list(({id: summary for id, (_, summary) in self._earlier.items()} | held).values())
+
+    def attempt_ids(self) -> list[str]:
+        """Oldest first."""
+        starts = {id: started for id, (started, _) in self._earlier.items()}
+        starts |= {id: attempt.facts.started for id, attempt in self.attempts.items()}
+        return sorted(starts, key=lambda id: (starts[id], id))
+
+    def outlines(self) -> list[Outline]:
+        held = {
+            id: each.outlines for id, each in self.attempts.items() if each.outlines is not None
+        }
+        return [outline for own in (self._earlier_outlines | held).values() for outline in own]
+
+    def recall(self, stored: StoredRun) -> None:
+        self._earlier, self._earlier_outlines = stored.attempts, stored.outlines
+        self.ending = stored.ending
+
+    def let_go(self, attempt_id: str) -> None:
+        """Keep only what metrics need of an attempt that is over."""
+        attempt = self.attempts.pop(attempt_id)
+        self._earlier[attempt_id] = (attempt.facts.started, attempt.summary)
+        if attempt.outlines is not None:
+            self._earlier_outlines[attempt_id] = attempt.outlines
 
     def totals(self) -> Counter[str]:
         return sum((Counter(summary.totals) for summary in self.summaries()), Counter())

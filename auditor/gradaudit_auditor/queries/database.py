@@ -4,16 +4,25 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, or_, select, tuple_
 
+from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.errors import AuditorError, BadRequestError
 from gradaudit_auditor.ingest.checks import clean_name
 from gradaudit_auditor.queries import documents
-from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_auditor.queries.documents import AttemptRow, HostFault, RunRow
-from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
+from gradaudit_auditor.queries.interface import (
+    DEFAULT_LIMIT,
+    MAX_LIMIT,
+    Document,
+    Page,
+    Queries,
+    name_matches,
+)
+from gradaudit_auditor.queries.links import link
 from gradaudit_auditor.store import schema
 from gradaudit_auditor.store.database import Database
 from gradaudit_auditor.store.reading import read_attempt
@@ -21,10 +30,20 @@ from gradaudit_auditor.store.records import StoredAttempt, Summary
 
 # A page ends early once it is this large.
 PAGE_BYTES = 16 << 20
+# How many earlier non-finite incidents are searched for the one that poisoned a checkpoint.
+_SEARCHED_FOR_POISON = 2000
 
 
 class NotAStoreError(AuditorError):
     """The database holds no tables of ours."""
+
+
+class Selection(NamedTuple):
+    """Which runs a query is about. What is empty selects all."""
+
+    name: str | None = None
+    name_pattern: str | None = None
+    run_id: str | None = None
 
 
 class DatabaseQueries(Queries):
@@ -32,30 +51,40 @@ class DatabaseQueries(Queries):
         self._database = Database(target, writing=False)
 
     def runs(
-        self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
+        self,
+        *,
+        name: str | None = None,
+        name_pattern: str | None = None,
+        run_id: str | None = None,
+        limit: int = MAX_LIMIT,
     ) -> list[Document]:
-        rows = self.run_rows(name=name, run_id=run_id, limit=max(1, min(limit, MAX_LIMIT)))
-        return [documents.run_document(row, time.time()) for row in rows]
+        chosen = Selection(name, name_pattern, run_id)
+        rows = self.run_rows(chosen, limit=max(1, min(limit, MAX_LIMIT)))
+        return documents.run_documents(rows, self, time.time())
 
     def incidents(
         self,
         *,
         name: str | None = None,
+        name_pattern: str | None = None,
         run_id: str | None = None,
         kind: str | None = None,
         since: float | None = None,
         limit: int = DEFAULT_LIMIT,
         page: str | None = None,
     ) -> Page:
-        rows = self.incident_rows(
-            name=name, run_id=run_id, kind=kind, since=since, limit=limit, page=page
-        )
+        chosen = Selection(name, name_pattern, run_id)
+        rows = self.incident_rows(chosen, kind=kind, since=since, limit=limit, page=page)
         with contextlib.closing(rows):
-            return make_page(rows, limit)
+            found = make_page(rows, limit)
+        link(found.incidents, self)
+        return found
 
     def incident(self, id: str) -> Document:
         prefix = documents.id_prefix(id)
-        return documents.only_match(prefix, self.matches(prefix))
+        found = documents.only_match(prefix, self.matches(prefix))
+        link([found], self)
+        return found
 
     def hosts(self) -> list[Document]:
         return documents.host_documents(self.host_faults())
@@ -63,13 +92,36 @@ class DatabaseQueries(Queries):
     def close(self) -> None:
         self._database.close()
 
-    def run_rows(
-        self, *, name: str | None = None, run_id: str | None = None, limit: int | None = None
-    ) -> list[RunRow]:
+    def attempts_of(self, run_ids: Collection[str]) -> dict[str, list[str]]:
+        rows = self._run_rows([_among(schema.runs.c.id, run_ids)], None) if run_ids else []
+        return {run.id: run.attempt_ids() for run in rows}
+
+    def incidents_of(self, run_ids: Collection[str]) -> list[Document]:
+        table = schema.incidents
+        query = select(table.c.body).where(_among(table.c.run_id, run_ids))
+        return self._bodies(query) if run_ids else []
+
+    def poisonings(self, before: float) -> list[Document]:
+        table = schema.incidents
+        recent = (
+            select(table.c.body)
+            .where(table.c.kind == "nonfinite", table.c.time < before)
+            .order_by(table.c.time.desc())
+            .limit(_SEARCHED_FOR_POISON)
+            .subquery()
+        )
+        # Only a sieve, which spares parsing the rest. Older releases wrote only the second.
+        marks = ('"poisoned":{', '"weights_poisoned":true')
+        return self._bodies(select(recent).where(or_(*map(recent.c.body.contains, marks))))
+
+    def run_rows(self, chosen: Selection, *, limit: int | None = None) -> list[RunRow]:
+        return self._run_rows(self._filters(chosen, schema.runs.c.name, schema.runs.c.id), limit)
+
+    def _run_rows(self, filters: list[ColumnElement[bool]], limit: int | None) -> list[RunRow]:
         runs, attempts = schema.runs, schema.attempts
         chosen = (
             select(runs.c.id, runs.c.name, runs.c.started)
-            .where(runs.c.name != "", *_equal((runs.c.name, name), (runs.c.id, run_id)))
+            .where(runs.c.name != "", *filters)
             .order_by(runs.c.started.desc(), runs.c.id)
             .limit(limit)
             .subquery()
@@ -97,9 +149,8 @@ class DatabaseQueries(Queries):
 
     def incident_rows(
         self,
+        chosen: Selection,
         *,
-        name: str | None,
-        run_id: str | None,
         kind: str | None,
         since: float | None,
         limit: int | None,
@@ -110,7 +161,8 @@ class DatabaseQueries(Queries):
         query = (
             select(table.c.time, table.c.body)
             .where(
-                *_equal((table.c.run_name, name), (table.c.run_id, run_id), (table.c.kind, kind))
+                *self._filters(chosen, table.c.run_name, table.c.run_id),
+                *_equal((table.c.kind, kind)),
             )
             .order_by(table.c.time.desc(), table.c.id.desc())
         )
@@ -129,9 +181,7 @@ class DatabaseQueries(Queries):
     def matches(self, prefix: str) -> list[Document]:
         table = schema.incidents
         query = select(table.c.body).where(table.c.id >= prefix, table.c.id < prefix + "g")
-        with self._reading() as connection:
-            bodies = connection.scalars(query.order_by(table.c.id).limit(3))
-            return [complete_incident(json.loads(body)) for body in bodies]
+        return self._bodies(query.order_by(table.c.id).limit(3))
 
     def host_faults(self) -> list[HostFault]:
         with self._reading() as connection:
@@ -140,6 +190,21 @@ class DatabaseQueries(Queries):
     def stored_attempt(self, run_id: str, attempt_id: str) -> StoredAttempt | None:
         with self._reading() as connection:
             return read_attempt(connection, run_id, attempt_id)
+
+    def _bodies(self, query: Select[Any]) -> list[Document]:
+        with self._reading() as connection:
+            return [complete_incident(json.loads(body)) for body in connection.scalars(query)]
+
+    def _filters(
+        self, chosen: Selection, name: ColumnElement[str], run_id: ColumnElement[str]
+    ) -> list[ColumnElement[bool]]:
+        filters = _equal((name, chosen.name), (run_id, chosen.run_id))
+        if chosen.name_pattern:
+            pattern = stored_form(chosen.name_pattern)
+            with self._reading() as connection:
+                names = connection.scalars(select(schema.runs.c.name).distinct())
+                filters.append(_among(name, [n for n in names if name_matches(n, pattern)]))
+        return filters
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Connection]:
@@ -164,6 +229,11 @@ def make_page(rows: Iterable[tuple[float, int, Document]], limit: int) -> Page:
 
 def _equal(*filters: tuple[ColumnElement[str], str | None]) -> list[ColumnElement[bool]]:
     return [column == stored_form(value) for column, value in filters if value]
+
+
+def _among(column: ColumnElement[str], values: Collection[str]) -> ColumnElement[bool]:
+    """The values are written into the statement, which takes only so many parameters."""
+    return column.in_(bindparam(None, list(values), expanding=True, literal_execute=True))
 
 
 def stored_form(name: str) -> str:

@@ -6,9 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from gradaudit_auditor import history
 from gradaudit_auditor.correlate.incident import timestamp
 from gradaudit_auditor.errors import BadRequestError, NotFoundError
 from gradaudit_auditor.queries.interface import Document
+from gradaudit_auditor.queries.links import Neighbours
 from gradaudit_auditor.store.records import Summary
 
 # A running attempt whose auditor has not vouched for it in this long is lost.
@@ -36,6 +38,10 @@ class RunRow:
     started: float
     attempts: list[AttemptRow]
 
+    def attempt_ids(self) -> list[str]:
+        """Oldest first."""
+        return [each.id for each in sorted(self.attempts, key=lambda a: (a.started, a.id))]
+
 
 @dataclass(frozen=True, slots=True)
 class HostFault:
@@ -47,7 +53,21 @@ class HostFault:
     time: float
 
 
-def run_document(run: RunRow, now: float) -> Document:
+def run_documents(runs: Sequence[RunRow], store: Neighbours, now: float) -> list[Document]:
+    faulty = [
+        run.id
+        for run in runs
+        if any(
+            key.startswith("nonfinite/") for each in run.attempts for key in each.summary.incidents
+        )
+    ]
+    outlines = defaultdict(list)
+    for incident in store.incidents_of(faulty):
+        outlines[incident["run_id"]].append(history.Outline.of(incident))
+    return [_run_document(run, outlines[run.id], now) for run in runs]
+
+
+def _run_document(run: RunRow, outlines: list[history.Outline], now: float) -> Document:
     latest = max(run.attempts, key=lambda attempt: (attempt.started, attempt.id))
     summary = latest.summary
     severities: Counter[str] = Counter()
@@ -73,6 +93,8 @@ def run_document(run: RunRow, now: float) -> Document:
         "warnings": severities["warning"],
         "dropped": sum(sum(attempt.summary.dropped.values()) for attempt in run.attempts),
         "agent_errors": sum(attempt.summary.agent_errors for attempt in run.attempts),
+        "poisoned": history.poisoned(outlines, latest.id),
+        "skipped_steps": history.skipped_steps(outlines),
     }
 
 

@@ -3,12 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 Document = dict[str, Any]
 
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
+
+
+def name_matches(name: str, pattern: str | None) -> bool:
+    """What `name_pattern` selects. A name such as `lr[0]` also matches itself."""
+    return not pattern or name == pattern or fnmatchcase(name, pattern)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,13 +29,18 @@ class Queries(ABC):
 
     @abstractmethod
     def runs(
-        self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
+        self,
+        *,
+        name: str | None = None,
+        name_pattern: str | None = None,
+        run_id: str | None = None,
+        limit: int = MAX_LIMIT,
     ) -> list[Document]:
         """List runs, newest first.
 
         Keys: id, name, state, ranks, world_size, attempt, attempts, step, global_step, started,
-        updated, exit_status, incidents, errors, warnings, dropped, agent_errors. The state is
-        running, finished, failed, stopped, interrupted or lost.
+        updated, exit_status, incidents, errors, warnings, dropped, agent_errors, poisoned,
+        skipped_steps. The state is running, finished, failed, stopped, interrupted or lost.
         """
 
     @abstractmethod
@@ -37,6 +48,7 @@ class Queries(ABC):
         self,
         *,
         name: str | None = None,
+        name_pattern: str | None = None,
         run_id: str | None = None,
         kind: str | None = None,
         since: float | None = None,
@@ -64,6 +76,7 @@ class Queries(ABC):
         self,
         *,
         name: str | None = None,
+        name_pattern: str | None = None,
         run_id: str | None = None,
         kind: str | None = None,
         since: float | None = None,
@@ -72,7 +85,13 @@ class Queries(ABC):
         token = None
         while True:
             page = self.incidents(
-                name=name, run_id=run_id, kind=kind, since=since, limit=MAX_LIMIT, page=token
+                name=name,
+                name_pattern=name_pattern,
+                run_id=run_id,
+                kind=kind,
+                since=since,
+                limit=MAX_LIMIT,
+                page=token,
             )
             yield from page.incidents
             token = page.next_page

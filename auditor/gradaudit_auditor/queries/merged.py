@@ -3,16 +3,19 @@
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from gradaudit_auditor.correlate import correlate
 from gradaudit_auditor.correlate.patience import Patience
+from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.queries import documents
-from gradaudit_auditor.queries.database import DatabaseQueries, NotAStoreError, make_page
+from gradaudit_auditor.queries.database import DatabaseQueries, NotAStoreError, Selection, make_page
 from gradaudit_auditor.queries.documents import AttemptRow, HostFault, RunRow
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
+from gradaudit_auditor.queries.links import link
 from gradaudit_auditor.store.records import IncidentRecord, Summary
 
 
@@ -20,6 +23,8 @@ from gradaudit_auditor.store.records import IncidentRecord, Summary
 class _View:
     """The chosen runs, with the attempts that span files correlated afresh."""
 
+    # Gives the view of all runs.
+    widen: Callable[[], "_View"]
     files: list[DatabaseQueries] = field(default_factory=list)
     runs: dict[str, RunRow] = field(default_factory=dict)
     # By run and attempt id. What single files hold for these attempts is passed over.
@@ -32,56 +37,80 @@ class _View:
     def records(self) -> list[tuple[str, IncidentRecord]]:
         return [(run_id, one) for (run_id, _), records in self.shared.items() for one in records]
 
+    def attempts_of(self, run_ids: Collection[str]) -> dict[str, list[str]]:
+        return {id: self.runs[id].attempt_ids() for id in run_ids if id in self.runs}
+
+    def incidents_of(self, run_ids: Collection[str]) -> list[Document]:
+        stored = (each for file in self.files for each in file.incidents_of(run_ids))
+        merged = [_document(one) for run_id, one in self.records() if run_id in run_ids]
+        return merged + list(filter(self.stands, stored))
+
+    def poisonings(self, before: float) -> list[Document]:
+        whole = self.widen()
+        stored = (each for file in whole.files for each in file.poisonings(before))
+        merged = [_document(one) for _, one in whole.records() if one.time < before]
+        return merged + list(filter(whole.stands, stored))
+
 
 class MergedQueries(Queries):
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files = [DatabaseQueries(str(path)) for path in sorted(paths)]
 
     def runs(
-        self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
+        self,
+        *,
+        name: str | None = None,
+        name_pattern: str | None = None,
+        run_id: str | None = None,
+        limit: int = MAX_LIMIT,
     ) -> list[Document]:
-        runs = sorted(self._view(name, run_id).runs.values(), key=lambda r: (-r.started, r.id))
-        return [documents.run_document(run, time.time()) for run in runs[: max(1, limit)]]
+        view = self._view(Selection(name, name_pattern, run_id))
+        runs = sorted(view.runs.values(), key=lambda run: (-run.started, run.id))
+        return documents.run_documents(runs[: max(1, limit)], view, time.time())
 
     def incidents(
         self,
         *,
         name: str | None = None,
+        name_pattern: str | None = None,
         run_id: str | None = None,
         kind: str | None = None,
         since: float | None = None,
         limit: int = DEFAULT_LIMIT,
         page: str | None = None,
     ) -> Page:
-        view = self._view(name, run_id)
+        chosen = Selection(name, name_pattern, run_id)
+        view = self._view(chosen)
         rows = [
             row
             for file in view.files
-            for row in file.incident_rows(
-                name=name, run_id=run_id, kind=kind, since=since, limit=None, page=page
-            )
+            for row in file.incident_rows(chosen, kind=kind, since=since, limit=None, page=page)
             if view.stands(row[2])
         ]
         before = documents.parse_page_token(page) if page else None
         rows += [
-            (record.time, len(record.body), json.loads(record.body))
+            (record.time, len(record.body), _document(record))
             for _, record in view.records()
             if (not kind or record.kind == kind)
             and (since is None or record.time >= since)
             and (before is None or (record.time, record.id) < before)
         ]
-        return make_page(sorted(rows, key=lambda row: (row[0], row[2]["id"]), reverse=True), limit)
+        found = make_page(sorted(rows, key=lambda row: (row[0], row[2]["id"]), reverse=True), limit)
+        link(found.incidents, view)
+        return found
 
     def incident(self, id: str) -> Document:
-        prefix, view = documents.id_prefix(id), self._view(None, None)
-        merged = [json.loads(one.body) for _, one in view.records() if one.id.startswith(prefix)]
+        prefix, view = documents.id_prefix(id), self._view(Selection())
+        merged = [_document(one) for _, one in view.records() if one.id.startswith(prefix)]
         stored = [match for file in view.files for match in file.matches(prefix)]
         # An id that one node printed stays good, even if the whole picture has folded it away.
         matches = merged + list(filter(view.stands, stored)) or stored[:1]
-        return documents.only_match(prefix, matches)
+        found = documents.only_match(prefix, matches)
+        link([found], view)
+        return found
 
     def hosts(self) -> list[Document]:
-        view = self._view(None, None)
+        view = self._view(Selection())
         faults = [
             fault
             for file in view.files
@@ -98,12 +127,12 @@ class MergedQueries(Queries):
         for file in self._files:
             file.close()
 
-    def _view(self, name: str | None, run_id: str | None) -> _View:
-        view = _View()
+    def _view(self, chosen: Selection) -> _View:
+        view: _View = _View(cache(lambda: self._view(Selection()) if any(chosen) else view))
         parts: dict[tuple[str, str], list[tuple[DatabaseQueries, AttemptRow]]] = defaultdict(list)
         for file in self._files:
             try:
-                rows = file.run_rows(name=name, run_id=run_id)
+                rows = file.run_rows(chosen)
             except NotAStoreError:
                 # Its node is only now starting.
                 continue
@@ -118,6 +147,10 @@ class MergedQueries(Queries):
             attempt = held[0][1] if len(held) == 1 else _merge(view, key, held)
             view.runs[key[0]].attempts.append(attempt)
         return view
+
+
+def _document(record: IncidentRecord) -> Document:
+    return complete_incident(json.loads(record.body))
 
 
 def _merge(

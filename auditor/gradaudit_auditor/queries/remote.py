@@ -5,9 +5,16 @@ from typing import Any
 
 import grpc
 
+from gradaudit_auditor.defaults import complete_incident, complete_run
 from gradaudit_auditor.errors import AuditorError, BadRequestError, NotFoundError
-from gradaudit_auditor.queries.defaults import complete_incident, complete_run
-from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
+from gradaudit_auditor.queries.interface import (
+    DEFAULT_LIMIT,
+    MAX_LIMIT,
+    Document,
+    Page,
+    Queries,
+    name_matches,
+)
 from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1 import query_pb2
 from gradaudit_protos.v1.query_pb2_grpc import QueryStub
@@ -25,15 +32,30 @@ class RemoteQueries(Queries):
         self._channels: dict[str, grpc.Channel] = {}
 
     def runs(
-        self, *, name: str | None = None, run_id: str | None = None, limit: int = MAX_LIMIT
+        self,
+        *,
+        name: str | None = None,
+        name_pattern: str | None = None,
+        run_id: str | None = None,
+        limit: int = MAX_LIMIT,
     ) -> list[Document]:
-        request = query_pb2.RunsRequest(name=_text(name), run_id=_text(run_id), limit=_limit(limit))
-        return list(map(complete_run, _documents(self._ask("ListRuns", request))))
+        # An older auditor knows no patterns, and answers with every name.
+        request = query_pb2.RunsRequest(
+            name=_text(name),
+            name_pattern=_text(name_pattern),
+            run_id=_text(run_id),
+            limit=MAX_LIMIT if name_pattern else _limit(limit),
+        )
+        found = map(complete_run, _documents(self._ask("ListRuns", request)))
+        return [run for run in found if name_matches(run["name"], request.name_pattern)][
+            : _limit(limit)
+        ]
 
     def incidents(
         self,
         *,
         name: str | None = None,
+        name_pattern: str | None = None,
         run_id: str | None = None,
         kind: str | None = None,
         since: float | None = None,
@@ -42,6 +64,7 @@ class RemoteQueries(Queries):
     ) -> Page:
         request = query_pb2.IncidentsRequest(
             name=_text(name),
+            name_pattern=_text(name_pattern),
             run_id=_text(run_id),
             kind=_text(kind),
             since=since,
@@ -49,7 +72,9 @@ class RemoteQueries(Queries):
             page=_text(page),
         )
         answer = self._ask("ListIncidents", request)
-        return Page(list(map(complete_incident, _documents(answer))), answer.next_page or None)
+        found = map(complete_incident, _documents(answer))
+        matching = [each for each in found if name_matches(each["run"], request.name_pattern)]
+        return Page(matching, answer.next_page or None)
 
     def incident(self, id: str) -> Document:
         answer = self._ask("GetIncident", query_pb2.IncidentRequest(id=_text(id)))

@@ -25,7 +25,8 @@ class QueryService(query_pb2_grpc.QueryServicer):
     async def ListRuns(self, request: query_pb2.RunsRequest, context: Any) -> Documents:
         def read() -> Documents:
             limit = request.limit or MAX_LIMIT
-            return _pack(self._queries.runs(name=request.name, run_id=request.run_id, limit=limit))
+            names = {"name": request.name, "name_pattern": request.name_pattern}
+            return _pack(self._queries.runs(**names, run_id=request.run_id, limit=limit))
 
         return await self._answer(context, read)
 
@@ -33,6 +34,7 @@ class QueryService(query_pb2_grpc.QueryServicer):
         def read() -> Documents:
             page = self._queries.incidents(
                 name=request.name,
+                name_pattern=request.name_pattern,
                 run_id=request.run_id,
                 kind=request.kind,
                 since=request.since if request.HasField("since") else None,

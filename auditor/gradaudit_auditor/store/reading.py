@@ -5,6 +5,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, select
 
+from gradaudit_auditor.defaults import complete_incident
+from gradaudit_auditor.history import Outline
 from gradaudit_auditor.store import schema
 from gradaudit_auditor.store.records import StoredAttempt, StoredRun, Summary, load_ending
 
@@ -15,13 +17,18 @@ def read_run(connection: Connection, run_id: str) -> StoredRun | None:
     if run is None:
         return None
     rows = connection.execute(select(attempts).where(attempts.c.run_id == run_id))
-    return StoredRun(
+    stored = StoredRun(
         label=run.label,
         ending=load_ending(run.ending),
         attempts={
             row.id: (json.loads(row.settings)["started"], Summary.load(row.summary)) for row in rows
         },
     )
+    incidents = schema.incidents
+    for body in connection.scalars(select(incidents.c.body).where(incidents.c.run_id == run_id)):
+        outline = Outline.of(complete_incident(json.loads(body)))
+        stored.outlines.setdefault(outline.attempt, []).append(outline)
+    return stored
 
 
 def read_attempt(connection: Connection, run_id: str, attempt_id: str) -> StoredAttempt | None:

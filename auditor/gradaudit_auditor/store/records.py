@@ -7,6 +7,7 @@ from typing import Any
 
 from gradaudit_auditor.correlate.facts import Ending, Facts, Member, Report
 from gradaudit_auditor.correlate.incident import Incident
+from gradaudit_auditor.history import Outline
 from gradaudit_auditor.stored_json import from_fields
 from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Rank
 
@@ -60,6 +61,7 @@ class IncidentRecord:
     # Host, device and how many faults.
     host_faults: tuple[tuple[str, str, int], ...]
     last_time: float
+    outline: Outline
 
     @classmethod
     def of(cls, incident: Incident, facts: Facts) -> "IncidentRecord":
@@ -74,6 +76,7 @@ class IncidentRecord:
             body=json.dumps(document, allow_nan=False, separators=(",", ":")),
             host_faults=tuple((*place, count) for place, count in sorted(faults.items())),
             last_time=incident.last_time,
+            outline=Outline.of(document),
         )
 
 
@@ -137,6 +140,8 @@ class StoredRun:
     ending: Ending | None
     # By attempt id: when it started, and its summary.
     attempts: dict[str, tuple[float, Summary]]
+    # Of its incidents, by attempt id.
+    outlines: dict[str, list[Outline]] = field(default_factory=dict)
 
 
 def dump_settings(facts: Facts) -> str:

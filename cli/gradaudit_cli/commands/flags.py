@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -15,6 +16,8 @@ from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.source import Source
 from gradaudit_cli.store import folder_meant
+
+RUNS_MEANT = "runs of this name, of a pattern such as 'sweep-*', or the one run NAME#ID"
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
@@ -69,3 +72,14 @@ def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(source=Source(dir=folder_meant(dir), auditor=auditor, db=db), **others)
 
     return with_source
+
+
+def latest_of_flag(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `--name`, which narrows `latest` in `source`. It goes below `source_flags`."""
+
+    @click.option("--name", metavar="RUN", help=f"With `latest`, look only at {RUNS_MEANT}.")
+    @functools.wraps(command)
+    def with_name(*, source: Source, name: str | None, **others: Any) -> Any:
+        return command(source=dataclasses.replace(source, name=name or ""), **others)
+
+    return with_name

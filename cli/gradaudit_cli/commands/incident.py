@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from gradaudit_auditor.errors import AuditorError
-from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
+from gradaudit_cli.commands.flags import json_flag, latest_of_flag, print_json, source_flags
 from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.text import plain
 from gradaudit_cli.source import LATEST, Source
@@ -23,6 +23,7 @@ Examples:
 )
 @click.argument("id")
 @source_flags
+@latest_of_flag
 @json_flag
 def show(id: str, source: Source, as_json: bool) -> None:
     """Explain an incident, and say what to do next.

@@ -10,10 +10,11 @@ import click
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.queries import Document, Page, Queries
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT
-from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
+from gradaudit_cli.commands.flags import RUNS_MEANT, json_flag, print_json, source_flags
 from gradaudit_cli.commands.values import one_of, parse_since
 from gradaudit_cli.render.brief import brief
 from gradaudit_cli.render.text import plain, say
+from gradaudit_cli.run_names import NoSuchRunError, RunFilter, select_runs
 from gradaudit_cli.source import Source
 from gradaudit_protos.kinds import KINDS
 
@@ -25,10 +26,11 @@ _DIAGNOSIS_SECONDS = 60.0
     epilog="""\b
 Examples:
   gradaudit runs
+  gradaudit runs --name 'sweep-*'
   gradaudit runs --auditor auditor:7070 --json""",
 )
 @source_flags
-@click.option("--name", metavar="RUN", help="Only runs of this name.")
+@click.option("--name", metavar="RUN", help=f"Only {RUNS_MEANT}.")
 @click.option(
     "--limit",
     metavar="N",
@@ -41,7 +43,9 @@ Examples:
 def runs(source: Source, name: str | None, limit: int, as_json: bool) -> None:
     """List runs, newest first."""
     with source.open() as queries:
-        found = queries.runs(name=name, limit=limit)
+        if (chosen := _select(queries, name, as_json)) is None:
+            return
+        found = queries.runs(**chosen, limit=limit)
     _print("runs", found, as_json)
 
 
@@ -53,7 +57,7 @@ Examples:
   gradaudit incidents --auditor auditor:7070 --name llama-8b --follow""",
 )
 @source_flags
-@click.option("--name", metavar="RUN", help="Only incidents of runs of this name.")
+@click.option("--name", metavar="RUN", help=f"Only those of {RUNS_MEANT}.")
 @click.option("--kind", metavar="KIND", help="Only this kind.")
 @click.option(
     "--since",
@@ -87,16 +91,17 @@ def incidents(
     as_json: bool,
 ) -> None:
     """List incidents, newest first."""
-    filters = {
-        "name": name,
+    filters: dict[str, Any] = {
         "kind": one_of(KINDS, "--kind", kind) if kind else None,
         "since": parse_since(since) if since else None,
     }
     if follow:
-        _follow(source, filters, limit, as_json)
+        _follow(source, filters | _select_for_ever(source, name), limit, as_json)
         return
     with source.open() as queries:
-        found = _fetch(queries, filters, limit, page)
+        if (chosen := _select(queries, name, as_json)) is None:
+            return
+        found = _fetch(queries, filters | chosen, limit, page)
     _print("incidents", found.incidents, as_json)
     if found.next_page:
         say(f"there are more; add --page {found.next_page}")
@@ -117,6 +122,26 @@ def hosts(source: Source, as_json: bool) -> None:
     with source.open() as queries:
         found = queries.hosts()
     _print("hosts", found, as_json)
+
+
+def _select(queries: Queries, name: str | None, as_json: bool) -> RunFilter | None:
+    """A name that matches nothing is no failure: programs ask whether a run has begun."""
+    try:
+        return select_runs(queries, name)
+    except NoSuchRunError as error:
+        say(str(error))
+        if as_json:
+            print_json([])
+        return None
+
+
+def _select_for_ever(source: Source, name: str | None) -> RunFilter:
+    with source.open() as queries:
+        try:
+            return select_runs(queries, name)
+        except NoSuchRunError as error:
+            say(f"{error}; waiting for one")
+            return {"name_pattern": name or ""}
 
 
 def _print(what: str, documents: list[Document], as_json: bool) -> None:

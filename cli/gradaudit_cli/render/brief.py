@@ -30,7 +30,30 @@ def brief(incident: Document, source: str = "") -> list[str]:
     for name, prefix in (("site", ""), ("saved_site", "saved at ")):
         if site := incident["evidence"].get(name):
             lines.append(f"  {prefix}{location(site)}: {source_line(site)}".rstrip(": "))
+    lines += [f"  {line}" for line in (*repeat_lines(incident), *checkpoint_lines(incident))]
     return [*lines, f"  more: gradaudit show {incident['id']}{source}"]
+
+
+def repeat_lines(incident: Document) -> list[str]:
+    first = incident["repeat_of"]
+    if not first:
+        return []
+    return [
+        f"attempt {incident['attempt_number']} repeats incident {first['incident']} of attempt"
+        f" {first['attempt_number']}"
+    ]
+
+
+def checkpoint_lines(incident: Document) -> list[str]:
+    """Where weights that were bad from the start may come from."""
+    lines = []
+    for earlier in incident["poisoned_by"]:
+        name = step_name(earlier["step"], earlier["global_step"])
+        what = f"incident {earlier['incident']} poisoned its weights" + (name and f" at {name}")
+        same_run = earlier["run_id"] == incident["run_id"]
+        run = "an earlier attempt" if same_run else f"run {earlier['run']}"
+        lines.append(f"if the checkpoint is from {run}: {what}")
+    return lines
 
 
 def step_name(step: int | None, global_step: int | None) -> str:

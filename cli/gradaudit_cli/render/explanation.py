@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.queries import Document
-from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_cli.render import brief
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
 from gradaudit_cli.render.text import counted, listed, location, numbered, plain
@@ -50,7 +50,9 @@ def explain(incident: Document, width: int, source: str = "") -> Text:
 def _heading(incident: Document) -> Text:
     title = f"{incident['severity']}[{incident['kind']}]"
     where = " ".join(filter(None, (brief.when(incident), brief.origin(incident))))
-    identity = f"incident {incident['id']} of run {incident['run']}, {incident['time']}"
+    number = incident["attempt_number"] or 1
+    attempt = f", attempt {number}" if number > 1 or incident["repeated_in"] else ""
+    identity = f"incident {incident['id']} of run {incident['run']}{attempt}, {incident['time']}"
     return Text.assemble(
         (plain(title), SEVERITY_STYLES.get(incident["severity"], "bold")),
         (plain(f": {incident['summary']}"), "bold"),
@@ -141,6 +143,9 @@ def _spread_rows(incident: Document) -> Iterator[Row]:
         steps = brief.step_names(incident, incident["recurrences"])
         first = "first " if incident["recurrence_count"] > len(incident["recurrences"]) else ""
         yield "recurred", [times + (f", {first}at {steps}" if steps else "")]
+    later = incident["repeated_in"]
+    yield "restarts", [f"it came back in {numbered('attempt', later)}"] if later else []
+    yield "restarts", brief.repeat_lines(incident)
     yield "grad norm", _norms(evidence)
     if evidence["loss_scale"]:
         yield "loss scale", [f"{evidence['loss_scale']:g}"]
@@ -197,6 +202,7 @@ def _next_rows(incident: Document, source: str) -> Iterator[Row]:
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
     yield "weights", weights_lines(incident)
+    yield "checkpoint", brief.checkpoint_lines(incident)
     if evidence["capsule"]:
         yield "replay", [f"gradaudit replay {incident['id']}{source}"]
     yield "job", [", ".join(f"{key} {value}" for key, value in incident["job"].items())]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import PurePath
 
 from rich.table import Table
@@ -10,12 +11,14 @@ from rich.text import Text
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.terminal import SEVERITY_STYLES, console
 from gradaudit_cli.render.text import listed, plain, ranges
+from gradaudit_cli.run_names import labels
 
 _STYLES = SEVERITY_STYLES | {
     "running": "green",
     "failed": "red",
     "stopped": "red",
     "lost": "yellow",
+    "poisoned": "bold red",
 }
 # The room that the last column gets before the ones that can be spared are left out.
 _LAST_COLUMN_WIDTH = 24
@@ -43,9 +46,26 @@ def _site(incident: Document) -> str | None:
 
 
 def _step(document: Document) -> str | None:
-    """As the script's logs number it, if that is known."""
-    step = document["step"] if document["global_step"] is None else document["global_step"]
-    return None if step is None else str(step)
+    """The script's own number comes first, and the attempt's follows if it differs."""
+    step, global_step = document["step"], document["global_step"]
+    if global_step in (None, step):
+        return None if step is None else str(step)
+    return f"{global_step}" + ("" if step is None else f" ({step})")
+
+
+def _weights(document: Document) -> str | None:
+    if not (poisoned := document["poisoned"]):
+        return None
+    step = poisoned["step"] if poisoned["global_step"] is None else poisoned["global_step"]
+    return "poisoned" if step is None else f"poisoned at {step}"
+
+
+def _repeated(incident: Document) -> str | None:
+    return incident["repeat_of"]["incident"] if incident["repeat_of"] else None
+
+
+def _restarted(incident: Document) -> bool:
+    return bool((incident["attempt_number"] or 1) > 1)
 
 
 def _devices(host: Document) -> str:
@@ -63,6 +83,10 @@ _TABLES = {
             Column("ATTEMPTS", lambda run: run["attempts"], spare=1),
             Column("ERRORS", lambda run: run["errors"]),
             Column("WARNINGS", lambda run: run["warnings"]),
+            Column(
+                "SKIPPED", lambda run: run["skipped_steps"], matters=itemgetter("skipped_steps")
+            ),
+            Column("WEIGHTS", _weights, styled=True, matters=_weights),
             Column("STARTED", lambda run: run["started"], spare=2),
             Column("UPDATED", lambda run: run["updated"]),
         ],
@@ -73,6 +97,8 @@ _TABLES = {
             Column("ID", lambda incident: incident["id"]),
             Column("TIME", lambda incident: incident["time"], spare=3),
             Column("RUN", lambda incident: incident["run"], spare=1),
+            Column("ATTEMPT", itemgetter("attempt_number"), spare=1, matters=_restarted),
+            Column("REPEATS", _repeated, spare=4, matters=_repeated),
             Column("SEVERITY", lambda incident: incident["severity"], styled=True),
             Column("KIND", lambda incident: incident["kind"]),
             Column("STEP", _step),
@@ -102,6 +128,7 @@ def print_table(what: str, documents: Sequence[Document]) -> None:
     if not documents:
         output.print(when_empty)
         return
+    documents = _tell_twins_apart(what, documents)
     columns = [column for column in columns if any(map(column.matters, documents))]
     cells = {column: [_cell(column, document) for document in documents] for column in columns}
     while _least_width(cells) > output.width and any(column.spare for column in cells):
@@ -117,10 +144,19 @@ def print_table(what: str, documents: Sequence[Document]) -> None:
     output.print(table)
 
 
+def _tell_twins_apart(what: str, documents: Sequence[Document]) -> Sequence[Document]:
+    """Runs that share a name are shown as `NAME#ID`, which `--name` takes."""
+    if what == "hosts":
+        return documents
+    name, id = ("name", "id") if what == "runs" else ("run", "run_id")
+    shown = labels((each[name], each[id]) for each in documents)
+    return [each | {name: shown[each[id]]} for each in documents]
+
+
 def _cell(column: Column, document: Document) -> Text:
     value = column.cell(document)
     text = "-" if value in (None, "") else plain(value)
-    return Text(text, _STYLES.get(text, "") if column.styled else "")
+    return Text(text, _STYLES.get(text.partition(" ")[0], "") if column.styled else "")
 
 
 def _least_width(cells: dict[Column, list[Text]]) -> int:

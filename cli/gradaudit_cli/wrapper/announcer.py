@@ -118,7 +118,7 @@ def _is_settled(incident: Document) -> bool:
 def _pages_from(here: set[int], incident: Document, *, partial_view: bool) -> bool:
     """Whether the node with these ranks is the one of its job that runs `--on-incident`."""
     origins = set(incident["origin_ranks"])
-    if incident["severity"] != "error":
+    if incident["severity"] != "error" or incident["repeat_of"]:
         return False
     if incident["kind"] == "rank_stall":
         # The culprit's node may be the thing that died.

@@ -32,6 +32,7 @@ class EmbeddedAuditor:
     def __init__(self, folder: Path, launch: Launch, metrics: str | None) -> None:
         self.report_token = secrets.token_urlsafe()
         self.read_token = secrets.token_urlsafe()
+        self.folder = folder
         self._launch = launch
         self._metrics = metrics
         self._log = launch.folder / "auditor.log"

@@ -11,6 +11,7 @@ from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.delivery import Courier, Delivery, import_spool
 from gradaudit_cli.render.text import say
 from gradaudit_cli.wrapper.embedded import EmbeddedAuditor
+from gradaudit_cli.wrapper.other_files import OtherFiles
 from gradaudit_protos.connect import Credentials, auditor_for
 from gradaudit_protos.v1.ingest_pb2 import RunEnd
 
@@ -24,6 +25,7 @@ class Link:
         self._launch = launch
         # The embedded store could not be read at the end, so what it held is out of reach.
         self.store_lost = False
+        self._other_files = OtherFiles(embedded.folder) if embedded else None
         self._polled: tuple[str, Queries] | None = None
 
     def poll(self, run_id: str, timeout: float) -> list[Document]:
@@ -34,7 +36,7 @@ class Link:
             if self._polled is not None:
                 self._polled[1].close()
             self._polled = (address, source)
-        return _incidents_of(self._polled[1], [run_id])
+        return self._linked(_incidents_of(self._polled[1], [run_id]))
 
     def incidents(self, run_ids: Iterable[str], timeout: float) -> list[Document]:
         found = []
@@ -42,7 +44,7 @@ class Link:
             address = auditor_for(self._current_addresses(), run_id)
             with open_auditor(address, self._credentials(reading=True), timeout=timeout) as source:
                 found += _incidents_of(source, [run_id])
-        return found
+        return self._linked(found)
 
     def deliver(self, paths: Sequence[Path], ends: Sequence[RunEnd], timeout: float) -> Delivery:
         credentials = self._credentials(reading=False)
@@ -63,13 +65,18 @@ class Link:
         if self._embedded is not None:
             self._embedded.stop(at_once=True)
             try:
-                return _correlate(self._embedded.db, paths, ends, keep=self._embedded.temporary)
+                keep = self._embedded.temporary
+                incidents, outcome = _correlate(self._embedded.db, paths, ends, keep=keep)
+                return self._linked(incidents), outcome
             except AuditorError as error:
                 say(str(error))
                 self.store_lost = True
         if not paths:
             return [], Delivery()
         return _correlate(self._launch.folder / "spool.db", paths, ends, keep=True)
+
+    def _linked(self, incidents: list[Document]) -> list[Document]:
+        return self._other_files.link(incidents) if self._other_files else incidents
 
     def _current_addresses(self) -> str:
         addresses = self._embedded.address if self._embedded else self._addresses

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from gradaudit.launch import Attached, Launch
+from gradaudit_auditor import history
 from gradaudit_auditor.queries import Document
+from gradaudit_cli.render.brief import step_name
 from gradaudit_cli.render.text import counted
 
 
@@ -43,8 +45,19 @@ def sum_up(
         if by_severity[severity]
     ]
     outcome = " and ".join(counts) or ("no errors or warnings" if complete else "outcome unknown")
+    if repeats := sum(bool(incident["repeat_of"]) for incident in alarms):
+        which = "" if repeats == len(alarms) else f" {repeats:,} of them"
+        outcome += f",{which} as in an earlier attempt"
+    outlines = list(map(history.Outline.of, incidents))
+    if skipped := history.skipped_steps(outlines):
+        outcome += f"; {counted(skipped, 'step')} skipped"
+    worst = alarms[0]["id"] if alarms else None
+    if poisoned := history.poisoned(outlines, attached[-1].attempt_id):
+        since = step_name(poisoned["step"], poisoned["global_step"])
+        outcome += "; the weights are poisoned" + (since and f" since {since}")
+        worst = poisoned["incident"]
     line = f"run {attached[-1].run_name}, {audited(attached)} audited: {outcome}"
-    lines = [line + (f"; see `gradaudit show {alarms[0]['id']}{source}`" if alarms else "")]
+    lines = [line + (f"; see `gradaudit show {worst}{source}`" if worst else "")]
     lines += [
         f"info: {incident['kind']} in {counted(incident['count'], 'step')}: {incident['summary']}"
         for incident in by_severity["info"]

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradaudit_protos/v1/query.proto\x12\x0cgradaudit.v1\":\n\x0bRunsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\"y\n\x10IncidentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x12\n\x05since\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05limit\x18\x05 \x01(\r\x12\x0c\n\x04page\x18\x06 \x01(\tB\x08\n\x06_since\"\x1d\n\x0fIncidentRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0cHostsRequest\",\n\tDocuments\x12\x0c\n\x04json\x18\x01 \x03(\t\x12\x11\n\tnext_page\x18\x02 \x01(\t2\x9a\x02\n\x05Query\x12>\n\x08ListRuns\x12\x19.gradaudit.v1.RunsRequest\x1a\x17.gradaudit.v1.Documents\x12H\n\rListIncidents\x12\x1e.gradaudit.v1.IncidentsRequest\x1a\x17.gradaudit.v1.Documents\x12\x45\n\x0bGetIncident\x12\x1d.gradaudit.v1.IncidentRequest\x1a\x17.gradaudit.v1.Documents\x12@\n\tListHosts\x12\x1a.gradaudit.v1.HostsRequest\x1a\x17.gradaudit.v1.Documentsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradaudit_protos/v1/query.proto\x12\x0cgradaudit.v1\"P\n\x0bRunsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\x12\x14\n\x0cname_pattern\x18\x04 \x01(\t\"\x8f\x01\n\x10IncidentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x12\n\x05since\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05limit\x18\x05 \x01(\r\x12\x0c\n\x04page\x18\x06 \x01(\t\x12\x14\n\x0cname_pattern\x18\x07 \x01(\tB\x08\n\x06_since\"\x1d\n\x0fIncidentRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0cHostsRequest\",\n\tDocuments\x12\x0c\n\x04json\x18\x01 \x03(\t\x12\x11\n\tnext_page\x18\x02 \x01(\t2\x9a\x02\n\x05Query\x12>\n\x08ListRuns\x12\x19.gradaudit.v1.RunsRequest\x1a\x17.gradaudit.v1.Documents\x12H\n\rListIncidents\x12\x1e.gradaudit.v1.IncidentsRequest\x1a\x17.gradaudit.v1.Documents\x12\x45\n\x0bGetIncident\x12\x1d.gradaudit.v1.IncidentRequest\x1a\x17.gradaudit.v1.Documents\x12@\n\tListHosts\x12\x1a.gradaudit.v1.HostsRequest\x1a\x17.gradaudit.v1.Documentsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,15 +22,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gradaudit_protos.v1.query_p
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_RUNSREQUEST']._serialized_start=49
-  _globals['_RUNSREQUEST']._serialized_end=107
-  _globals['_INCIDENTSREQUEST']._serialized_start=109
-  _globals['_INCIDENTSREQUEST']._serialized_end=230
-  _globals['_INCIDENTREQUEST']._serialized_start=232
-  _globals['_INCIDENTREQUEST']._serialized_end=261
-  _globals['_HOSTSREQUEST']._serialized_start=263
-  _globals['_HOSTSREQUEST']._serialized_end=277
-  _globals['_DOCUMENTS']._serialized_start=279
-  _globals['_DOCUMENTS']._serialized_end=323
-  _globals['_QUERY']._serialized_start=326
-  _globals['_QUERY']._serialized_end=608
+  _globals['_RUNSREQUEST']._serialized_end=129
+  _globals['_INCIDENTSREQUEST']._serialized_start=132
+  _globals['_INCIDENTSREQUEST']._serialized_end=275
+  _globals['_INCIDENTREQUEST']._serialized_start=277
+  _globals['_INCIDENTREQUEST']._serialized_end=306
+  _globals['_HOSTSREQUEST']._serialized_start=308
+  _globals['_HOSTSREQUEST']._serialized_end=322
+  _globals['_DOCUMENTS']._serialized_start=324
+  _globals['_DOCUMENTS']._serialized_end=368
+  _globals['_QUERY']._serialized_start=371
+  _globals['_QUERY']._serialized_end=653
 # @@protoc_insertion_point(module_scope)

@@ -25,17 +25,21 @@ class RunsRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     RUN_ID_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
+    NAME_PATTERN_FIELD_NUMBER: builtins.int
     name: builtins.str
     run_id: builtins.str
     limit: builtins.int
+    name_pattern: builtins.str
+    """A shell pattern for the name, such as `sweep-*`. A name always matches itself."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         run_id: builtins.str = ...,
         limit: builtins.int = ...,
+        name_pattern: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["limit", b"limit", "name", b"name", "run_id", b"run_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["limit", b"limit", "name", b"name", "name_pattern", b"name_pattern", "run_id", b"run_id"]) -> None: ...
 
 global___RunsRequest = RunsRequest
 
@@ -49,6 +53,7 @@ class IncidentsRequest(google.protobuf.message.Message):
     SINCE_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
     PAGE_FIELD_NUMBER: builtins.int
+    NAME_PATTERN_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The run's name."""
     run_id: builtins.str
@@ -58,6 +63,8 @@ class IncidentsRequest(google.protobuf.message.Message):
     limit: builtins.int
     page: builtins.str
     """`next_page` of the previous answer."""
+    name_pattern: builtins.str
+    """As in `RunsRequest`."""
     def __init__(
         self,
         *,
@@ -67,9 +74,10 @@ class IncidentsRequest(google.protobuf.message.Message):
         since: builtins.float | None = ...,
         limit: builtins.int = ...,
         page: builtins.str = ...,
+        name_pattern: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_since", b"_since", "since", b"since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_since", b"_since", "kind", b"kind", "limit", b"limit", "name", b"name", "page", b"page", "run_id", b"run_id", "since", b"since"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_since", b"_since", "kind", b"kind", "limit", b"limit", "name", b"name", "name_pattern", b"name_pattern", "page", b"page", "run_id", b"run_id", "since", b"since"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_since", b"_since"]) -> typing.Literal["since"] | None: ...
 
 global___IncidentsRequest = IncidentsRequest

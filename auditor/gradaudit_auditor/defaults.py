@@ -2,13 +2,21 @@
 
 from copy import copy
 from functools import cache
+from typing import Any
 
 from gradaudit_auditor.correlate.incident import as_document, steps_skipped
-from gradaudit_auditor.queries.interface import Document
 from gradaudit_protos.v1.ingest_pb2 import Evidence, Operand, Site
 
+Document = dict[str, Any]
+
 _CAUSE = dict.fromkeys(("phase", "op", "module", "tensor", "writer", "site", "saved_site"))
-_RECURRENCE = {"step": None, "global_step": None, "time": None, "origin_ranks": [], "count": 1}
+_RECURRENCE: Document = {
+    "step": None,
+    "global_step": None,
+    "time": None,
+    "origin_ranks": [],
+    "count": 1,
+}
 _INCIDENT = {
     **dict.fromkeys(("id", "run", "kind", "severity", "time", "summary", "run_id", "attempt"), ""),
     **dict.fromkeys(("step", "global_step", "last_step", "last_global_step")),
@@ -17,7 +25,14 @@ _INCIDENT = {
     **dict.fromkeys(("received_count", "recurrence_count"), 0),
     "count": 1,
 }
-_INCIDENT_LISTS = ("origin_ranks", "origin_hosts", "received_ranks", "recurrences", "poisoned_by")
+_INCIDENT_LISTS = (
+    "origin_ranks",
+    "origin_hosts",
+    "received_ranks",
+    "recurrences",
+    "repeated_in",
+    "poisoned_by",
+)
 _RUN = dict.fromkeys(
     "id name state ranks world_size attempt attempts step global_step started updated exit_status"
     " incidents errors warnings dropped agent_errors poisoned skipped_steps".split()
