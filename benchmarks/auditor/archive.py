@@ -39,6 +39,14 @@ def fill(path: Path, count: int) -> str:
         database.executemany(
             "INSERT INTO incidents VALUES (?, ?, ?, ?, ?, ?, ?)", map(row, range(count - 1))
         )
+        numbers = range(0, count, _PER_RUN)
+        runs = [(f"run-{number // _PER_RUN}", start + number) for number in numbers]
+        database.executemany("INSERT INTO runs VALUES (?1, ?1, ?1, ?2, ?2, NULL)", runs)
+        database.executemany(
+            "INSERT INTO attempts SELECT ?, id, version, auditor, ?, settings, summary"
+            " FROM attempts WHERE run_id = 'seed'",
+            runs,
+        )
         database.commit()
     return str(seed)
 
