@@ -210,12 +210,14 @@ def test_a_jobs_text_stays_text(tmp_path):
 def test_a_narrow_terminal_gets_colour_and_whole_ids(tmp_path, diagnosed):
     ours, theirs = pty.openpty()
     env = environment(TERM="xterm", COLUMNS="80")
-    subprocess.run([GRADAUDIT, "incidents"], cwd=tmp_path, env=env, stdout=theirs, check=True)
+    for table in ("incidents", "runs"):
+        subprocess.run([GRADAUDIT, table], cwd=tmp_path, env=env, stdout=theirs, check=True)
     output = os.read(ours, 65536).decode()
     os.close(ours)
     os.close(theirs)
     assert "\x1b[" in output
     assert diagnosed in output
+    assert "poisoned at 40003" in output
 
 
 def test_filters_and_pages(tmp_path):

@@ -80,15 +80,15 @@ _TABLES = {
             Column("STATE", lambda run: run["state"], styled=True),
             Column("RANKS", lambda run: f"{run['ranks']}/{run['world_size']}", matters=_has_peers),
             Column("STEP", _step),
-            Column("ATTEMPTS", lambda run: run["attempts"], spare=1),
+            Column("ATTEMPTS", lambda run: run["attempts"], spare=3),
             Column("ERRORS", lambda run: run["errors"]),
-            Column("WARNINGS", lambda run: run["warnings"]),
+            Column("WARNINGS", lambda run: run["warnings"], spare=1),
             Column(
                 "SKIPPED", lambda run: run["skipped_steps"], matters=itemgetter("skipped_steps")
             ),
             Column("WEIGHTS", _weights, styled=True, matters=_weights),
-            Column("STARTED", lambda run: run["started"], spare=2),
-            Column("UPDATED", lambda run: run["updated"]),
+            Column("STARTED", lambda run: run["started"], spare=4),
+            Column("UPDATED", lambda run: run["updated"], spare=2),
         ],
     ),
     "incidents": (
