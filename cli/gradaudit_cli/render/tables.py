@@ -146,7 +146,7 @@ def print_table(what: str, documents: Sequence[Document]) -> None:
 
 def _tell_twins_apart(what: str, documents: Sequence[Document]) -> Sequence[Document]:
     """Runs that share a name are shown as `NAME#ID`, which `--name` takes."""
-    if what == "hosts":
+    if what not in ("runs", "incidents"):
         return documents
     name, id = ("name", "id") if what == "runs" else ("run", "run_id")
     shown = labels((each[name], each[id]) for each in documents)
