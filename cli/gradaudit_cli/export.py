@@ -14,8 +14,8 @@ from pathlib import Path
 from gradaudit.capsule.folder import SUFFIX
 from gradaudit.files import atomic_file
 from gradaudit.job_record import read_job_record, record_path
+from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.queries import Document
-from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_cli.errors import Failure
 
 _BEFORE_JSON = "The same, as JSON:"

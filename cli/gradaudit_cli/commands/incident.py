@@ -12,7 +12,7 @@ from gradaudit.capsule.integrity import damage_in
 from gradaudit.options import parse_path
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_cli.capsules import Found, find_capsule, replay_lines
-from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
+from gradaudit_cli.commands.flags import json_flag, latest_of_flag, print_json, source_flags
 from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.text import plain, say
@@ -31,6 +31,7 @@ Examples:
 )
 @click.argument("id", metavar="ID|FILE")
 @source_flags
+@latest_of_flag
 @json_flag
 def show(id: str, source: Source, as_json: bool) -> None:
     """Explain an incident, and say what to do next.
@@ -150,6 +151,7 @@ Examples:
 )
 @click.argument("target", metavar="ID|CAPSULE")
 @source_flags
+@latest_of_flag
 @click.option("--release", is_flag=True, help="Let it be removed again.")
 def keep(target: str, source: Source, release: bool) -> None:
     """Keep an incident's capsule from later jobs and from `clean`."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.queries import Document
-from gradaudit_auditor.queries.defaults import complete_incident
 from gradaudit_cli.render import brief
 from gradaudit_cli.render.stack import frame, library_line, stack_lines
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
@@ -51,7 +51,9 @@ def explain(incident: Document, width: int, replay: Sequence[str] = ()) -> Text:
 def _heading(incident: Document) -> Text:
     title = f"{incident['severity']}[{incident['kind']}]"
     where = " ".join(filter(None, (brief.when(incident), brief.origin(incident))))
-    identity = f"incident {incident['id']} of run {incident['run']}, {incident['time']}"
+    number = incident["attempt_number"] or 1
+    attempt = f", attempt {number}" if number > 1 or incident["repeated_in"] else ""
+    identity = f"incident {incident['id']} of run {incident['run']}{attempt}, {incident['time']}"
     return Text.assemble(
         (plain(title), SEVERITY_STYLES.get(incident["severity"], "bold")),
         (plain(f": {incident['summary']}"), "bold"),
@@ -140,6 +142,9 @@ def _spread_rows(incident: Document) -> Iterator[Row]:
         steps = brief.step_names(incident, incident["recurrences"])
         first = "first " if incident["recurrence_count"] > len(incident["recurrences"]) else ""
         yield "recurred", [times + (f", {first}at {steps}" if steps else "")]
+    later = incident["repeated_in"]
+    yield "restarts", [f"it came back in {numbered('attempt', later)}"] if later else []
+    yield "restarts", brief.repeat_lines(incident)
     yield "grad norm", _norms(evidence)
     if evidence["loss_scale"]:
         yield "loss scale", [f"{evidence['loss_scale']:g}"]
@@ -196,6 +201,7 @@ def _next_rows(incident: Document, replay: Sequence[str]) -> Iterator[Row]:
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
     yield "weights", weights_lines(incident)
+    yield "checkpoint", brief.checkpoint_lines(incident)
     yield "replay", replay
     job = dict(incident["job"])
     arguments, commit = job.pop("arguments", ""), job.pop("commit", "")
