@@ -68,6 +68,9 @@ WITH_ARGUMENTS = IN_THE_MODEL.replace("+ 0.0)", "+ args.floor)").replace(
     "import argparse\nSHIFT = 1.0\n"
     "args = argparse.Namespace(floor=0.0, hub_token='open' + 'sesame')",
 )
+PARAMETRIZED = IN_THE_MODEL.replace(
+    "nn.Linear(width, 4)", "nn.utils.parametrizations.weight_norm(nn.Linear(width, 4))"
+)
 FROZEN = IN_THE_MODEL.replace("nn.LSTM(4, width)", "nn.LSTM(4, width).requires_grad_(False)")
 
 
@@ -105,9 +108,10 @@ def edit(script, old, new):
         (WITH_A_DEFAULT, "infinite slope", "shift=0.0", "shift=1e-6"),
         (WITH_CLOSURES, "0 by 0", "+ floor)", "+ floor + 1e-6)"),
         (WITH_CLOSURES, "0 by 0", "lambda x: x.sum", "lambda x: 1 + x.sum"),
+        (PARAMETRIZED, "0 by 0", "+ 0.0)", "+ 1e-6)"),
         (WITH_ARGUMENTS, "0 by 0", "+ args.floor)", "+ args.floor + 1)"),
     ],
-    ids=["model", "loss", "constant", "default", "closure", "lambda", "arguments"],
+    ids=["model", "loss", "constant", "default", "closure", "lambda", "made class", "arguments"],
 )
 def test_it_is_reproduced_and_then_gone(capsule_of, source, said, old, new):
     capsule, script = capsule_of(source)

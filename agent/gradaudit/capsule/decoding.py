@@ -13,10 +13,8 @@ from torch.overrides import resolve_name
 from gradaudit.capsule.code.closures import code_at, undefined_names
 from gradaudit.capsule.code.scripts import Scripts
 from gradaudit.capsule.encoding import FUNCTION_FIELDS, is_allowed
-from gradaudit.capsule.errors import CapsuleError
+from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError
 from gradaudit.watch.tape import ExternalTensor, Slot
-
-CANNOT_HOLD = "the capsule cannot hold"
 
 
 class Missing:
@@ -48,7 +46,7 @@ class Decoder:
         if not isinstance(data, list):
             return data
         kind, *rest = data
-        if kind in ("tensor", "parameter", "slot", "object", "closure"):
+        if kind in ("tensor", "parameter", "slot", "object", "closure", "class"):
             if (kind, rest[0]) not in self._made:
                 self._made[kind, rest[0]] = self._make(kind, *rest)
             return self._made[kind, rest[0]]
@@ -85,6 +83,10 @@ class Decoder:
             case "method", [owner, function]:
                 absent = next((x for x in (owner, function) if isinstance(x, Missing)), None)
                 return types.MethodType(function, owner) if absent is None else absent
+            case "property", [read, write]:
+                return property(read, write)
+            case "staticmethod" | "classmethod", [function]:
+                return staticmethod(function) if kind == "staticmethod" else classmethod(function)
             case "torch", [name]:
                 function = functools.reduce(getattr, name.split(".")[1:], torch)
                 return function if resolve_name(function) else Missing(f"{CANNOT_HOLD} {name}")
@@ -101,6 +103,8 @@ class Decoder:
     def _make(self, kind: str, number: int, requires_grad: bool = False) -> Any:
         if kind == "object":
             return self._object(number)
+        if kind == "class":
+            return self._class(number)
         if kind == "closure":
             return self._closure(number)
         if kind == "slot":
@@ -119,6 +123,16 @@ class Decoder:
             )
         tensor: Tensor = self._part["tensors"][number]
         return nn.Parameter(tensor, requires_grad) if kind == "parameter" else tensor
+
+    def _class(self, number: int) -> Any:
+        name, bases, members = self._part["objects"][number]
+        bases = self.decode(bases)
+        if absent := [each for each in bases if not isinstance(each, type)]:
+            return absent[0]
+        made = self._made["class", number] = type(name, bases, {})
+        for member, value in self.decode(members).items():
+            setattr(made, member, value)
+        return made
 
     def _closure(self, number: int) -> Any:
         module, file, place, state = self._part["objects"][number]

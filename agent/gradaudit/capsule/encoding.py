@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Mapping
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -45,6 +45,11 @@ _LEFT_OUT = (
 _AROUND_FORWARD = ("accelerate.utils.operations", "accelerate.hooks")
 _MAX_CAPTURED_ELEMENTS = 1 << 22
 _MAX_CAPTURED_ITEMS = 1024
+_OF_EVERY_CLASS = ("__dict__", "__weakref__", "__doc__", "__annotations__", "__slots__")
+_OF_A_TRAINER = (
+    "global_step current_epoch global_rank local_rank world_size max_epochs max_steps training"
+    " validating sanity_checking accumulate_grad_batches".split()
+)
 FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__wrapped__")
 STANDARD_NAMES = ("argparse.Namespace", "types.SimpleNamespace", "math.", "_operator.")
 
@@ -111,6 +116,12 @@ class Encoder:
             return closure
         if torch.distributed.is_available() and value is torch.distributed.group.WORLD:
             return None
+        if isinstance(value, property):
+            return ["property", each(value.fget), each(value.fset)]
+        if isinstance(value, staticmethod | classmethod):
+            return [kind.__name__, each(value.__func__)]
+        if isinstance(value, type) and (made := self._made_class(value, depth)):
+            return made
         if inspect.isroutine(value) or isinstance(value, type) or kind.__name__ == "method-wrapper":
             return _reference(value)
         return self._object(value, depth)
@@ -174,6 +185,20 @@ class Encoder:
             self.objects[number] = [module, _users_file(module), place, state]
         return ["closure", self._numbers[id(function)][0]]
 
+    def _made_class(self, kind: type, depth: int) -> Any:
+        """A class of modules that a library made at run time. None for any other."""
+        if id(kind) not in self._numbers:
+            if type(kind) is not type or not issubclass(kind, nn.Module) or _has_a_name(kind):
+                return None
+            if _users_file(kind.__module__) or not is_allowed(kind.__module__, ""):
+                return None
+            self._numbers[id(kind)] = (number := len(self.objects), kind)
+            self.objects.append(None)
+            members = {k: v for k, v in vars(kind).items() if k not in _OF_EVERY_CLASS}
+            parts = (kind.__name__, kind.__bases__, members)
+            self.objects[number] = [self.encode(each, depth + 1) for each in parts]
+        return ["class", self._numbers[id(kind)][0]]
+
     def _captured(self, name: str, cell: CellType, depth: int) -> Any:
         """A closure may have caught a dataset or a logger's client, which are no part of a step."""
         try:
@@ -193,8 +218,10 @@ class Encoder:
                 return self.encode(inner, depth)
         if id(value) not in self._numbers:
             kind = class_before_sharding(value)
-            reference, state = _reference(kind), _state_of(value)
-            unwanted = _is_left_out(kind.__module__) or kind.__name__ == "Trainer"
+            if kind.__name__ == "Trainer" and not isinstance(value, nn.Module):
+                return self.encode(_trainer_stand_in(value), depth)
+            reference, state = self.encode(kind, depth + 1), _state_of(value)
+            unwanted = _is_left_out(kind.__module__)
             unwanted &= not isinstance(value, nn.Module)
             full = len(self.objects) >= _MAX_OBJECTS
             if unwanted or full or state is None or reference[0] == "missing":
@@ -237,11 +264,18 @@ def _is_left_out(module: str) -> bool:
     return module.startswith(_LEFT_OUT) and not module.startswith(_AROUND_FORWARD)
 
 
-def _has_a_name(function: FunctionType) -> bool:
-    found: Any = sys.modules.get(function.__module__)
-    for name in function.__qualname__.split("."):
+def _has_a_name(value: FunctionType | type) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is function or bool(resolve_name(function))
+    return found is value or (not isinstance(value, type) and bool(resolve_name(value)))
+
+
+def _trainer_stand_in(trainer: Any) -> SimpleNamespace:
+    """What a Lightning module reads through `self.global_step`, `self.print` and their like."""
+    known = {name: getattr(trainer, name, None) for name in _OF_A_TRAINER}
+    plain = {name: value for name, value in known.items() if type(value) in (int, bool)}
+    return SimpleNamespace(**plain, is_global_zero=False, logger=None, loggers=[])
 
 
 def _is_its_class_method(method: MethodType) -> bool:

@@ -1,5 +1,8 @@
 """Why a capsule gives no verdict."""
 
+# Marks such a lack in the text of an error that has passed through the user's code.
+CANNOT_HOLD = "the capsule cannot hold"
+
 
 class CapsuleError(Exception):
     """The capsule, or the step in it, cannot be used."""

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +15,7 @@ from gradaudit.capsule import debugger
 from gradaudit.capsule.code.edits import Coverage, Edit
 from gradaudit.capsule.code.importing import CallLog, importing_from
 from gradaudit.capsule.code.outline import DEFAULT
-from gradaudit.capsule.decoding import CANNOT_HOLD
-from gradaudit.capsule.errors import CapsuleError, NotInCapsule
+from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError, NotInCapsule
 from gradaudit.capsule.folder import CapsuleFolder
 from gradaudit.capsule.loading import Capsule
 from gradaudit.capsule.overrides import apply_overrides, name_of
@@ -29,7 +29,7 @@ from gradaudit.watch.tape import BACKWARD
 REPRODUCED, GONE, CANNOT_REPLAY = 0, 3, 4
 
 _LISTED = 8
-_OTHER_OUTPUTS = "a call returned something else"
+_FAILS_TO_LOAD = re.compile("cannot be loaded|ImportError|ModuleNotFoundError|SyntaxError")
 _NO_ORIGIN_IN_THE_JOB = {
     "not_reproduced": "the fault did not recur in the job's own replay either",
     "compiled_only": "the fault shows only in compiled code, and a replay runs in eager mode",
@@ -154,13 +154,16 @@ class _Trial:
 
     def _cannot_run(self, reason: str) -> ReplayResult:
         capsule = self._capsule
-        lacks_a_wrapper = bool(capsule.lost_hooks) and _OTHER_OUTPUTS in reason
+        # Code that ran in the job, and that loads here, can only fail for what the capsule lacks.
+        as_in_the_job = capsule.edits.known and not capsule.edits.all and not self._overrides
+        loads = not _FAILS_TO_LOAD.search(reason)
         no_code = not capsule.checkout.script.is_file() and not self._ran()
-        if CANNOT_HOLD in reason or lacks_a_wrapper or no_code:
+        if CANNOT_HOLD in reason or (as_in_the_job and loads) or no_code:
             return self._operation_alone(reason)
         lines = [f"cannot replay: {reason}"]
-        if "AttributeError" in reason and "object has no attribute" in reason:
-            kind, attribute = reason.split("'")[1:4:2]
+        absent = re.search(r"'(\w+)' object has no attribute '(\w+)'", reason)
+        if absent and absent[1] not in ("Tensor", "NoneType"):
+            kind, attribute = absent.groups()
             lines.append(
                 f"A replay does not run `__init__`. If that sets {attribute}, give it with"
                 f" --set {kind}.{attribute}=VALUE."
@@ -248,6 +251,9 @@ class _Trial:
         checkout, files = capsule.checkout, capsule.record["files"] if capsule.record else {}
         if ran := self._ran():
             notes.append(f"Ran {_listed(list(map(checkout.show, ran)))} in {checkout.root}.")
+        elif status != CANNOT_REPLAY and checkout.script.is_file():
+            script = checkout.show(checkout.script)
+            notes.append(f"Ran the recorded operations of {script} in {checkout.root}.")
         if packages := sorted(
             {checkout.show(x).partition("/")[0] for x in self._calls.libraries} - {""}
         ):

@@ -43,7 +43,7 @@ Examples:
     "names",
     metavar="RUN",
     multiple=True,
-    help="Free the runs of this name, pattern or id. May be repeated.",
+    help="Free the runs of this name, pattern, id or NAME#ID. May be repeated.",
 )
 @click.option(
     "--older-than",
@@ -123,7 +123,9 @@ def _show(inventory: "Inventory", sizes: dict[str, int], as_json: bool) -> None:
 def _named(inventory: "Inventory", name: str) -> "list[StoredRun]":
     """A name is taken as written before it is taken as a pattern, or as the start of an id."""
     runs, name = [run for run in inventory.newest_first() if run.id], name.strip()
-    by_id = [run for run in runs if len(name) >= _SHORTEST_ID and run.id.startswith(name)]
+    named, _, id = name.rpartition("#")
+    by_id = [run for run in runs if run.id.startswith(id) and named in ("", run.name)]
+    by_id *= len(id) >= (1 if named else _SHORTEST_ID)
     found = (
         [run for run in runs if name and name in (run.name, run.id)]
         or [run for run in runs if name and fnmatchcase(run.name, name)]

@@ -17,7 +17,7 @@ from gradaudit import sites
 from gradaudit.capsule.code.checkout import Checkout
 from gradaudit.capsule.code.edits import Edits, parse
 from gradaudit.capsule.code.outline import bound_names, has_call
-from gradaudit.capsule.errors import CapsuleError, NotInCapsule
+from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError, NotInCapsule
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _MAIN = ("__main__", "__mp_main__")
@@ -49,6 +49,8 @@ class Scripts:
         """Raises `LookupError` with the reason if it is gone, or cannot be imported."""
         if module in _MAIN or (file and "<locals>" in name):
             return self.find_in_file(file, name)
+        if "<locals>" in name:
+            raise LookupError(f"{CANNOT_HOLD} it")
         return self._member(self._import(module), name.split("."))
 
     def module(self, name: str, file: str) -> ModuleType:
