@@ -16,9 +16,10 @@ __all__ = ["TrainingStopped", "attach", "set_step"]
 
 
 def attach(model: "nn.Module", **options: Any) -> "Handle":
-    """Audit a DDP or `fully_shard` model in a script that was launched without the wrapper.
+    """Audit a model in a notebook, or in a script that was launched without the wrapper.
 
-    Call it on every rank. Options override the `GRADAUDIT_*` variables, and hold for all
+    On several ranks, each passes its DDP or `fully_shard` model.
+    Options override the `GRADAUDIT_*` variables, and hold for all
     models of the process. A later call changes only those that it names.
     """
     from gradaudit import handle

@@ -5,15 +5,19 @@ from types import TracebackType
 from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit import patches, torch_internals
 from gradaudit.attachment import ATTACHMENT
+from gradaudit.backends import WRAPPER_BACKENDS
+from gradaudit.backends.single import SingleProcess, readable
 from gradaudit.guard import guard
-from gradaudit.options import Options, disabled
-from gradaudit.torch_internals.compiler import compiled_inside
-from gradaudit.torch_internals.fsdp import is_sharded
+from gradaudit.host.events import ROUTE, handle
+from gradaudit.host.notices import decline
+from gradaudit.options import disabled
+from gradaudit.torch_internals.distributed import is_one_of_several_ranks
 from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.network import Network
+from gradaudit.watch.roots import unwrapped
 from gradaudit_protos.connect import Credentials
 
 
@@ -27,7 +31,7 @@ class Handle:
         """Stop auditing and send what is left. Training can go on, unchanged."""
         model, self._model = self._model, None
         if model is not None:
-            guard(ATTACHMENT.release, model)
+            handle(ATTACHMENT.release, model)
 
     def __enter__(self) -> "Handle":
         return self
@@ -42,21 +46,41 @@ class Handle:
 
 
 def attach(model: nn.Module, overrides: Mapping[str, Any]) -> Handle:
-    inner = compiled_inside(model) if isinstance(model, nn.Module) else None
-    wrapper = model if inner is None else inner
-    if not isinstance(wrapper, DistributedDataParallel) and not is_sharded(wrapper):
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"gradaudit.attach needs a torch.nn.Module, not {type(model).__name__}")
+    inner = unwrapped(model)
+    wrapped = any(backend.claims(inner) for backend in WRAPPER_BACKENDS)
+    if not wrapped and is_one_of_several_ranks():
         raise TypeError(
-            "gradaudit.attach needs a DistributedDataParallel or fully_shard model,"
-            f" not {type(wrapper).__name__}"
+            "on several ranks, gradaudit.attach needs the DistributedDataParallel or fully_shard"
+            f" model, not {type(inner).__name__}"
         )
-    options = Options.from_env(**overrides)
+    ATTACHMENT.take_options(overrides)
     Credentials.from_env()
     if disabled():
         return Handle(None)
     guard(lambda: patches.install(automatic=False))
     if not torch_internals.has(torch_internals.WATCH):
         return Handle(None)
-    named = {name for name, value in overrides.items() if value is not None}
-    audited = guard(ATTACHMENT.attach_by_hand, wrapper, options, named)
-    guard(ATTACHMENT.compiled, model)
+    audited = handle(ATTACHMENT.audit if wrapped else _audit_plain, inner)
+    handle(ROUTE.receiver.module_compiled, model)
     return Handle(audited)
+
+
+def _audit_plain(module: nn.Module) -> AuditedModel | None:
+    """An earlier audit of it ends, so that a notebook's cell can be run again."""
+    parameters = [each for each in module.parameters() if readable(each)]
+    if not parameters:
+        decline(f"{type(module).__name__} has no trainable parameter")
+        return None
+    if (agent := ATTACHMENT.start()) is None:
+        return None
+    ids = set(map(id, parameters))
+    for earlier in [each for each in agent.models if not ids.isdisjoint(each.network.names)]:
+        if earlier.backend.wrapper_name:
+            return earlier
+        agent.remove(earlier)
+    agent.start_afresh()
+    model = agent.add(SingleProcess(Network([module], parameters), from_the_start=True))
+    agent.discovery.between_steps()
+    return model

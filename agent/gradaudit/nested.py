@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,28 +11,48 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+# A longer list or dict is taken for a data set, and is passed over unless `longest` says otherwise.
+LONGEST = 2048
+ANY_LENGTH = sys.maxsize
+
 _MAX_DEPTH = 6
 _LONG_LIST = 256
-_DATASET = 2048
 _NO_DATA = (torch.Tensor, ModuleType, enum.Enum, Optimizer, DataLoader, Dataset)
 _ATOMS = frozenset(
     {int, float, bool, str, bytes, type(None), type(...), slice, torch.dtype, torch.device}
 )
 
 
-def find(value: Any, kind: Any = torch.Tensor, depth: int = _MAX_DEPTH) -> list[Any]:
+def find(
+    value: Any, kind: Any = torch.Tensor, depth: int = _MAX_DEPTH, longest: int = LONGEST
+) -> list[Any]:
     """Every instance of `kind` in `value`, in an order that depends only on its structure."""
     found: list[Any] = []
-    _collect(value, kind, found, depth)
+    _collect(value, kind, found, depth, longest)
     return found
 
 
-def _collect(value: Any, kind: Any, found: list[Any], depth: int) -> None:
+def in_operation(value: Any) -> list[torch.Tensor]:
+    """The tensors among the arguments or results of one operation, however many they are."""
+    return [value] if isinstance(value, torch.Tensor) else find(value, longest=ANY_LENGTH)
+
+
+def limit_passed(value: Any) -> str:
+    """The limit that keeps `find` from seeing a tensor in `value`, or an empty string."""
+    seen = len(find(value))
+    if len(find(value, longest=ANY_LENGTH)) > seen:
+        return f"a list or dict is longer than the {LONGEST:,} items that are recorded"
+    if len(find(value, depth=_MAX_DEPTH + 2)) > seen:
+        return f"a tensor is nested deeper than the {_MAX_DEPTH} levels that are recorded"
+    return ""
+
+
+def _collect(value: Any, kind: Any, found: list[Any], depth: int, longest: int) -> None:
     if isinstance(value, kind):
         found.append(value)
     elif type(value) not in _ATOMS and depth:
-        for _, child in _children(value):
-            _collect(child, kind, found, depth - 1)
+        for _, child in _children(value, longest):
+            _collect(child, kind, found, depth - 1, longest)
 
 
 def replace(
@@ -40,6 +61,7 @@ def replace(
     substitute: Callable[[Any, str], Any],
     path: str = "",
     depth: int = _MAX_DEPTH,
+    longest: int = LONGEST,
 ) -> Any:
     """Copy `value`'s containers, with `substitute(instance, its path)` for each `kind`."""
     if isinstance(value, kind):
@@ -56,8 +78,9 @@ def replace(
             substitute,
             f"{path}[{key!r}]" if sequence or mapping else f"{path}.{key}",
             depth - 1,
+            longest,
         )
-        for key, child in _children(value)
+        for key, child in _children(value, longest)
     }
     try:
         return _rebuild(value, children) if children else value
@@ -82,12 +105,12 @@ def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
     return rebuilt
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
+def _children(value: Any, longest: int) -> list[tuple[Any, Any]]:
     if isinstance(value, list | tuple):
         plain_data = len(value) > _LONG_LIST and type(value[0]) in _ATOMS
-        return [] if plain_data or len(value) > _DATASET else list(enumerate(value))
+        return [] if plain_data or len(value) > longest else list(enumerate(value))
     if isinstance(value, dict):
-        return [] if len(value) > _DATASET else list(value.items())
+        return [] if len(value) > longest else list(value.items())
     if callable(value) or isinstance(value, _NO_DATA):
         return []
     # A copy of such an object would close what the original still uses.

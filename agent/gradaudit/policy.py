@@ -1,62 +1,131 @@
-"""`--on-nonfinite skip` and `stop`. Every rank of the group gets here in the same step."""
+"""`--on-nonfinite skip` and `stop`. Every rank of a group comes to the same decision alone."""
+
+from collections import defaultdict
+from dataclasses import dataclass
 
 from gradaudit.detecting.context import Context
+from gradaudit.detecting.detector import Fault, OptimizerStep
 from gradaudit.guard import guard, log
+from gradaudit.host import live
 from gradaudit.host.barrier import StoreBarrier
 from gradaudit.stopping import TrainingStopped
 from gradaudit.watch import buffers
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.updates import parameters_of
-from gradaudit_protos.v1.ingest_pb2 import Finding
+from gradaudit.watch.buffers import BufferValues
+from gradaudit.watch.model import AuditedModel, MeasuredStep
 
 
-def act(
-    context: Context, model: AuditedModel, finding: Finding | None, *, fatal: bool, scaled: bool
-) -> None:
-    """With `fatal`, the weights are bad already."""
-    options = context.options
-    if options.on_nonfinite == "report":
-        return
-    model.skipped_in_a_row += not model.dropping
-    model.skipped_updates += not (scaled or model.dropping)
-    drop_step(context, model, scaled=scaled)
-    if fatal:
-        reason = "the weights are not finite"
-    elif model.updates_in_backward:
-        reason = "a gradient is not finite, and the optimizer has run inside backward"
-    elif options.on_nonfinite == "stop":
-        reason = "a gradient is not finite"
-    elif model.skipped_in_a_row > options.max_skips:
-        reason = f"the gradient is still not finite after {options.max_skips} skipped steps"
-    else:
-        return
-    if finding is not None:
-        finding.evidence.action = "stop"
-        finding.evidence.weights_poisoned = fatal or model.updates_in_backward
-        context.reporter.publish(finding)
-    _stop(context, model, reason)
+@dataclass(slots=True)
+class _Skips:
+    # A non-finite gradient of the coming update was dropped, so the rest must go too.
+    dropping: bool = False
+    # The scaler will skip the coming update by itself.
+    left_to_scaler: bool = False
+    in_a_row: int = 0
+    healthy: bool = True
+    # As they were before the step's first forward.
+    buffers: BufferValues | None = None
 
 
-def drop_step(context: Context, model: AuditedModel, *, scaled: bool) -> None:
-    """A scaler skips by itself, and fails if it finds no gradients."""
-    model.dropping = not scaled
-    audited = {key for each in context.models.values() for key in each.names}
-    stepped = (each for optimizer in context.optimizers for each in parameters_of(optimizer))
-    # A loss's own parameters, such as a temperature, had the same backward.
-    outside = [each for each in stepped if id(each) not in audited]
-    for parameter in () if scaled else (*model.parameters.values(), *outside):
-        parameter.grad = None
-    buffers.restore(model.before_update or [])
+class Policy:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._skips: dict[AuditedModel, _Skips] = defaultdict(_Skips)
 
+    def before_forward(self, model: AuditedModel) -> None:
+        if self._context.options.on_nonfinite != "report" and self._skips[model].buffers is None:
+            states = map(self._context.recorder.states.buffers, model.network.roots)
+            self._skips[model].buffers = [v for each in states for v in each.copy(everything=True)]
 
-def _stop(context: Context, model: AuditedModel, reason: str) -> None:
-    context.reporter.wait_until_stored()
-    if context.launch is not None:
-        guard(context.launch.mark, "stopped")
-    elif context.reporter.rank.rank == 0:
-        log.error("gradaudit: stopping the job: %s", reason)
-    # The first rank to exit gets the others killed, and each node needs its own mark.
-    barrier = StoreBarrier(f"{context.reporter.rank.attempt_id}/stop", model.pulse.model.group_size)
-    barrier.arrive(diagnosing=False)
-    barrier.wait(0)
-    raise TrainingStopped(f"gradaudit stopped the job in step {model.step}: {reason}")
+    def after_backward(self, step: MeasuredStep, fault: Fault | None) -> None:
+        """Raises `TrainingStopped` if the job is to end. It needs no detector to have answered."""
+        model, skips = step.model, self._skips[step.model]
+        scaled = step.measured.loss_scale is not None
+        skips.healthy = step.healthy
+        if step.healthy:
+            if skips.dropping:
+                self._drop_gradients(model)
+            return
+        fault = fault or Fault(not step.scaler_may_explain, step.not_finite.weights)
+        counted, skips.left_to_scaler = skips.dropping or skips.left_to_scaler, scaled
+        shared = (any(step.not_finite) or fault.fatal) and not model.backend.peers.bypassed
+        if fault.real and (shared or self._updated_alone(step)):
+            self._act(model, step.number, fault, scaled=scaled, counted=counted)
+
+    def _updated_alone(self, step: MeasuredStep) -> bool:
+        backend = step.model.backend
+        return backend.updates_in_backward and len(backend.ranks) == 1
+
+    def _act(
+        self, model: AuditedModel, step: int, fault: Fault, *, scaled: bool, counted: bool
+    ) -> None:
+        options, skips = self._context.options, self._skips[model]
+        if options.on_nonfinite == "report":
+            return
+        skips.in_a_row += not counted
+        if scaled:  # A scaler fails if it finds no gradients.
+            buffers.restore(skips.buffers or [])
+        else:
+            self._drop_gradients(model)
+        too_late = model.backend.updates_in_backward
+        if fault.fatal:
+            reason = "the weights are not finite"
+        elif too_late:
+            reason = "a gradient is not finite, and the optimizer has run inside backward"
+        elif options.on_nonfinite == "stop":
+            reason = "a gradient is not finite"
+        elif skips.in_a_row > options.max_skips:
+            reason = f"the gradient is still not finite after {options.max_skips} skipped steps"
+        else:
+            return
+        if fault.finding is not None:
+            fault.finding.evidence.action = "stop"
+            fault.finding.evidence.weights_poisoned = fault.fatal or too_late
+            self._context.findings.publish(fault.finding)
+        self._stop(model, step, reason)
+
+    def _drop_gradients(self, model: AuditedModel) -> None:
+        self._skips[model].dropping = True
+        audited = {key for each in self._context.models for key in each.network.names}
+        stepped = (
+            each for optimizer in live.optimizers() for each in live.parameters_of(optimizer)
+        )
+        # A loss's own parameters, such as a temperature, had the same backward.
+        outside = [each for each in stepped if id(each) not in audited]
+        for parameter in (*model.network.parameters.values(), *outside):
+            parameter.grad = None
+        buffers.restore(self._skips[model].buffers or [])
+
+    def _stop(self, model: AuditedModel, step: int, reason: str) -> None:
+        reporter, launch = self._context.reporter, self._context.link.launch
+        reporter.wait_until_stored()
+        if launch is not None:
+            guard(launch.mark, "stopped")
+        elif reporter.rank.rank == 0:
+            log.error("gradaudit: stopping the job: %s", reason)
+        # The first rank to exit gets the others killed, and each node needs its own mark.
+        barrier = StoreBarrier(f"{reporter.rank.attempt_id}/stop", len(model.backend.ranks))
+        barrier.arrive(diagnosing=False)
+        barrier.wait(0)
+        raise TrainingStopped(f"gradaudit stopped the job in step {step}: {reason}")
+
+    def gradients_cleared(self, model: AuditedModel) -> None:
+        if (skips := self._skips[model]).dropping:
+            skips.dropping, skips.buffers = False, None
+        skips.left_to_scaler = False
+
+    def before_update(self, update: OptimizerStep) -> None:
+        if any(self._skips[model].dropping for model, _ in update.models):
+            for parameter in live.parameters_of(update.optimizer):
+                parameter.grad = None
+
+    def after_update(self, model: AuditedModel) -> bool:
+        """Also after one that a scaler left out. Return whether it changed the weights."""
+        skips = self._skips[model]
+        applied = not (skips.dropping or skips.left_to_scaler)
+        skips.dropping, skips.left_to_scaler, skips.buffers = False, False, None
+        if applied and skips.healthy:
+            skips.in_a_row = 0
+        return applied
+
+    def forget(self, model: AuditedModel) -> None:
+        self._skips.pop(model, None)

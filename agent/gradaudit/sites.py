@@ -35,11 +35,19 @@ class Place(NamedTuple):
     module: str | None = None
 
 
+def is_agent(file: str) -> bool:
+    return file.startswith(_AGENT_FOLDER)
+
+
+def is_torch_or_agent(file: str) -> bool:
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None) or _AGENT_FOLDER
+    return file.startswith((_AGENT_FOLDER, os.path.dirname(torch_file) + os.sep))
+
+
 @functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> str:
     """`user`, `library`, or `hidden` for code that never explains a fault."""
-    torch_file = getattr(sys.modules.get("torch"), "__file__", None) or _AGENT_FOLDER
-    if file.startswith((_AGENT_FOLDER, os.path.dirname(torch_file) + os.sep)):
+    if is_torch_or_agent(file):
         return "hidden"
     if package := _installed_package(file):
         main_file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
@@ -47,6 +55,11 @@ def owner_of(file: str) -> str:
     generated = file.startswith("<") and not file.startswith(("<string>", "<stdin>", "<ipython"))
     hidden = generated or file.startswith(_STANDARD_LIBRARY) or "torchinductor_" in file
     return "hidden" if hidden else "user"
+
+
+def is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return owner_of(file) == "user" if file else kind.__module__ == "__main__"
 
 
 def _installed_package(file: str) -> str | None:

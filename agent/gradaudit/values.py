@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gradaudit.torch_internals.tensors import sparse_values
-from gradaudit_protos.v1.ingest_pb2 import Operand
 
 
 def real_values(tensor: Tensor) -> Tensor:
@@ -42,22 +41,6 @@ def is_finite(tensor: Tensor) -> bool:
 
 def has_nan(tensor: Tensor) -> bool:
     return math.isnan(extremes(tensor)[0])
-
-
-def describe(tensor: Tensor, name: str) -> Operand:
-    operand = Operand(name=name, shape=tensor.shape, dtype=str(tensor.dtype).removeprefix("torch."))
-    values = real_values(tensor)
-    operand.zeros = values.numel() - int(values.count_nonzero())
-    if not is_finite(values):
-        operand.nans = int(values.isnan().count_nonzero())
-        operand.infs = int(values.isinf().count_nonzero())
-        if operand.nans + operand.infs < values.numel():
-            low = values.nan_to_num(math.inf, math.inf, math.inf).min()
-            operand.min = float(low)
-            operand.max = float(values.nan_to_num(-math.inf, -math.inf, -math.inf).max())
-    elif values.numel():
-        operand.min, operand.max = float(values.min()), float(values.max())
-    return operand
 
 
 def host_bytes(tensor: Tensor) -> bytes:

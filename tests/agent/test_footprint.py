@@ -16,17 +16,18 @@ import gradaudit
 from agent.findings import Around, batch, train
 from gradaudit import patches, torch_internals
 from gradaudit.attachment import ATTACHMENT
-from gradaudit.backends import ddp
 from gradaudit.guard import ERRORS
 from gradaudit.options import OptionError, Options
-from gradaudit.watch import measurement as reading
+from gradaudit.watch import measurement
 
 
 def test_a_healthy_step_reads_tensor_values_once(solo, monkeypatch):
     model = solo.wrap(Around(), {"bucket_cap_mb": 1e-5})
     optimizer, reads = train(model), []
-    original = reading.host_bytes
-    monkeypatch.setattr(reading, "host_bytes", lambda tensor: reads.append(1) or original(tensor))
+    original = measurement.host_bytes
+    monkeypatch.setattr(
+        measurement, "host_bytes", lambda tensor: reads.append(1) or original(tensor)
+    )
     for name in ("tolist", "numpy"):
         monkeypatch.setattr(torch.Tensor, name, lambda tensor: pytest.fail("read on the host"))
     with profile() as profiled:
@@ -50,7 +51,7 @@ def test_forwards_without_a_backward_do_not_pile_up(solo):
     model, total = solo.wrap(Around(), deep_every=1), 0
     for _ in range(3000):
         total = total + model(batch(0)).sum().item()
-    assert len(ATTACHMENT._agent._recorder.tape.entries) < 400
+    assert len(ATTACHMENT.agent.recorder.tape.entries) < 400
 
 
 def peak_bytes(action):
@@ -172,7 +173,7 @@ def test_the_scripts_own_modes_unwind_as_before(solo):
 
 
 def test_an_error_inside_the_agent_is_logged_once_and_counted(solo, monkeypatch, caplog):
-    monkeypatch.setattr(ddp, "scan", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(measurement, "scan", lambda *args, **kwargs: 1 / 0)
     model = solo.wrap(Around())
     train(model, steps=3)
     assert (ERRORS.count, caplog.text.count("internal error")) == (3, 1)
@@ -184,7 +185,9 @@ def test_an_exception_of_the_scripts_signal_handler_is_not_absorbed(solo, monkey
     def preempted(number, frame):
         raise InterruptedError
 
-    monkeypatch.setattr(reading, "host_bytes", lambda tensor: signal.raise_signal(signal.SIGUSR1))
+    monkeypatch.setattr(
+        measurement, "host_bytes", lambda tensor: signal.raise_signal(signal.SIGUSR1)
+    )
     before = signal.signal(signal.SIGUSR1, preempted)
     try:
         with pytest.raises(InterruptedError):
@@ -246,6 +249,7 @@ def test_a_bad_option_names_its_cause(options, said):
         Options.from_env({}, **options)
 
 
-def test_attach_refuses_a_bare_module():
+def test_on_several_ranks_attach_refuses_a_bare_module(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(TypeError, match="not Linear"):
         gradaudit.attach(nn.Linear(1, 1))

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 
 from agent.findings import read_findings
+from gradaudit.host.peers import PeerState
 from gradaudit.options import Options
 from gradaudit.report.outbox import Outbox
 from gradaudit.report.progress import ModelProgress, Round
@@ -26,23 +27,23 @@ def test_a_finding_is_spooled_once_the_disk_is_back(tmp_path):
 
 
 def test_stalls_are_still_found_after_a_failed_collective_that_the_script_survived():
-    published, pulse = [], ModelProgress(Model(key="model"))
+    published, progress = [], ModelProgress(Model(key="model"), PeerState())
     stalls = Stalls(1, published.append)
-    stalls.collective_failed(pulse)
-    stalls.check(pulse)
-    pulse.next_round()
-    stalls.check(pulse)
-    pulse.waiting_since = time.monotonic() - 2
-    stalls.check(pulse)
+    stalls.collective_failed(progress)
+    stalls.check(progress)
+    progress.next_round()
+    stalls.check(progress)
+    progress.peers.waiting_since = time.monotonic() - 2
+    stalls.check(progress)
     assert [(each.round, each.resolved) for each in published] == [(0, False), (1, False)]
 
 
 def test_a_sweep_reports_progress_only_for_its_latest_models(tmp_path):
     reporter = Reporter(Rank(report_seconds=1), Options(dir=tmp_path), Credentials(), None)
-    pulses = [ModelProgress(Model(key=str(number))) for number in range(100)]
-    for pulse in pulses:
-        pulse.removed = pulse is not pulses[0]
-        reporter.follow(pulse)
-    pulses[1].add(Round(0, 1.0, 1.0, 0))
+    models = [ModelProgress(Model(key=str(number)), PeerState()) for number in range(100)]
+    for progress in models:
+        progress.removed = progress is not models[0]
+        reporter.follow(progress)
+    models[1].add(Round(0, 1.0, 1.0, 0))
     reporter.close()
-    assert reporter._current_pulses() == pulses[:2] + pulses[-8:]
+    assert reporter._current_models() == models[:2] + models[-8:]

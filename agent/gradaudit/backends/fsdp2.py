@@ -1,76 +1,102 @@
-"""A model under `fully_shard`. Only a shard's owner sees its NaN, so ranks share one scalar."""
+"""`fully_shard`. Only a shard's owner sees its NaN, so the ranks share one number in each step."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradaudit import nested
+from gradaudit import nested, torch_internals
 from gradaudit.guard import guard
-from gradaudit.torch_internals.fsdp import fsdp_params, replace_fsdp_hooks, sharded_parameter
+from gradaudit.host.events import ROUTE, Instead, Reaction
+from gradaudit.host.notices import decline
+from gradaudit.host.patching import around, replace, when_loaded, wrap
+from gradaudit.torch_internals import fsdp as internals
+from gradaudit.torch_internals.compiler import never_compile
+from gradaudit.torch_internals.engine import in_backward
+from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.watch.measurement import Scan, gather, joint_norm
-from gradaudit.watch.model import AuditedModel, Trouble, trainable
+from gradaudit.watch.backend import Audits, Backend, WrapperBackend
+from gradaudit.watch.measurement import NotFinite, Scan, gather, joint_norm
+from gradaudit.watch.network import Network, trainable
 
 # A replay needs the whole model on the origin rank.
 MAX_GATHERED_BYTES = 16 << 30
 
 
-class FSDPModel(AuditedModel):
-    sharded = True
+class FSDP2(WrapperBackend):
+    """Every rank makes the same collectives in the same order, whatever fails on one of them."""
 
-    def __init__(self, root: nn.Module, ordinal: Callable[[str], int]) -> None:
-        records = list(fsdp_params(root))
-        self._shards = [(sharded_parameter(each), dtype) for each, dtype in records]
+    wrapper_name = "FSDP"
+    holds_whole_model = False
+
+    @classmethod
+    def patch(cls, audits: Audits) -> None:
+        when_loaded("torch.distributed.fsdp", _Patches(audits).install)
+
+    @classmethod
+    def claims(cls, module: nn.Module) -> bool:
+        return internals.is_sharded(module)
+
+    @classmethod
+    def around(cls, wrapper: Any) -> Backend | str:
+        records = [record for record, _ in internals.fsdp_params(wrapper)]
+        if not records or any(map(internals.is_tensor_parallel, records)):
+            return "tensor parallelism is not supported"
+        return cls(wrapper)
+
+    def __init__(self, root: nn.Module) -> None:
+        records = internals.fsdp_params(root)
+        self._shards = [(internals.sharded_parameter(each), dtype) for each, dtype in records]
         first: Any = self._shards[0][0]
         mesh = first.device_mesh
         ranks = sorted(mesh.mesh.flatten().tolist())
-        super().__init__(root, root, trainable(root), ranks, ordinal, lambda name: False)
-        self.device = torch.device(mesh.device_type)
-        self._groups = [None] if len(ranks) == dist.get_world_size() else mesh.get_all_groups()
-        self._local_norms: list[Tensor] = []
+        super().__init__(Network([root], trainable(root)), ranks, root)
+        self._device = torch.device(mesh.device_type)
+        self._groups = [None] if len(self.ranks) == dist.get_world_size() else mesh.get_all_groups()
         self._replicas = mesh.size(0) if mesh.ndim == 2 else 1
+        self._reduced_norm = torch.zeros(())
+        # The step is faulty, and this rank has yet to say whether it wants the whole weights.
+        self._owes_answer = False
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
 
     def scan_group(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        # Whatever fails here, this rank must still join the all-reduce at the end of backward.
-        self.parts.append(Scan(parameters, torch.zeros((), device=self.device)))
-        guard(super().scan_group, parameters, gradients)
+        """Local gradients that are about to be reduced together."""
+        norm = guard(joint_norm, gradients, self.device)
+        self.scans.append(Scan(parameters, self._zero() if norm is None else norm))
+        self.peers.begin_waiting()
 
-    def reduced(self) -> bool:
-        self.accumulating = not self.parts
-        self._local_norms = [part.norm for part in self.parts]
-        return bool(self.parts)
+    def has_gradients_to_measure(self) -> bool:
+        self.accumulating = not self.scans
+        return bool(self.scans)
 
-    def reduced_norms(self, weights_norms: Sequence[Tensor]) -> list[Tensor]:
-        share = guard(self._share_of_norm, weights_norms)
-        if share is None:
-            share = torch.zeros((), dtype=torch.float64, device=self.device)
-        return [self._sum(share).sqrt()]
+    def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
+        share = guard(self._share_of_norm, [*(each.norm for each in scans), *weights_norms])
+        self._reduced_norm = self._sum(self._zero() if share is None else share).sqrt()
+        return [self._reduced_norm]
 
-    def _share_of_norm(self, weights_norms: Sequence[Tensor]) -> Tensor:
-        gradients = (each.grad for each in self.parameters.values() if each.grad is not None)
-        shards = joint_norm([local_part(each) for each in gradients], self.device)
+    def _share_of_norm(self, other_norms: Sequence[Tensor]) -> Tensor:
+        shards = joint_norm(list(map(local_part, self.network.gradients())), self.device)
         # Times zero, these leave the norm alone unless one of them is not finite.
-        others = gather([*self._local_norms, *weights_norms], self.device).sum() * 0
-        return shards.square() / self._replicas + others
+        return shards.square() / self._replicas + gather(other_norms, self.device).sum() * 0
 
-    def agree(self, trouble: Trouble) -> Trouble:
-        return Trouble(*self._any_rank(*trouble))
-
-    def _any_rank(self, *flags: bool) -> list[bool]:
-        counts = self._sum(torch.tensor(flags, dtype=torch.float32, device=self.device))
-        return [count > 0 for count in counts.tolist()]
-
-    def _sum(self, value: Tensor) -> Tensor:
-        for group in self._groups:
-            dist.all_reduce(value, group=group)
-        return value
+    def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:
+        if math.isfinite(float(self._reduced_norm) if reduced_norm is None else reduced_norm):
+            return NotFinite()
+        agreed = NotFinite(*self._any_rank(*seen))
+        self._owes_answer = agreed.gradient and not agreed.weights
+        return agreed
 
     def gather_weights(self, wanted: bool) -> dict[int, Tensor] | None:
-        """The collectives follow a fixed order and precede the replay, so none can be missed."""
+        if not self._owes_answer:
+            return None
+        self._owes_answer = False
         sizes = [each.numel() * each.itemsize for each, _ in self._shards]
         wanted = wanted and _has_room(self.device, sum(sizes) + 4 * max(sizes))
         cramped = not _has_room(self.device, 4 * max(sizes))
@@ -86,16 +112,77 @@ class FSDPModel(AuditedModel):
                     whole[id(shard)] = gathered
         return whole if wanted else None
 
+    def finish_round(self) -> None:
+        super().finish_round()
+        self.gather_weights(wanted=False)
+
+    def _any_rank(self, *flags: bool) -> list[bool]:
+        counts = self._sum(torch.tensor(flags, dtype=torch.float32, device=self.device))
+        return [count > 0 for count in counts.tolist()]
+
+    def _sum(self, value: Tensor) -> Tensor:
+        for group in self._groups:
+            dist.all_reduce(value, group=group)
+        return value
+
+    def _zero(self) -> Tensor:
+        return torch.zeros((), dtype=torch.float64, device=self.device)
+
     def prepare_replay(self) -> None:
-        replace_fsdp_hooks(
-            self.root,
+        internals.replace_fsdp_hooks(
+            self.network.roots[0],
             before=lambda policy: functools.partial(_cast_inputs, policy),
             after=lambda policy: functools.partial(_cast_output, policy),
         )
 
     def call_locally(self, args: Any, kwargs: Any) -> Any:
-        args, kwargs = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self.device))
-        return self.root(*args, **kwargs)
+        moved = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self.device))
+        return super().call_locally(*moved)
+
+
+class _Patches:
+    def __init__(self, audits: Audits) -> None:
+        self._audits = audits
+        self._inside_a_call = False
+
+    def install(self) -> None:
+        try:
+            sharded = torch_internals.resolve("distributed.fsdp.FSDPModule")
+            wrap(internals.FSDP_REDUCE, self._shards_reduced)
+        except AttributeError:
+            decline(f"FSDP2 of torch {torch.__version__} is not supported")
+            return
+
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            module: Any = super(sharded, self)
+            return module.__call__(*args, **kwargs)
+
+        never_compile(call, nor_callees=False)
+        replace(sharded, "__call__", around(call, self._sharded_call))
+
+    def _sharded_call(self, args: Any, kwargs: Any) -> Reaction:
+        """The outermost sharded module that is called is the model."""
+        if self._inside_a_call or ROUTE.receiver.replaying or in_backward():
+            return None
+        if self._audits.wants(args[0]) and self._audits.expect_wrapper():
+            self._audits.audit(args[0])
+        inner = ROUTE.receiver.model_call(args, kwargs)
+        self._inside_a_call = True
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            self._inside_a_call = False
+            if inner is not None and not isinstance(inner, Instead):
+                inner(result, error)
+
+        return finish
+
+    def _shards_reduced(self, args: Any, kwargs: Any) -> Reaction:
+        shards = [internals.sharded_parameter(each) for each in args[0]]
+        backend = next((each for each in FSDP2.all() if id(shards[0]) in each.network.names), None)
+        if backend is None or in_graph_capture():
+            return None
+        backend.scan_group(shards, args[1])
+        return lambda _result, _error: backend.peers.end_waiting()
 
 
 def _has_room(device: torch.device, size: int) -> bool:

@@ -109,7 +109,8 @@ class Encoder:
                 value = value.clone()
             self._numbers[id(tensor)] = (len(self.tensors), tensor)
             self.tensors.append(value)
-        kind = "parameter" if isinstance(tensor, nn.Parameter) else "tensor"
+        trained = tensor.requires_grad and tensor.is_leaf
+        kind = "parameter" if isinstance(tensor, nn.Parameter) or trained else "tensor"
         return [kind, self._numbers[id(tensor)][0], tensor.requires_grad]
 
     def _slot(self, slot: Slot) -> Any:

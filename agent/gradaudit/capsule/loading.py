@@ -14,10 +14,11 @@ from gradaudit import nested, sites
 from gradaudit.capsule.decoding import Decoder, Missing
 from gradaudit.capsule.saving import FORMAT, source_digest
 from gradaudit.capsule.scripts import Scripts, locate
-from gradaudit.origins.search import Step
+from gradaudit.origins.step import Step
 from gradaudit.watch.attributes import Attribute
+from gradaudit.watch.backend import Backend
 from gradaudit.watch.buffers import BufferValue
-from gradaudit.watch.model import trainable
+from gradaudit.watch.network import Network, trainable
 from gradaudit.watch.random_state import RandomState
 from gradaudit.watch.tape import CALL, MODEL, OP, Entry, Slot
 
@@ -26,26 +27,24 @@ class CapsuleError(Exception):
     """The capsule, or the step in it, cannot be used."""
 
 
-class RebuiltModel:
-    def __init__(self, root: nn.Module, device: torch.device) -> None:
-        self.root = root
-        self.parameters = trainable(root)
-        self.wrapper: Callable[[], nn.Module | None] = lambda: None
-        self.compiled_wrapper: Callable[[], nn.Module | None] | None = None
+class RebuiltModel(Backend):
+    """It has the hooks of no wrapper, and is only ever replayed."""
+
+    def __init__(
+        self, roots: list[Any], parameters: list[Any] | None, wrapper: str, device: torch.device
+    ) -> None:
+        for root in roots:
+            if isinstance(root, Missing):
+                root()
+        held = trainable(roots[0]) if parameters is None else parameters
+        super().__init__(Network(roots, [each for each in held if isinstance(each, Tensor)]))
+        self.wrapper_name = wrapper
+        self._roots = roots  # The network holds them weakly.
         self._device = device
 
     def call_locally(self, args: Any, kwargs: Any) -> Any:
-        args, kwargs = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self._device))
-        return self.root(*args, **kwargs)
-
-    def prepare_replay(self) -> None:
-        """It was rebuilt without the hooks of any wrapper."""
-
-    def module_paths(self) -> dict[int, str]:
-        return {id(module): path for path, module in self.root.named_modules()}
-
-    def named_tensors(self) -> dict[str, Tensor]:
-        return dict((*self.root.named_parameters(), *self.root.named_buffers()))
+        moved = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self._device))
+        return super().call_locally(*moved)
 
 
 class Capsule:
@@ -85,11 +84,11 @@ class Capsule:
         if part is None or part["models"] is None:
             raise CapsuleError("the weights exceed the capsule's size limit")
         decoder = Decoder(part, self._scripts, self.device)
-        roots = [decoder.decode(each) for each in part["models"]]
-        for root in roots:
-            if isinstance(root, Missing):
-                root()
-        models = [RebuiltModel(root, self.device) for root in roots]
+        networks = [decoder.decode(each) for each in part.get("networks", ())]
+        networks = networks or [([decoder.decode(each)], None, "DDP") for each in part["models"]]
+        models = [
+            RebuiltModel(roots, held, wrapper, self.device) for roots, held, wrapper in networks
+        ]
         entries = [_entry(decoder, each, models) for each in part["entries"]]
         numbered = {record["number"]: e for record, e in zip(part["entries"], entries, strict=True)}
         for slot, source in decoder.sources.items():
@@ -170,7 +169,7 @@ def _entry(decoder: Decoder, record: Mapping[str, Any], models: list[RebuiltMode
         contains_backward=record["contains_backward"],
     )
     if is_model and record["method"]:
-        entry.forward = _once(entry.target.root, record["method"])
+        entry.forward = _once(entry.target.network.roots[0], record["method"])
     return entry
 
 

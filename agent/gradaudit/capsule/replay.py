@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradaudit import nested, patches, sites
+from gradaudit import nested, sites
 from gradaudit.capsule.loading import Capsule, CapsuleError
+from gradaudit.host import loop_patches
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins import hints, search
-from gradaudit.origins.search import Diagnosis, Step
+from gradaudit.origins.search import Diagnosis
+from gradaudit.origins.step import Step
 from gradaudit.origins.taint import Origin
 from gradaudit.torch_internals.kernels import op_facts
 from gradaudit.values import is_finite
@@ -33,7 +35,7 @@ def replay_capsule(path: Path, *, debug: bool) -> ReplayResult:
         capsule = Capsule(path)
     except CapsuleError as error:
         return ReplayResult(CANNOT_REPLAY, f"cannot replay: {error}")
-    patches.install(automatic=False)
+    loop_patches.install()
     try:
         step = capsule.step()
         diagnosis = search.diagnose(step, Deadline(math.inf), judge_clean=False)

@@ -17,7 +17,9 @@ from gradaudit.detecting.context import Context
 from gradaudit.files import atomic_file
 from gradaudit.guard import guard
 from gradaudit.host.deadline import Deadline
-from gradaudit.origins.search import Diagnosis, Step
+from gradaudit.origins.search import Diagnosis
+from gradaudit.origins.step import Step
+from gradaudit.watch.backend import Backend
 from gradaudit.watch.tape import MODEL, Entry
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
@@ -95,14 +97,15 @@ def _contents(
 
 def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
     """Without the weights, if they exceed the limit: the batch and the random state remain."""
-    used = {model for entry in step.entries for model in entry.models} | {step.model}
+    used = {model.backend for entry in step.entries for model in entry.models} | {step.model}
     models = [model for model in step.models if model in used]
     for with_weights in (True, False):
         encoder = Encoder(step.whole_weights)
         entries = [_encode_entry(encoder, each, models, with_weights) for each in step.entries]
         part = _part(
             encoder,
-            models=[encoder.encode(model.root) for model in models] if with_weights else None,
+            models=[_first_root(encoder, each) for each in models] if with_weights else None,
+            networks=[_network(encoder, each) for each in models] if with_weights else None,
             model=models.index(step.model),
             entries=entries,
             loss=encoder.encode(step.loss),
@@ -111,6 +114,16 @@ def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
         if encoder.tensor_bytes <= limit:
             return part
     return None
+
+
+def _first_root(encoder: Encoder, model: Backend) -> Any:
+    """All that the first release reads of a model."""
+    return encoder.encode(next(iter(model.network.roots), None))
+
+
+def _network(encoder: Encoder, model: Backend) -> Any:
+    network = model.network
+    return encoder.encode((network.roots, list(network.parameters.values()), model.wrapper_name))
 
 
 def _encode_entry(

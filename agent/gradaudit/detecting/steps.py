@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradaudit import torch_internals
 from gradaudit.detecting.context import Context
-from gradaudit.origins.search import Step
+from gradaudit.origins.step import Step
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, needed_for
 
@@ -17,17 +17,19 @@ def step_behind_gradient(
     """Every backward since the model's last reduction, or the reason why there is no replay."""
     if not torch_internals.has(torch_internals.REPLAY):
         return "This release of torch lacks what a replay needs."
-    if model.updates_in_backward:
+    if model.backend.updates_in_backward:
         return "The optimizer runs inside backward, so the step's weights are gone."
     if weights is None:
         return "The whole model does not fit on one rank, which a replay needs."
     entries = context.recorder.tape.entries
     first = context.recorder.unreduced.get(model)
     ends = [e for e in entries if e.kind == BACKWARD or e.contains_backward]
+    if first is None and not model.backend.wrapper_name and ends:
+        first = ends[-1].number  # Its parameters were used where no call of it showed.
     ends = [entry for entry in ends if first is not None and entry.number >= first]
     whole = [end for end in ends if _is_whole(needed_for(entries, [end]))]
     if not whole:
-        return "The step is not on record, so it cannot be replayed."
+        return why_no_replay(context, [])
     step = step_of(context, model, needed_for(entries, whole))
     step.whole_weights = weights
     if len(whole) < len(ends) or entries[0].number > (first or 0):
@@ -42,16 +44,24 @@ def step_behind_gradient(
 
 
 def step_of(context: Context, model: AuditedModel, entries: Sequence[Entry]) -> Step:
-    step = Step(entries, model, list(context.models.values()), model.device)
-    if any(each.updates != then for entry in entries for each, then in entry.models.items()):
+    backends = [each.backend for each in context.models]
+    step = Step(entries, model.backend, backends, model.backend.device)
+    step.limit_passed = context.recorder.limit_passed()
+    if any(each.updates.count != then for entry in entries for each, then in entry.models.items()):
         step.doubts.append("weights have been updated since the forward")
     return step
 
 
 def can_replay_alone(entries: Sequence[Entry]) -> bool:
     """A sharded model's weights can only be gathered by all ranks together."""
-    sharded = any(model.sharded for entry in entries for model in entry.models)
-    return bool(entries) and not sharded and _is_whole(entries)
+    whole = all(model.backend.holds_whole_model for entry in entries for model in entry.models)
+    return bool(entries) and whole and _is_whole(entries)
+
+
+def why_no_replay(context: Context, entries: Sequence[Entry]) -> str:
+    if not all(model.backend.holds_whole_model for entry in entries for model in entry.models):
+        return "No replay ran: this rank holds only a part of the model."
+    return f"No replay ran: {context.recorder.limit_passed() or 'the step is not on record'}."
 
 
 def _is_whole(entries: Sequence[Entry]) -> bool:

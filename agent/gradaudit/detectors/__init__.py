@@ -1,1 +1,20 @@
-"""x"""
+"""One file or folder for each kind of fault. None imports another."""
+
+from gradaudit.detecting.detector import Detector
+from gradaudit.detectors.gradient_spike import GradientSpike
+from gradaudit.detectors.missing_gradient import MissingGradient
+from gradaudit.detectors.nonfinite import NonFinite
+from gradaudit.detectors.silent_mutation import SilentMutation
+from gradaudit.detectors.skipped_backward import SkippedBackward
+from gradaudit.detectors.unregistered_parameter import UnregisteredParameter
+from gradaudit.detectors.version_conflict import VersionConflict
+
+DETECTORS: list[type[Detector]] = [
+    SilentMutation,
+    MissingGradient,
+    UnregisteredParameter,
+    NonFinite,
+    VersionConflict,
+    GradientSpike,
+    SkippedBackward,
+]

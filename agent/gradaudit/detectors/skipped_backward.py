@@ -1,30 +1,46 @@
 """Forwards that had no backward, which explain why a rank's peers wait for it."""
 
-import weakref
+import sys
+from dataclasses import dataclass
 
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.detector import Backward, Detector
 from gradaudit.watch.model import AuditedModel
 
 
+@dataclass(slots=True)
 class _Habit:
-    def __init__(self) -> None:
-        self.forwards = 0
-        self.usual_forwards: int | None = None
-        self.skipped_step: int | None = None
+    forwards: int = 0
+    usual_forwards: int | None = None
+    skipped_step: int | None = None
 
 
-class SkippedBackwards:
-    """A model may take several forwards to a backward, so only more than usual count."""
+class SkippedBackward(Detector):
+    """A model may take several forwards to a backward, so only more than usual count.
 
-    def __init__(self) -> None:
-        self._habits: weakref.WeakKeyDictionary[AuditedModel, _Habit] = weakref.WeakKeyDictionary()
+    It makes no finding. The auditor reads the step from the model's progress.
+    """
 
-    def note_forward(self, model: AuditedModel) -> None:
-        self._habits.setdefault(model, _Habit()).forwards += 1
-        model.pulse.skipped_backward_step = model.step
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._habits: dict[AuditedModel, _Habit] = {}
 
-    def note_backward(self) -> None:
+    def after_forward(self, model: AuditedModel) -> None:
+        if model.backend.wrapper_name:
+            self._habits.setdefault(model, _Habit()).forwards += 1
+            model.progress.skipped_backward_step = model.step
+
+    def before_backward(self, backward: Backward) -> None:
         for model, habit in self._habits.items():
             if habit.forwards > (habit.usual_forwards or habit.forwards):
                 habit.skipped_step = model.step
             habit.usual_forwards, habit.forwards = habit.forwards or habit.usual_forwards, 0
-            model.pulse.skipped_backward_step = habit.skipped_step
+            model.progress.skipped_backward_step = habit.skipped_step
+
+    def before_exit(self) -> None:
+        if getattr(sys, "last_value", None) is not None:  # The traceback tells that story.
+            for model in self._habits:
+                model.progress.skipped_backward_step = None
+
+    def model_removed(self, model: AuditedModel) -> None:
+        self._habits.pop(model, None)

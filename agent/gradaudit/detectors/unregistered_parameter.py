@@ -1,18 +1,23 @@
-"""Parameters that take part in a model's forward although DDP does not know them."""
+"""Parameters that take part in a model's forward although its wrapper or optimizer lacks them."""
 
-from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gradaudit import graph, nested
+from gradaudit import graph, nested, sites
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.deep import Audit, DeepDetector, Operation
+from gradaudit.detecting.detector import Backward
+from gradaudit.detecting.findings import set_place
 from gradaudit.host import built
+from gradaudit.operands import describe
 from gradaudit.sites import Place
 from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.network import Network
 
 
-class Stray(NamedTuple):
+class _Stray(NamedTuple):
     parameter: Tensor
     model: AuditedModel
     # The line that built it, and the module that used it.
@@ -20,48 +25,81 @@ class Stray(NamedTuple):
     how: str
 
 
-class Unregistered:
-    def __init__(self, models: Iterable[AuditedModel], place: Callable[[], Place]) -> None:
-        self._known = {key for model in models for key in model.known_parameters}
-        self._place = place
+class UnregisteredParameter(DeepDetector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._audit: Audit | None = None
         self._forward_began = 0
-        self._strays: list[Stray] = []
+        self._strays: list[_Stray] = []
+        # Parameters that this audit has looked at. They are held so that their ids stay theirs.
+        self._judged: dict[int, Tensor] = {}
 
-    def note_forward(self) -> None:
+    def audit_began(self, audit: Audit) -> None:
+        self._audit = audit
+
+    def audit_ended(self) -> None:
+        self._audit, self._strays, self._judged = None, [], {}
+
+    def model_entered(self, model: AuditedModel, heard: bool) -> None:
         self._forward_began = built.now()
 
-    def note(self, model: AuditedModel, inputs: Sequence[Tensor]) -> None:
-        for tensor in inputs:
-            unknown = id(tensor) not in self._known and isinstance(tensor, nn.Parameter)
-            if unknown and tensor.requires_grad and torch.is_grad_enabled():
-                self._classify(model, tensor)
+    def before_operation(self, operation: Operation) -> None:
+        audit = self._audit
+        if audit is None or not audit.calling or not torch.is_grad_enabled():
+            return
+        for tensor in operation.inputs:
+            unseen = isinstance(tensor, nn.Parameter) and id(tensor) not in self._judged
+            if unseen and tensor.requires_grad:
+                self._judged[id(tensor)] = tensor
+                if not any(model.backend.trains(tensor) for model in self.context.models):
+                    self._classify(audit, tensor)
 
-    def _classify(self, model: AuditedModel, parameter: Tensor) -> None:
-        number, line = built.of(parameter)
-        if any(each is parameter for each in model.root.parameters()):
-            how = "was added to the model after DDP wrapped it"
-        elif _in_plain_container(model.root, parameter):
+    def _classify(self, audit: Audit, parameter: Tensor) -> None:
+        model = audit.calling[-1]
+        moment, line = built.of(parameter)
+        if any(each is parameter for each in model.network.named_tensors().values()):
+            how = f"was added to the model after {model.backend.wrapper_name} wrapped it"
+        elif _in_plain_container(model.network, parameter):
             how = "is kept in a plain list or dict"
-        elif number > self._forward_began:
+        elif moment > self._forward_began:
             how = "is built inside forward"
         else:  # Another model's, or a loss's.
             return
-        if not any(stray.parameter is parameter for stray in self._strays):
-            place = Place((line,) if line else (), self._place().module)
-            self._strays.append(Stray(parameter, model, place, how))
+        place = Place((line,) if line else (), audit.place().module)
+        self._strays.append(_Stray(parameter, model, place, how))
 
-    def take_trained(self, roots: Sequence[Tensor]) -> list[Stray]:
-        """The strays that this backward gives a gradient."""
-        if not self._strays:
-            return []
-        reached = set(map(id, graph.leaves_of(graph.nodes_behind(roots))))
-        trained = [stray for stray in self._strays if id(stray.parameter) in reached]
-        self._strays = [stray for stray in self._strays if id(stray.parameter) not in reached]
-        return trained
+    def before_backward(self, backward: Backward) -> None:
+        if self._strays:
+            reached = set(map(id, graph.leaves_of(graph.nodes_behind(backward.roots))))
+            for stray in [each for each in self._strays if id(each.parameter) in reached]:
+                self._report(stray)
+            self._strays = [each for each in self._strays if id(each.parameter) not in reached]
+
+    def _report(self, stray: _Stray) -> None:
+        if self.context.options.ignores("unregistered_parameter", stray.place.module):
+            return
+        place = sites.user_line(stray.place.stack) or stray.place.module
+        if (finding := self.findings.once("unregistered_parameter", stray.model, place)) is None:
+            return
+        set_place(finding, stray.place)
+        if wrapper := stray.model.backend.wrapper_name:
+            finding.summary = f"a layer {stray.how}, so {wrapper} does not know its parameters"
+            finding.evidence.why = "Its gradients are never averaged, and no optimizer may have it."
+            before = f"{wrapper} wraps the model"
+        else:
+            finding.summary = f"a layer {stray.how}, so no optimizer has its parameters"
+            finding.evidence.why = "It gets gradients, and is never trained."
+            before = "the optimizer is built"
+        finding.evidence.fix = (
+            f"Build it in `__init__`, before {before}, and keep it as an attribute or in an"
+            " `nn.ModuleList`."
+        )
+        finding.evidence.operands.append(describe(stray.parameter, "parameter"))
+        self.findings.publish(finding)
 
 
-def _in_plain_container(root: nn.Module, parameter: Tensor) -> bool:
-    for module in root.modules():
+def _in_plain_container(network: Network, parameter: Tensor) -> bool:
+    for module in network.modules():
         for value in vars(module).values():
             if isinstance(value, list | tuple | dict) and value:
                 for held in nested.find(value, nn.Module | nn.Parameter, depth=2):

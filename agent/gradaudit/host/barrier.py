@@ -1,10 +1,11 @@
 """On a faulty step, ranks meet in the c10d store so that none exits while an origin diagnoses."""
 
 import time
+from collections import Counter
 from typing import Any
 
 from gradaudit.host.deadline import Deadline
-from gradaudit.torch_internals.distributed import default_store
+from gradaudit.torch_internals.distributed import default_store, has_process_group
 
 # How long ranks wait for a peer that shows no sign of coming, as one that has joined never does.
 _GRACE_SECONDS = 2.0
@@ -18,6 +19,7 @@ class StoreBarrier:
     def __init__(self, key: str, size: int) -> None:
         self._key = f"gradaudit/{key}"
         self._size = size
+        self._alone: Counter[str] | None = None if has_process_group() else Counter()
 
     def arrive(self, *, diagnosing: bool) -> None:
         if diagnosing:
@@ -39,6 +41,9 @@ class StoreBarrier:
             pause = min(2 * pause, 0.05 + self._size / 10_000)
 
     def add(self, counter: str, amount: int = 1) -> int:
+        if self._alone is not None:
+            self._alone[counter] += amount
+            return self._alone[counter]
         try:
             store: Any = default_store()
             return int(store.add(f"{self._key}/{counter}", amount))

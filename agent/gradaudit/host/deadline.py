@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from types import FrameType
 
 _INTERRUPT = getattr(signal, "SIGRTMAX", None)
+# When each diagnosis that is under way began.
+_diagnoses: list[float] = []
 
 
 class ReplayStopped(BaseException):
@@ -54,8 +56,23 @@ class Deadline:
             signal.signal(_INTERRUPT, signal.SIG_DFL)
 
 
+def is_diagnosing() -> bool:
+    """For the reporter's thread, which tells the auditor why this rank is late."""
+    return bool(_diagnoses)
+
+
 @contextmanager
-def termination_deferred() -> Iterator[None]:
+def diagnosing() -> Iterator[None]:
+    with _termination_deferred():
+        _diagnoses.append(time.monotonic())
+        try:
+            yield
+        finally:
+            _diagnoses.pop()
+
+
+@contextmanager
+def _termination_deferred() -> Iterator[None]:
     """When a peer crashes, torchrun sends SIGTERM and allows 30 s. Use them, then obey."""
     if not _is_default(signal.SIGTERM):
         yield

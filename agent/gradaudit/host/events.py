@@ -1,10 +1,14 @@
 """What the patches report, and to whom: the agent while training, a replay while diagnosing."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gradaudit.guard import guard
+from gradaudit.torch_internals.modes import no_function_modes
 
+T = TypeVar("T")
+
+# Called with a patched call's result or error, once that call has ended.
 Finish = Callable[[Any, BaseException | None], None]
 
 
@@ -24,50 +28,74 @@ class Receiver:
     replaying = False
 
     def model_call(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """The call of a wrapper, such as DDP."""
+
+    def wrapper_collectives(self, args: Any, kwargs: Any) -> Reaction:
+        """A wrapper talks to its peers before it calls the model."""
+
+    def buffer_sync(self, args: Any, kwargs: Any) -> Reaction:
+        """A wrapper overwrites the model's buffers with a peer's."""
+
+    def joined_round(self, args: Any, kwargs: Any) -> Reaction:
+        """A rank that has run out of inputs takes part in its peers' reduction."""
 
     def module_call(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """Reported only while `ROUTE.hearing`, as are the next two."""
 
     def fast_path_call(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """The `forward` of a layer that a function mode would take off its fast path."""
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """A custom autograd Function."""
 
     def compiled_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        return None
+        """A function that `torch.compile` returned."""
+
+    def module_compiled(self, compiled: Any) -> None:
+        """`torch.compile` has returned this module."""
 
     def backward(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """`torch.autograd.backward`."""
 
     def grad(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """`torch.autograd.grad`."""
 
     def zero_grad(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """Of an optimizer or of a module."""
 
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
         """A call that must find no function mode of the agent's."""
-        return None
 
     def next_batch(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """A DataLoader is asked for a batch."""
 
     def scale_loss(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """`GradScaler.scale`."""
 
     def scaler_step(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """`GradScaler.step`."""
 
     def enter_saving_hooks(self, args: Any, kwargs: Any) -> Reaction:
-        return None
+        """`saved_tensors_hooks.__enter__`, which checkpoints use too."""
 
-    def before_update(self, optimizer: Any) -> None:
-        return None
+    def optimizer_changed(self, optimizer: Any) -> None:
+        """It has been built, or has got more parameters."""
 
-    def after_update(self, optimizer: Any) -> None:
-        return None
+    def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """May return other arguments for `step`."""
+
+    def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """It is not reported if `step` raises."""
+
+
+def combined(*receivers: Receiver) -> Receiver:
+    """One receiver that gives each event to the last of these that has a method for it."""
+    whole = Receiver()
+    for receiver in receivers:
+        for name, default in vars(Receiver).items():
+            if callable(default) and getattr(type(receiver), name) is not default:
+                setattr(whole, name, getattr(receiver, name))
+    return whole
 
 
 class Route:
@@ -80,6 +108,12 @@ class Route:
 ROUTE = Route()
 
 
+def handle(handler: Callable[..., T], *args: Any) -> T | None:
+    """Run the agent's code unseen by modes and tensor subclasses, and absorb its errors."""
+    with no_function_modes():
+        return guard(handler, *args)
+
+
 def call_through(reaction: Reaction, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Make a patched call. Its own errors pass through, and those of the agent do not."""
     if reaction is None:
@@ -89,7 +123,7 @@ def call_through(reaction: Reaction, original: Callable[..., Any], args: Any, kw
     try:
         result = original(*args, **kwargs)
     except BaseException as error:
-        guard(reaction, None, error)
+        handle(reaction, None, error)
         raise
-    guard(reaction, result, None)
+    handle(reaction, result, None)
     return result

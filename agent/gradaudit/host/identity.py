@@ -8,6 +8,7 @@ import sys
 import time
 import uuid
 from importlib import metadata
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,70 +16,92 @@ import torch.distributed as dist
 from gradaudit.launch import default_run_id, default_run_name
 from gradaudit.options import Options
 from gradaudit.sites import printable
-from gradaudit.torch_internals.distributed import default_store
+from gradaudit.torch_internals.distributed import (
+    default_store,
+    has_process_group,
+    rank_and_world_size,
+)
 from gradaudit_protos.v1.ingest_pb2 import Rank
 
-_KEY = "gradaudit/run"
+_RUN_KEY = "gradaudit/run"
 _WAIT_SECONDS = 2.0
 
 
 class RunIdentity:
-    """Rank 0 names the run through the c10d store, since the wrappers of two nodes never talk."""
+    """Ranks agree through the c10d store, since the wrappers of two nodes never talk.
+
+    The store can outlive a restart, and nodes count restarts differently. So attempts form a chain
+    there: a process that finds its rank taken in the latest attempt begins the next one.
+    """
 
     def __init__(self, options: Options) -> None:
         name = printable(options.name or default_run_name())
-        self._options = options
-        self._own = {
-            "run_id": options.run_id or default_run_id(name),
-            "run_name": name,
-            "attempt_id": uuid.uuid4().hex,
-            "attempt_started": time.time(),
-        }
+        self._run = {"run_id": options.run_id or default_run_id(name), "run_name": name}
+        self._attempt = {"attempt_id": uuid.uuid4().hex, "attempt_started": time.time()}
         self._offered = False
 
     def offer(self) -> None:
-        """Call it before DDP's constructor, whose collectives then order it before the reads."""
-        if not self._offered and dist.is_initialized() and dist.get_rank() == 0:
-            self._offered = True
-            default_store().set(_key(), json.dumps(self._own))
+        """Call it before a collective that precedes `describe_rank`, where there is one."""
+        if self._offered or not has_process_group():
+            return
+        self._offered = True
+        store = default_store()
+        if dist.get_rank() == 0:
+            store.compare_set(_RUN_KEY, "", json.dumps(self._run))
+        latest, next_key = _latest_attempt(store)
+        if not latest or store.add(_rank_key(latest), 1) > 1:
+            latest = json.loads(store.compare_set(next_key, "", json.dumps(self._attempt)))
+            store.add(_rank_key(latest), 1)
 
-    def describe_rank(self, device: torch.device, *, embedded: bool) -> Rank:
+    def describe_rank(self, options: Options, device: torch.device) -> Rank:
         self.offer()
-        world_size = dist.get_world_size()
+        rank, world_size = rank_and_world_size()
         on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
         host = os.environ.get("GRADAUDIT_HOST") or os.environ.get("NODE_NAME")
-        rank = Rank(
+        described = Rank(
             process_id=uuid.uuid4().hex,
-            rank=dist.get_rank(),
+            rank=rank,
             world_size=world_size,
             host=printable(host or socket.gethostname()),
             device=_device_name(device),
             pid=os.getpid(),
             job=_job(),
-            stall_seconds=self._options.stall_seconds,
+            stall_seconds=options.stall_seconds,
             report_seconds=max(1.0, world_size / 1100),
-            node_only=embedded and on_this_node < world_size,
+            node_only=not options.auditor and on_this_node < world_size,
         )
         for field, value in self._agreed().items():
-            setattr(rank, field, value)
-        return rank
+            setattr(described, field, value)
+        return described
 
     def _agreed(self) -> dict[str, object]:
-        if self._offered:
-            return self._own
+        if rank_and_world_size()[1] == 1:
+            return self._run | self._attempt
         store = default_store()
         deadline = time.monotonic() + _WAIT_SECONDS
-        while not store.check([_key()]) and time.monotonic() < deadline:
+        while not store.check([_RUN_KEY]) and time.monotonic() < deadline:
             time.sleep(0.01)
         # Where rank 0 audits nothing, the first rank to get here speaks for it.
-        agreed: dict[str, object] = json.loads(store.compare_set(_key(), "", json.dumps(self._own)))
-        return agreed
+        run: dict[str, object] = json.loads(store.compare_set(_RUN_KEY, "", json.dumps(self._run)))
+        # A rank that died early in the last attempt found its place free, and joined that one.
+        latest, _ = _latest_attempt(store)
+        if latest:
+            store.add(_rank_key(latest), 1)
+        return run | (latest or self._attempt)
 
 
-def _key() -> str:
-    """The store outlives a restart, and only DDP's constructor orders rank 0's write first."""
-    single_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
-    return f"{_KEY}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}" if single_node else _KEY
+def _latest_attempt(store: Any) -> tuple[dict[str, object], str]:
+    """The end of the chain, if there is a chain, and the key for the attempt after it."""
+    latest: dict[str, object] = {}
+    key = f"gradaudit/attempt/first-of-{dist.get_world_size()}"
+    while store.check([key]):
+        latest = json.loads(store.get(key))
+        key = f"gradaudit/attempt/after-{latest['attempt_id']}"
+    return latest, key
+
+
+def _rank_key(attempt: dict[str, object]) -> str:
+    return f"gradaudit/attempt/{attempt['attempt_id']}/rank-{dist.get_rank()}"
 
 
 def _device_name(device: torch.device) -> str:
@@ -93,7 +116,7 @@ def _job() -> dict[str, str]:
         "script": printable(sys.argv[0]),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "backend": str(dist.get_backend()),
+        "backend": str(dist.get_backend()) if has_process_group() else "none",
     }
     try:
         return job | {"gradaudit": metadata.version("gradaudit")}

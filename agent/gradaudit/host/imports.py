@@ -9,11 +9,10 @@ from typing import Any
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
-    """A later request for the same module replaces an earlier one that still waits."""
     if name in sys.modules:
         callback()
         return
-    _FINDER.waiting[name] = callback
+    _FINDER.waiting.setdefault(name, []).append(callback)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 
@@ -22,7 +21,7 @@ class _Finder:
     """It stays in `sys.meta_path` once it is there, since another thread may be walking that."""
 
     def __init__(self) -> None:
-        self.waiting: dict[str, Callable[[], None]] = {}
+        self.waiting: dict[str, list[Callable[[], None]]] = {}
         self._finding: set[str] = set()
 
     def find_spec(
@@ -36,9 +35,13 @@ class _Finder:
         finally:
             self._finding.discard(name)
         if spec is not None and spec.loader is not None:
-            loader: Any = _Loader(spec, lambda: self.waiting.pop(name, lambda: None)())
+            loader: Any = _Loader(spec, lambda: self._imported(name))
             spec.loader = loader
         return spec
+
+    def _imported(self, name: str) -> None:
+        for callback in self.waiting.pop(name, ()):
+            callback()
 
 
 _FINDER = _Finder()

@@ -6,8 +6,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from gradaudit.guard import guard
-from gradaudit.host.events import ROUTE, Reaction, call_through
+from gradaudit.host.events import Reaction, call_through, handle
 from gradaudit.torch_internals.modes import set_function_mode
 
 
@@ -23,8 +22,12 @@ class Listener(TorchFunctionMode):
 
     def switch(self, on: bool) -> None:
         if on != self.on and not self.handling:
-            ROUTE.hearing = self.on = on
+            self.on = on
             set_function_mode(self, on)
+
+    def abandon(self) -> None:
+        """Another thread cannot take it off this thread's stack, only make it deaf."""
+        self.on = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -34,6 +37,6 @@ class Listener(TorchFunctionMode):
             return func(*args, **kwargs)
         self.handling = True
         try:
-            return call_through(guard(self._on_operation, func, args, kwargs), func, args, kwargs)
+            return call_through(handle(self._on_operation, func, args, kwargs), func, args, kwargs)
         finally:
             self.handling = False

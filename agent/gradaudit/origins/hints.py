@@ -12,14 +12,6 @@ _WHERE_FIX = (
     "Make the operand safe before the operation, as in `f(torch.where(keep, x, 1.0))`."
     " Selecting afterwards does not stop the derivative."
 )
-# By the writer of a tensor that backward still needs.
-WRITE_FIXES = {
-    "user": "Use the out-of-place form of the operation, write into a `.clone()`, or move the"
-    " write after backward.",
-    "optimizer": "Call `backward()` before this `step()`, repeat the forward after it, or"
-    " `detach()` what is carried from one step to the next.",
-    "ddp_buffer_sync": "Use `buffer.clone()` in the forward, or pass `broadcast_buffers=False`.",
-}
 
 
 class Hint(NamedTuple):

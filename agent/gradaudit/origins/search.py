@@ -1,41 +1,21 @@
 """Finding the operation behind a non-finite gradient or loss, and judging how sure that is."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from gradaudit import sites
-from gradaudit.detecting.context import name_parameters, set_place
 from gradaudit.host.deadline import Deadline
-from gradaudit.origins import hints
+from gradaudit.origins.finite_replay import judge_finite_replay, limit_passed
+from gradaudit.origins.samples import samples_of
+from gradaudit.origins.step import Step
 from gradaudit.origins.taint import Origin, Signature, Taint, TaintTracer
-from gradaudit.replay.rerun import Replay, Replayable
-from gradaudit.sites import printable
-from gradaudit.torch_internals.compiler import has_compiled
+from gradaudit.replay.rerun import Replay
 from gradaudit.values import is_finite
-from gradaudit.watch.tape import BACKWARD, MODEL, SCALE, Entry, ExternalTensor, Slot
-from gradaudit_protos.v1.ingest_pb2 import Finding
+from gradaudit.watch.tape import BACKWARD, COPIED_BYTES
 
 _MAX_CANDIDATES = 4
-
-
-@dataclass(slots=True)
-class Step:
-    """What to replay. Without a `loss`, the model's gradients are what is traced."""
-
-    entries: Sequence[Entry]
-    model: Replayable
-    models: Sequence[Replayable]
-    device: torch.device
-    loss: Slot | None = None
-    # The last entry is a forward that raised, perhaps at the sight of a NaN.
-    raised: bool = False
-    whole_weights: Mapping[int, Tensor] = field(default_factory=dict)
-    # Reasons why a clean replay would prove nothing.
-    doubts: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -50,7 +30,8 @@ class Diagnosis:
     met_collective: bool = False
     loss_is_finite: bool = False
     micro_batch: int | None = None
-    batch_size: int | None = None
+    # The positions in the batch that the origin lies at, where that can be told.
+    samples: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -68,12 +49,12 @@ def diagnose(
     *,
     judge_clean: bool = True,
 ) -> Diagnosis:
-    diagnosis = Diagnosis(batch_size=_batch_size(step.entries))
-    givens = [
-        slot for entry in step.entries for slot in entry.inputs if isinstance(slot, ExternalTensor)
-    ]
-    if any(given.overwritten for given in givens):
-        diagnosis.notes.append("The loop overwrote an input too large to copy, so no replay ran.")
+    diagnosis = Diagnosis()
+    if any(each.overwritten for each in step.external_tensors):
+        diagnosis.notes.append(
+            f"The loop overwrote an input beyond the {COPIED_BYTES >> 20} MB that are copied in"
+            " each step, so no replay ran."
+        )
         return diagnosis
     first = trace(step, deadline)
     diagnosis.met_collective = first.tracer.met_collective
@@ -84,7 +65,10 @@ def diagnose(
     else:
         diagnosis.clean = True
         if judge_clean:
-            _judge_clean(diagnosis, step, deadline, first, givens)
+            verdict = judge_finite_replay(step, deadline, first.replay, first.tracer)
+            diagnosis.verdict, diagnosis.parameters, diagnosis.notes = verdict
+    if diagnosis.verdict == "inconclusive" and (limit := limit_passed(step)):
+        diagnosis.notes.append(f"The record of the step is cut short: {limit}.")
     return diagnosis
 
 
@@ -124,7 +108,7 @@ def trace(
 
 def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -> None:
     diagnosis.parameters = first.parameters
-    losses = _losses(step, first.replay)
+    losses = step.losses(first.replay)
     if any(math.isfinite(live) and not math.isfinite(again) for live, again in losses):
         diagnosis.notes.append(
             "The replay's loss is not finite and the step's was, so they differ."
@@ -159,11 +143,9 @@ def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -
             "The step's loss was not finite and the replay's is, so they differ."
         )
     else:
-        diagnosis.origin, diagnosis.path, diagnosis.verdict = (
-            origin,
-            first.taint[origin],
-            "reproduced",
-        )
+        diagnosis.origin, diagnosis.path = origin, first.taint[origin]
+        diagnosis.verdict = "reproduced" if origin.phase else "inconclusive"
+        diagnosis.samples = samples_of(origin, step)
     if sum(entry.kind == BACKWARD for entry in step.entries) > 1 and first.replay.backwards:
         diagnosis.micro_batch = first.replay.backwards - 1
 
@@ -180,99 +162,3 @@ def _first_that_matters(candidates: list[Origin], step: Step, deadline: Deadline
         if alone.replay.failure:
             return None
     return None
-
-
-def _judge_clean(
-    diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace, givens: list[ExternalTensor]
-) -> None:
-    """`not_reproduced` counts against a host, so any other explanation comes first."""
-    doubts = list(step.doubts)
-    if first.tracer.met_collective:
-        doubts.append("the step has a collective, through which the value may have come")
-    if first.tracer.used_own_generator:
-        doubts.append("the model draws from a generator of its own")
-    if first.tracer.wrote_outside:
-        doubts.append("the step writes into tensors that are not on record")
-    if first.replay.changed_counters:
-        doubts.append(f"the forward changes {first.replay.changed_counters[0]}")
-    if any(given.has_history for given in givens):
-        doubts.append("part of the graph was built outside the recorded step")
-    if any(
-        math.isfinite(live) and not math.isclose(live, again, rel_tol=0.02, abs_tol=1e-6)
-        for live, again in _losses(step, first.replay)
-    ):
-        doubts.append("its loss differs from the step's")
-    if not doubts:
-        bad: list[str] = []
-        again = Replay(step.entries, step.models, step.device, deadline, None, step.whole_weights)
-        again.watch_gradients(step.model, lambda name, _gradient: bad.append(name))
-        again.run()
-        if again.failure:
-            doubts.append(f"a second replay stopped: {again.failure}")
-        elif not bad:
-            diagnosis.verdict = "not_reproduced"
-        elif has_compiled():
-            diagnosis.verdict, diagnosis.parameters = "compiled_only", bad
-        else:
-            doubts.append("it recurs when no tracer watches")
-    if doubts:
-        diagnosis.notes.append(f"The replay was finite, but {'; and '.join(doubts)}.")
-
-
-def _losses(step: Step, replay: Replay) -> list[tuple[float, float]]:
-    """Each loss in the step and in the replay, before any scaling."""
-    kind = SCALE if any(entry.kind == SCALE for entry in step.entries) else BACKWARD
-    return [
-        (float(entry.loss), float(again))
-        for entry, again in replay.losses.items()
-        if entry.kind == kind and entry.loss is not None
-    ]
-
-
-def _batch_size(entries: Sequence[Entry]) -> int | None:
-    """The first dimension, if all of the model's inputs agree on it."""
-    inputs = (slot for entry in entries if entry.kind == MODEL for slot in entry.inputs)
-    sizes = {
-        len(slot.value) for slot in inputs if isinstance(slot, ExternalTensor) and slot.value.ndim
-    }
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def write_into(finding: Finding, diagnosis: Diagnosis) -> None:
-    evidence, origin = finding.evidence, diagnosis.origin
-    finding.diagnosing = False
-    finding.verdict = diagnosis.verdict
-    evidence.notes.extend(map(printable, diagnosis.notes))
-    if diagnosis.micro_batch is not None:
-        evidence.micro_batch = diagnosis.micro_batch
-    if diagnosis.verdict == "not_reproduced":
-        finding.summary = "a non-finite gradient did not recur when the step ran again"
-        evidence.why = "The same data, weights and kernels gave finite values the second time."
-        evidence.fix = "Suspect a transient fault on this host or device. See `gradaudit hosts`."
-    elif diagnosis.verdict == "compiled_only":
-        finding.summary = "the gradient is not finite when compiled, and finite in eager mode"
-        evidence.fix = "Run this part without `torch.compile`, and report it to PyTorch."
-    if origin is None:
-        return
-    if diagnosis.parameters:
-        name_parameters(finding, diagnosis.parameters)
-    hint = hints.explain(origin, loss_is_finite=diagnosis.loss_is_finite)
-    finding.summary, evidence.why, evidence.fix = map(printable, hint)
-    for name, value in (("phase", origin.phase), ("op", origin.op), ("tensor", origin.tensor)):
-        if value:
-            setattr(finding.cause, name, printable(value))
-    set_place(finding, origin.place)
-    if origin.inside:
-        where = "It was made at" if origin.phase else "It was first used at"
-        evidence.notes.append(printable(f"{where} {sites.short(sites.user_line(origin.inside))}."))
-    evidence.operands.extend(origin.operands)
-    evidence.argument = printable(origin.argument)
-    evidence.path.extend(map(printable, [origin.op or origin.tensor or "input", *diagnosis.path]))
-    if len(evidence.path) > 1 and evidence.path[0] == evidence.path[1]:
-        del evidence.path[0]
-    shape = origin.output.shape if origin.output else ()
-    if shape and (shape[0] == diagnosis.batch_size) and origin.phase != "weights":
-        evidence.samples.extend(origin.rows)
-    elif origin.rows:
-        rows = ", ".join(map(str, origin.rows))
-        evidence.notes.append(f"In the tensor's first dimension it lies at {rows}.")

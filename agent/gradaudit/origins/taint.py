@@ -11,12 +11,13 @@ from torch.autograd.graph import Node
 
 from gradaudit import nested, sites
 from gradaudit.host.deadline import Deadline
+from gradaudit.operands import describe
 from gradaudit.replay.tracer import Operation, Position, Tracer
 from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.engine import is_custom
 from gradaudit.torch_internals.saved import saved_tensors
 from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key
-from gradaudit.values import describe, extremes, has_nan, is_finite, real_values
+from gradaudit.values import extremes, has_nan, is_finite, real_values
 from gradaudit_protos.v1.ingest_pb2 import Operand
 
 _MAX_PATH = 14
@@ -54,7 +55,8 @@ class Origin:
     output: Operand | None = None
     # Each operand's value where the output is first not finite. These never leave the rank.
     at_fault: dict[str, float] = field(default_factory=dict)
-    rows: list[int] = field(default_factory=list)
+    # For each dimension, the first indices at which it is not finite.
+    positions: list[list[int]] = field(default_factory=list)
     # The kernel and its arguments, for a capsule.
     call: tuple[Any, Any, Any] | None = None
 
@@ -159,7 +161,7 @@ class TaintTracer(Tracer):
         if operation.written:  # What the op reads is gone after it.
             inputs = [(key, self._snapshot(each, operation.written)) for key, each in inputs]
         result = super().run(operation)
-        outputs = operation.written or nested.find(result)
+        outputs = operation.written or nested.in_operation(result)
         if self._guessed and inputs and all(self._is_guessed(each) for _, each in inputs):
             self.note_guessed(outputs)
         inspecting = not outputs or outputs[0].dtype == torch.bool
@@ -251,7 +253,7 @@ class TaintTracer(Tracer):
         origin.output = describe(output, "output")
         if output.layout == torch.strided:
             bad = ~output.isfinite() if where is None else where
-            origin.rows = _rows(bad)
+            origin.positions = _positions(bad)
             origin.at_fault = _values_at(bad, operation, operands, name if node else "")
         self._keep_call(origin, operation, inputs)
         return origin
@@ -280,7 +282,7 @@ class TaintTracer(Tracer):
         origin.output = describe(tensor, source.argument or source.name or "tensor")
         origin.operands = [origin.output]
         if tensor.layout == torch.strided:
-            origin.rows = _rows(~tensor.isfinite())
+            origin.positions = _positions(~tensor.isfinite())
         if not phase:
             origin.inside = self.position().place.stack
         return self._register(origin)
@@ -360,11 +362,9 @@ def _extend(path: tuple[str, ...], label: str) -> tuple[str, ...]:
     return (*path[:half], "...", *path[half + 2 :], label)
 
 
-def _rows(bad: Tensor) -> list[int]:
-    if bad.ndim == 0:
-        return []
-    rows: list[int] = bad.reshape(len(bad), -1).any(1).nonzero()[:_MAX_SAMPLES, 0].tolist()
-    return rows
+def _positions(bad: Tensor) -> list[list[int]]:
+    along = (bad.movedim(axis, 0).reshape(size, -1) for axis, size in enumerate(bad.shape))
+    return [each.any(1).nonzero()[:_MAX_SAMPLES, 0].tolist() for each in along]
 
 
 def _values_at(

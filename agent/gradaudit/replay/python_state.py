@@ -3,19 +3,19 @@
 A routine overflow under a scaler is replayed too, so this guards healthy runs as well.
 """
 
-import dis
 import functools
 import inspect
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from types import CellType, CodeType, FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
 from gradaudit import sites
+from gradaudit.watch.variables import names_used
 
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 10_000
@@ -36,13 +36,18 @@ class PythonState:
                 self._seen[id(value)] = value
                 reached = self._save(value, depth)
                 pending.extend((each, depth - 1) for each in reached if depth)
+        self.limit_passed = (
+            f"the model refers to more than the {_MAX_OBJECTS:,} Python objects that are followed"
+            if pending
+            else ""
+        )
 
     def restore(self) -> None:
         for undo in reversed(self._undo):
             undo()
 
     def changed_numbers(self) -> list[str]:
-        """Counters in the objects that modules hold. Nothing rewinds those before a replay."""
+        """Counters in the objects that modules hold. Not all of them are rewound first."""
         return [
             f"{type(owner).__name__}.{name}"
             for owner, name, value in self._numbers
@@ -74,7 +79,7 @@ class PythonState:
             return [type(value), *(each for each in state.values() if _holds_something(each))]
         if depth == _DEPTH - 1:
             self._numbers += [(value, k, v) for k, v in state.items() if type(v) in (int, float)]
-        return [type(value), *state.values()] if _is_the_users(type(value)) else ()
+        return [type(value), *state.values()] if sites.is_users_class(type(value)) else ()
 
     def _save_container(self, value: Any) -> Iterable[Any]:
         if len(value) > _MAX_ITEMS:
@@ -90,7 +95,8 @@ class PythonState:
     def _save_function(self, function: FunctionType) -> Iterable[Any]:
         if sites.owner_of(function.__code__.co_filename) == "hidden":
             return [vars(function).get("__wrapped__")]
-        read, stored = _global_names(function.__code__)
+        read = names_used(function.__code__, "LOAD_GLOBAL")
+        stored = names_used(function.__code__, "STORE_GLOBAL")
         names = function.__globals__
         self._undo.append(
             functools.partial(names.update, {n: names[n] for n in stored & names.keys()})
@@ -105,7 +111,7 @@ class PythonState:
 
     def _save_class(self, kind: type) -> Iterable[Any]:
         reached: list[Any] = []
-        for each in filter(_is_the_users, kind.__mro__):
+        for each in filter(sites.is_users_class, kind.__mro__):
             for name, value in vars(each).items():
                 reached.append(value.__func__ if isinstance(value, staticmethod) else value)
                 if type(value) in (int, float, bool):
@@ -128,18 +134,6 @@ class PythonState:
 def _holds_something(value: Any) -> bool:
     """The sandbox replaces a module's containers, so an empty one needs no more care."""
     return not isinstance(value, dict | set) or bool(value)
-
-
-def _is_the_users(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return sites.owner_of(file) == "user" if file else kind.__module__ == "__main__"
-
-
-@functools.lru_cache(maxsize=4096)
-def _global_names(code: CodeType) -> tuple[set[str], set[str]]:
-    instructions = list(dis.get_instructions(code))
-    read = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
-    return read, {each.argval for each in instructions if each.opname == "STORE_GLOBAL"}
 
 
 def _is_filled(cell: CellType) -> bool:

@@ -1,12 +1,10 @@
 """Running a tape's entries again, on stand-ins, in this process alone."""
 
-import inspect
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,28 +13,18 @@ from gradaudit import graph, nested
 from gradaudit.guard import from_signal_handler
 from gradaudit.host.deadline import Deadline, ReplayStopped
 from gradaudit.host.events import ROUTE, Instead, Reaction, Receiver
+from gradaudit.replay.argument_names import argument_name
+from gradaudit.replay.places import MethodPlaces
 from gradaudit.replay.sandbox import Sandbox
 from gradaudit.replay.tracer import Tracer, call_entry
-from gradaudit.torch_internals.compiler import compiled_inside, compiler_loaded
+from gradaudit.sites import Place
+from gradaudit.torch_internals.compiler import compiler_loaded
 from gradaudit.torch_internals.engine import next_node_number
 from gradaudit.torch_internals.modules import buffer_table
 from gradaudit.torch_internals.tensors import gradient_hooks, storage_key
 from gradaudit.values import is_finite
+from gradaudit.watch.backend import Backend
 from gradaudit.watch.tape import BACKWARD, CALL, MODEL, SCALE, Entry, ExternalTensor, Slot
-
-
-class Replayable(Protocol):
-    """What a replay needs of a model, be it the live one or one rebuilt from a capsule."""
-
-    root: nn.Module
-    parameters: dict[str, Tensor]
-    wrapper: Callable[[], nn.Module | None]
-    compiled_wrapper: Callable[[], nn.Module | None] | None
-
-    def call_locally(self, args: Any, kwargs: Any) -> Any: ...
-    def prepare_replay(self) -> None: ...
-    def module_paths(self) -> dict[int, str]: ...
-    def named_tensors(self) -> dict[str, Tensor]: ...
 
 
 class Finished(ReplayStopped):
@@ -51,7 +39,7 @@ class Replay(Receiver):
     def __init__(
         self,
         entries: Sequence[Entry],
-        models: Sequence[Replayable],
+        models: Sequence[Backend],
         device: torch.device,
         deadline: Deadline,
         tracer: Tracer | None,
@@ -64,7 +52,11 @@ class Replay(Receiver):
         self.error: BaseException | None = None
         self.first_nodes: dict[Entry, int] = {}
         self.losses: dict[Entry, Tensor] = {}
-        self.changed_counters: list[str] = []
+        self.doubts: list[str] = []
+        # The watched parameters that got a gradient.
+        self.reached: set[str] = set()
+        # Called with each result of a model's call that the step still holds, and the replay's.
+        self.on_result: Callable[[Tensor, Tensor], None] | None = None
         self.backwards = 0
         # The roots of the latest backward that began, which may be a checkpoint's.
         self.roots: list[Tensor] = []
@@ -77,26 +69,27 @@ class Replay(Receiver):
         self._watched: dict[int, str] = {}
         self._on_bad_gradient: Callable[[str, Tensor], None] | None = None
         self._found = False
+        self._methods = MethodPlaces(models)
+        self._names: dict[int, str] = {}
         self.on_loss: Callable[[Tensor], None] | None = None
 
-    def watch_gradients(self, model: Replayable, found: Callable[[str, Tensor], None]) -> None:
+    def watch_gradients(self, model: Backend, found: Callable[[str, Tensor], None]) -> None:
         """Stop after the first backward that gives one of its parameters a non-finite gradient."""
         self._on_bad_gradient = found
-        self._watched = {
-            id(self.sandbox.stand_in(each)): name for name, each in model.parameters.items()
-        }
+        self._watched = dict(model.network.names)
+        for name, each in model.network.parameters.items():
+            self._watched[id(self.sandbox.stand_in(each))] = name
 
     def run(self, keep: Sequence[Slot] = (), then: Callable[[], None] | None = None) -> None:
         """`then` runs inside the sandbox, while the slots in `keep` still have their values."""
-        roots = [model.root for model in self._models]
+        roots = [root for model in self._models for root in model.network.roots]
         for entry in self._entries:
             owner = getattr(entry.target, "__self__", entry.target)
             roots += nested.find((owner, entry.args, entry.kwargs), nn.Module)
         calls = [e.target for e in self._entries if e.kind == CALL]
         calls += [each for e in self._entries for each in nested.find(e.args, FunctionType)]
-        calls += [
-            hook for m in self._models for p in m.parameters.values() for hook in gradient_hooks(p)
-        ]
+        parameters = (p for model in self._models for p in model.network.parameters.values())
+        calls += [hook for each in parameters for hook in gradient_hooks(each)]
         with self.sandbox.entered(roots, calls, self._device), self._receiving():
             try:
                 for model in self._models:
@@ -115,7 +108,7 @@ class Replay(Receiver):
             finally:
                 if self._tracer is not None:
                     self._tracer.undo()
-            self.changed_counters = self.sandbox.counters_changed()
+            self.doubts = self.sandbox.doubts()
             if then is not None:
                 then()
         self.values.clear()
@@ -136,9 +129,11 @@ class Replay(Receiver):
         with ExitStack() as stack:
             if tracer is not None:
                 tracer.own_storages = self.sandbox.own_storages
-                tracer.modules = {k: v for m in self._models for k, v in m.module_paths().items()}
-                for model in self._models:
-                    for name, tensor in model.named_tensors().items():
+                tracer.modules = {}
+                for network in (model.network for model in self._models):
+                    tracer.modules |= network.module_paths()
+                    for name, tensor in (network.parameters | network.named_tensors()).items():
+                        self._names[id(tensor)] = name
                         tracer.note_source(tensor, name=name)
                 if compiler_loaded():
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -172,17 +167,21 @@ class Replay(Receiver):
             for slot in entry.inputs:
                 if uses[slot] <= 0:
                     self.values.pop(slot, None)
-            outputs = nested.find(self._execute(entry, *arguments))
+            outputs = nested.find(self._execute(entry, *arguments), longest=entry.longest)
             if entry.outputs and len(outputs) != len(entry.outputs):
                 raise ReplayStopped("a call returned something else than it did in the step")
             for made, output in zip(entry.outputs, outputs, strict=False):
                 if made is not None and uses[made] > 0:
                     self.values[made] = output
-            for given in side_doors.get(entry, ()):
-                self._bind(given)
+                live = made.tensor() if made and made.tensor and entry.models else None
+                if live is not None and self.on_result is not None:
+                    with self._untraced():
+                        self.on_result(live, output)
+            for external in side_doors.get(entry, ()):
+                self._bind(external)
             del arguments, outputs
 
-    def _bind(self, given: ExternalTensor) -> None:
+    def _bind(self, external: ExternalTensor) -> None:
         """Find the replay's own version of a tensor that left a call by an attribute or a hook."""
         made = (each() for each in self._tracer.made) if self._tracer is not None else ()
         with self._untraced():
@@ -191,12 +190,13 @@ class Replay(Receiver):
                 for tensor in made
                 if tensor is not None
                 and tensor.grad_fn is not None
-                and (tensor.grad_fn.name(), tensor.shape) == (given.node_name, given.value.shape)
+                and (tensor.grad_fn.name(), tensor.shape)
+                == (external.node_name, external.value.shape)
             ]
             if len(alike) > 1:
-                alike = [each for each in alike if _close(each, given.value)]
+                alike = [each for each in alike if _close(each, external.value)]
         if alike:
-            self.values[given] = alike[-1]
+            self.values[external] = alike[-1]
 
     def _arguments(self, entry: Entry) -> tuple[Any, Any]:
         def value_of(slot: Slot, _path: str) -> Tensor:
@@ -206,24 +206,23 @@ class Replay(Receiver):
                 self.values[slot] = self._materialize(slot, entry)
             return self.values[slot]
 
-        return nested.replace(entry.args, Slot, value_of), nested.replace(
-            entry.kwargs, Slot, value_of
-        )
+        args = nested.replace(entry.args, Slot, value_of, longest=entry.longest)
+        return args, nested.replace(entry.kwargs, Slot, value_of, longest=entry.longest)
 
-    def _materialize(self, given: ExternalTensor, entry: Entry) -> Tensor:
-        if isinstance(given.value, nn.Parameter):
-            return self.sandbox.stand_in(given.value)
-        tensor = self.sandbox.copy_of(given.value) if given.copied else given.value.data
-        if given.requires_grad:
+    def _materialize(self, external: ExternalTensor, entry: Entry) -> Tensor:
+        if external.is_weight or isinstance(external.value, nn.Parameter):
+            return self.sandbox.stand_in(external.value)
+        tensor = self.sandbox.copy_of(external.value) if external.copied else external.value.data
+        if external.requires_grad:
             with torch.enable_grad():
                 tensor = tensor.requires_grad_()
                 self.sandbox.stand_ins[id(tensor)] = tensor
-                tensor = tensor.clone() if given.has_history else tensor
-        self.sandbox.note_pair(given.storage, tensor)
+                tensor = tensor.clone() if external.has_history else tensor
+        self.sandbox.note_pair(external.storage, tensor)
         if self._tracer is not None:
-            self._tracer.own_storages.add(storage_key(tensor) * given.has_history)
+            self._tracer.own_storages.add(storage_key(tensor) * external.has_history)
             # What was computed with gradients is not the batch, and its making is not on record.
-            name = "" if given.has_history else _argument_name(given, entry)
+            name = "" if external.has_history else argument_name(external, entry)
             self._tracer.note_source(tensor, argument=name)
         return tensor
 
@@ -234,27 +233,31 @@ class Replay(Receiver):
             entry.kwargs["generator"] = torch.Generator(entry.kwargs["generator"].device)
             entry.kwargs["generator"].set_state(entry.generator_state)
         for module, name, _, value, _ in entry.buffers:
-            table = buffer_table(module)
-            if (buffer := table.get(name)) is not None and buffer.shape == value.shape:
-                if storage_key(buffer) in self.sandbox.own_storages:
-                    buffer.data.copy_(value)
-                    continue
-            table[name] = self.sandbox.copy_of(value)
+            self._restore_buffer(buffer_table(module), name, value)
         for module, name, value in entry.attributes:
             vars(module)[name] = self.sandbox.copy_of(value) if isinstance(value, Tensor) else value
-        root = entry.target.root if entry.kind == MODEL else entry.target
-        if isinstance(root, nn.Module):
+        self.sandbox.rewind(entry.variables)
+        if (root := entry.module) is not None:
             if entry.forward is not None:
                 vars(root)["forward"] = entry.forward
             if entry.training is not None and entry.training != root.training:
                 for module in root.modules():
                     vars(module)["training"] = entry.training
         if self._tracer is not None:
-            self._tracer.entry_stack = entry.stack
+            self._tracer.entry_place = Place(entry.stack, self._methods.module_at(entry.stack))
             self._tracer.entry_generator = entry.kwargs.get("generator")
-            for model in entry.models if entry.buffers else ():
-                for name, tensor in model.named_tensors().items():
-                    self._tracer.note_source(tensor, name=name)
+
+    def _restore_buffer(self, table: dict[str, Tensor | None], name: str, value: Tensor) -> None:
+        buffer = table.get(name)
+        fits = buffer is not None and buffer.shape == value.shape
+        if buffer is not None and fits and storage_key(buffer) in self.sandbox.own_storages:
+            buffer.data.copy_(value)
+            restored = buffer
+        else:
+            restored = table[name] = self.sandbox.copy_of(value)
+        known = self._names[id(restored)] = self._names.get(id(buffer), name)
+        if self._tracer is not None:
+            self._tracer.note_source(restored, name=known)
 
     def _execute(self, entry: Entry, args: Any, kwargs: Any) -> Any:
         self.first_nodes[entry] = next_node_number()
@@ -269,8 +272,7 @@ class Replay(Receiver):
         elif entry.kind == MODEL:
             if entry.contains_backward:
                 raise ReplayStopped("the model's forward runs its own backward")
-            compiled = entry.target.compiled_wrapper if self._tracer is None else None
-            function = compiled() if compiled else None
+            function = entry.target.compiled_wrapper() if self._tracer is None else None
             if function is None:
                 function, args, kwargs = entry.target.call_locally, (args, kwargs), {}
         with ExitStack() as stack:
@@ -309,7 +311,7 @@ class Replay(Receiver):
     def scale_loss(self, args: Any, kwargs: Any) -> Reaction:
         return Instead(lambda _original, args, kwargs: (*args[1:], *kwargs.values())[0])
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         raise Finished
 
     def grad(self, args: Any, kwargs: Any) -> Reaction:
@@ -380,6 +382,7 @@ class Replay(Receiver):
     def _check(self, leaf: Tensor, gradient: Tensor | None) -> None:
         name = self._watched.get(id(leaf))
         if name is not None and gradient is not None and self._on_bad_gradient is not None:
+            self.reached.add(name)
             with self._untraced():
                 if not is_finite(gradient):
                     self._found = True
@@ -389,26 +392,3 @@ class Replay(Receiver):
 def _close(first: Tensor, second: Tensor) -> bool:
     comparable = first.dtype == second.dtype and first.layout == second.layout == torch.strided
     return comparable and torch.allclose(first, second, rtol=1e-3, atol=1e-8, equal_nan=True)
-
-
-def _argument_name(given: ExternalTensor, entry: Entry) -> str:
-    """`args[0]['tokens']` becomes `batch['tokens']`, where the callee's signature is known."""
-    match = re.fullmatch(r"(?:args\[(\d+)\]|(?:kwargs)?\['(\w+)'\])(.*)", given.name)
-    if match is None:
-        return given.name
-    index, keyword, rest = match.groups()
-    target = entry.target.root if entry.kind == MODEL else entry.target
-    if isinstance(target, nn.Module):
-        inner = compiled_inside(target)
-        target = (target if inner is None else inner).forward
-    if not keyword:
-        try:
-            parameters = list(inspect.signature(target).parameters.values())[: int(index) + 1]
-        except (TypeError, ValueError):
-            parameters = []
-        named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        keyword = named[-1] if len(named) > int(index) else f"argument {index}"
-    if given.name.startswith("[") and entry.inside is not None:
-        return f"{keyword}{rest} of {entry.inside.name}"
-    callee = "the model" if entry.kind == MODEL else getattr(target, "__name__", "the loss")
-    return f"{keyword}{rest} of {'the loss' if callee == 'forward' else callee}"

@@ -1,6 +1,7 @@
 """The state in which a replay runs, and from which nothing reaches the training that goes on."""
 
 import copy
+import functools
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -13,12 +14,15 @@ from torch import Tensor, nn
 
 from gradaudit import nested
 from gradaudit.replay.python_state import PythonState
-from gradaudit.torch_internals.modules import local_batch_norm
+from gradaudit.torch_internals.modes import with_function_modes
+from gradaudit.torch_internals.modules import child_table, local_batch_norm
 from gradaudit.torch_internals.tensors import gradient_hooks, reserve_storage_key, storage_key
+from gradaudit.watch.attributes import COPIED_ELEMENTS
 from gradaudit.watch.random_state import RandomState
+from gradaudit.watch.variables import Variable
 
 _CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
-_COPIED_ELEMENTS = 1 << 16
+_OWN_COPY_ELEMENTS = 1 << 16
 
 
 class Sandbox:
@@ -34,6 +38,8 @@ class Sandbox:
         self.storage_for: dict[int, int] = {}
         self._held: list[object] = []
         self._python = PythonState(())
+        self._rewound: list[Variable] = []
+        self._large_attributes: list[tuple[dict[str, Any], str, Tensor]] = []
 
     @contextmanager
     def entered(
@@ -45,7 +51,9 @@ class Sandbox:
         with ExitStack() as stack:
             stack.callback(random.restore, device)
             stack.callback(self._python.restore)
+            stack.callback(self._undo_rewinding)
             stack.enter_context(_muted())
+            stack.enter_context(with_function_modes())
             # Autograd numbers its nodes by thread, and signals reach the main one alone.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             for module in modules:
@@ -69,32 +77,52 @@ class Sandbox:
         self.own_storages.add(storage_key(copied))
         return copied
 
-    def counters_changed(self) -> list[str]:
-        return self._python.changed_numbers()
+    def rewind(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
+            self._rewound.append(variable._replace(value=variable.read()))
+            variable.write(variable.value)
+
+    def _undo_rewinding(self) -> None:
+        for variable in reversed(self._rewound):
+            if variable.value is not ...:
+                variable.write(variable.value)
+
+    def doubts(self) -> list[str]:
+        """Reasons why the replay, now over, may not have started from the step's own state."""
+        changed = [f"the forward changes {name}" for name in self._python.changed_numbers()]
+        replaced = [
+            f"the forward replaces {name}, which is larger than the {COPIED_ELEMENTS:,} elements"
+            " that are recorded of an attribute"
+            for state, name, stand_in in self._large_attributes
+            if state.get(name) is not stand_in
+        ]
+        return [*changed[:1], *replaced[:1], *filter(None, [self._python.limit_passed])]
 
     def _make_stand_in(self, real: Tensor) -> Tensor:
+        if type(real) is Tensor and real.requires_grad and real.is_leaf:
+            return _with_hooks_of(real, real.data.requires_grad_())
         if not isinstance(real, nn.Parameter):
-            small = real.numel() <= _COPIED_ELEMENTS
+            small = real.numel() <= _OWN_COPY_ELEMENTS
             return self.copy_of(real) if small else real.data
         if id(real) in self._whole_weights:
             return nn.Parameter(self._whole_weights[id(real)], real.requires_grad)
         if type(real) is not nn.Parameter:
             return real
-        stand_in = nn.Parameter(real.data, real.requires_grad)
-        vars(stand_in).update(vars(real))
-        for hook in gradient_hooks(real) if real.requires_grad else ():
-            stand_in.register_hook(hook)
-        return stand_in
+        return _with_hooks_of(real, nn.Parameter(real.data, real.requires_grad))
 
     def _isolate(self, module: nn.Module) -> None:
         state = vars(module)
         for name, value in list(state.items()):
             if isinstance(value, Tensor):
                 state[name] = self.stand_in(value)
+                if value.numel() > COPIED_ELEMENTS and value.grad_fn is None:
+                    self._large_attributes.append((state, name, state[name]))
             elif type(value) in _CONTAINERS and "hook" not in name:
                 state[name] = self._copy_container(value)
         if isinstance(module, nn.SyncBatchNorm):
             state["forward"] = local_batch_norm(module)
+        if isinstance(module, nn.DataParallel) and module.device_ids:
+            state["forward"] = functools.partial(_on_one_device, module)
         if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
             state["log"] = state["log_dict"] = lambda *args, **kwargs: None
 
@@ -111,6 +139,20 @@ class Sandbox:
         return copied
 
 
+def _with_hooks_of(real: Tensor, stand_in: Tensor) -> Tensor:
+    vars(stand_in).update(vars(real))
+    for hook in gradient_hooks(real) if real.requires_grad else ():
+        stand_in.register_hook(hook)
+    return stand_in
+
+
+def _on_one_device(parallel: "nn.DataParallel[Any]", *args: Any, **kwargs: Any) -> Any:
+    """A tracer sees its own thread only, and `DataParallel` starts one for each device."""
+    device = parallel.src_device_obj
+    args, kwargs = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(device))
+    return parallel.module(*args, **kwargs)
+
+
 def _modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
     """Registered modules, and those kept in plain lists and dicts."""
     found: dict[int, nn.Module] = {}
@@ -119,6 +161,7 @@ def _modules_in(roots: Iterable[nn.Module]) -> list[nn.Module]:
         module = pending.pop()
         if id(module) not in found:
             found[id(module)] = module
+            pending += [each for each in child_table(module).values() if each is not None]
             for value in vars(module).values():
                 if type(value) in (*_CONTAINERS, tuple) and value:
                     pending.extend(nested.find(value, nn.Module, depth=2))

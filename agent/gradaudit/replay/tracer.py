@@ -59,7 +59,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.deadline = deadline
         self.modules: Mapping[int, str] = {}
-        self.entry_stack: Stack = ()
+        self.entry_place = Place()
         self.entry_generator: torch.Generator | None = None
         self.creating_graph = False
         self.paused = False
@@ -89,7 +89,7 @@ class Tracer(TorchDispatchMode):
         result = operation.op(*operation.args, **operation.kwargs)
         if not operation.written:
             shared = {storage_key(each) for _, each in operation.inputs}
-            self.own_storages |= set(map(storage_key, nested.find(result))) - shared
+            self.own_storages |= set(map(storage_key, nested.in_operation(result))) - shared
         return result
 
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
@@ -148,7 +148,7 @@ class Tracer(TorchDispatchMode):
         return self._note_made(self.run(operation))
 
     def _note_made(self, result: Any) -> Any:
-        self.made += map(weakref.ref, nested.find(result))
+        self.made += map(weakref.ref, nested.in_operation(result))
         return result
 
     def _protect(self, tensor: Tensor) -> None:
@@ -191,7 +191,8 @@ class Tracer(TorchDispatchMode):
             if module is None:
                 module = sites.module_of(frame, self.modules)
             frame = frame.f_back
-        return Position(Place((*lines, *self.entry_stack), module))
+        outer = self.entry_place
+        return Position(Place((*lines, *outer.stack), outer.module if module is None else module))
 
     def _position_in_backward(
         self, lines: Stack, module: str | None, recomputing: bool
@@ -210,7 +211,7 @@ def _describe(op: Any, args: Any, kwargs: Any) -> Operation:
     for index, argument in enumerate(facts.arguments):
         value = args[index] if index < len(args) else kwargs.get(argument.name)
         if isinstance(value, Tensor | list | tuple):
-            for tensor in nested.find(value):
+            for tensor in nested.in_operation(value):
                 if argument.written:
                     written.append(tensor)
                 if not argument.only_written:

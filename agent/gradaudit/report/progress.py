@@ -4,6 +4,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from gradaudit.host.peers import PeerState
 from gradaudit_protos.v1.ingest_pb2 import Model, Progress, WeightDigests
 
 _MAX_ROUNDS = 4096
@@ -17,20 +18,17 @@ class Round(NamedTuple):
 
 
 class ModelProgress:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, peers: PeerState, first_round: int = 0) -> None:
         self.model = model
+        self.peers = peers
         self.step = 0
-        self.round = 0
+        self.round = first_round
         self.global_step: int | None = None
         self.loss_scale = 0.0
-        self.joined = False
-        self.bypassed = False
         # The script has dropped the model, or ended its audit.
         self.removed = False
         self.skipped_backward_step: int | None = None
         self.round_began = time.monotonic()
-        # When the training thread entered the collective that it is in.
-        self.waiting_since: float | None = None
         self.overwritten = 0
         self.parameter_digests: deque[WeightDigests] = deque(maxlen=16)
         self._rounds: deque[Round] = deque(maxlen=_MAX_ROUNDS)
@@ -42,12 +40,6 @@ class ModelProgress:
     def next_round(self) -> None:
         self.round += 1
         self.round_began = time.monotonic()
-
-    def begin_waiting(self) -> None:
-        self.waiting_since = self.waiting_since or time.monotonic()
-
-    def end_waiting(self) -> None:
-        self.waiting_since = None
 
     def has_news(self) -> bool:
         return bool(self._rounds or self.parameter_digests)
@@ -66,9 +58,9 @@ class ModelProgress:
             weight_digests=[each.weight_digest for each in rounds],
             parameter_digests=digests,
             loss_scale=self.loss_scale,
-            joined=self.joined,
-            in_collective=self.waiting_since is not None,
+            joined=self.peers.joined,
+            in_collective=self.peers.waiting_since is not None,
             idle_seconds=time.monotonic() - self.round_began,
             skipped_backward_step=self.skipped_backward_step,
-            bypassed=self.bypassed,
+            bypassed=self.peers.bypassed,
         )

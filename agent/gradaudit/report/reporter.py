@@ -13,6 +13,7 @@ from gradaudit import sites
 from gradaudit.guard import ERRORS, guard, log
 from gradaudit.launch import Launch
 from gradaudit.options import Options
+from gradaudit.report.explanation import explanation
 from gradaudit.report.outbox import Outbox
 from gradaudit.report.progress import ModelProgress
 from gradaudit.report.spool import Spool
@@ -43,7 +44,7 @@ class Reporter:
         self._options = options
         self._credentials = credentials
         self._launch = launch
-        self._pulses: dict[str, ModelProgress] = {}
+        self._models: dict[str, ModelProgress] = {}
         self._dropped: Counter[str] = Counter()
         self._outbox = Outbox(Spool(options.dir, rank.process_id), self._dropped)
         self._numbers = itertools.count()
@@ -60,8 +61,8 @@ class Reporter:
         self._thread = threading.Thread(target=self._run, name="gradaudit-reporter", daemon=True)
         self._thread.start()
 
-    def follow(self, pulse: ModelProgress) -> None:
-        self._pulses = self._pulses | {pulse.model.key: pulse}
+    def follow(self, progress: ModelProgress) -> None:
+        self._models = self._models | {progress.model.key: progress}
         self._next_report = 0.0
         self._wake.set()
 
@@ -113,10 +114,7 @@ class Reporter:
         if finding.diagnosing or finding.id in self._logged or finding.role != ROLE_ORIGIN:
             return
         self._logged.add(finding.id)
-        site = finding.cause.site
-        where = f" ({site.file}:{site.line})" if site.file else ""
-        text = f"{finding.kind} on rank {self.rank.rank} in step {finding.step}: {finding.summary}"
-        log.warning("gradaudit: %s", "".join(filter(str.isprintable, text + where)))
+        log.warning("gradaudit: %s", explanation(finding, self.rank))
 
     def _run(self) -> None:
         while True:
@@ -137,8 +135,8 @@ class Reporter:
 
     def _work(self, exiting: bool) -> None:
         now = time.monotonic()
-        for pulse in self._pulses.values():
-            self.stalls.check(pulse)
+        for each in self._models.values():
+            self.stalls.check(each)
         self._outbox.release_held(now)
         self._keep_connected(now)
         urgent, self._urgent = self._urgent, False
@@ -191,7 +189,7 @@ class Reporter:
     def _send(self, stream: Stream, with_progress: bool, goodbye: bool) -> None:
         batch = Batch(agent_errors=ERRORS.count)
         if with_progress:
-            batch.progress.extend(pulse.drain() for pulse in self._current_pulses())
+            batch.progress.extend(each.drain() for each in self._current_models())
             for progress in batch.progress:
                 self.stalls.add_whereabouts(progress, self.training_thread)
         if stream.backlog >= _MAX_BACKLOG:
@@ -200,11 +198,11 @@ class Reporter:
         if not self._announced:
             batch.rank.CopyFrom(self.rank)
             self._announced[""] = b""
-        for key, pulse in self._pulses.items():
-            if self._announced.get(key) != (described := pulse.model.SerializeToString()):
+        for key, each in self._models.items():
+            if self._announced.get(key) != (described := each.model.SerializeToString()):
                 self._announced[key] = described
-                batch.models.append(pulse.model)
-        overwritten = sum(pulse.overwritten for pulse in self._pulses.values())
+                batch.models.append(each.model)
+        overwritten = sum(each.overwritten for each in self._models.values())
         batch.dropped.update(self._dropped + Counter(queue_full=overwritten))
         while True:
             batch.findings.extend(self._outbox.take_unsent(_FINDINGS_PER_BATCH))
@@ -215,15 +213,15 @@ class Reporter:
                 return
             batch = Batch(agent_errors=ERRORS.count)
 
-    def _current_pulses(self) -> list[ModelProgress]:
+    def _current_models(self) -> list[ModelProgress]:
         """Peers may still wait in a model that this rank has left, but not in a whole sweep's."""
-        pulses = self._pulses.values()
-        past = set([pulse for pulse in pulses if pulse.removed][:-_REMOVED_MODELS])
-        return [pulse for pulse in pulses if pulse not in past or pulse.has_news()]
+        models = self._models.values()
+        past = set([each for each in models if each.removed][:-_REMOVED_MODELS])
+        return [each for each in models if each not in past or each.has_news()]
 
     def _spooled_batch(self, finding: Finding) -> Batch:
-        pulse = self._pulses.get(finding.model)
-        return Batch(rank=self.rank, models=[pulse.model] if pulse else [], findings=[finding])
+        known = self._models.get(finding.model)
+        return Batch(rank=self.rank, models=[known.model] if known else [], findings=[finding])
 
     def _acknowledged(self, ack: Ack) -> None:
         self._outbox.commit(ack.committed)

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from gradaudit import sites
+from gradaudit.host.deadline import is_diagnosing
 from gradaudit.report.progress import ModelProgress
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Evidence, Finding, Progress
 
 _ACTIVITIES = {
-    "diagnosis": ("/gradaudit/replay/", "/gradaudit/host/barrier.py"),
     "checkpoint": ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/"),
     "compile": ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py", "/_inductor/codecache.py"),
 }
@@ -22,23 +22,23 @@ class Stalls:
         # By model: the start of the wait that was reported, and its finding.
         self._open: dict[str, tuple[float, Finding]] = {}
 
-    def check(self, pulse: ModelProgress) -> None:
-        since = pulse.waiting_since
-        reported = self._open.get(pulse.model.key)
+    def check(self, progress: ModelProgress) -> None:
+        since = progress.peers.waiting_since
+        reported = self._open.get(progress.model.key)
         if reported and reported[1].evidence.collective_failed:
-            if pulse.round > reported[1].round:  # The script caught the error, and trains on.
-                del self._open[pulse.model.key]
+            if progress.round > reported[1].round:  # The script caught the error, and trains on.
+                del self._open[progress.model.key]
         elif reported and reported[0] != since:
-            del self._open[pulse.model.key]
+            del self._open[progress.model.key]
             reported[1].resolved = True
             self._publish(reported[1])
         elif not reported and since is not None and time.monotonic() - since >= self._limit:
-            self._publish(self._finding(pulse, since))
+            self._publish(self._finding(progress, since))
 
-    def collective_failed(self, pulse: ModelProgress) -> None:
-        reported = self._open.get(pulse.model.key)
-        since = pulse.waiting_since or time.monotonic()
-        finding = reported[1] if reported else self._finding(pulse, since)
+    def collective_failed(self, progress: ModelProgress) -> None:
+        reported = self._open.get(progress.model.key)
+        since = progress.peers.waiting_since or time.monotonic()
+        finding = reported[1] if reported else self._finding(progress, since)
         finding.evidence.collective_failed = True
         self._publish(finding)
 
@@ -47,25 +47,28 @@ class Stalls:
         if frame is None or progress.in_collective or progress.idle_seconds < self._limit / 4:
             return
         progress.stack.extend(sites.to_sites(sites.current_stack(frame)))
+        if is_diagnosing():
+            progress.activity = "diagnosis"
+            return
         files = [each.f_code.co_filename for each in sites.frames(frame)]
         for activity, marks in _ACTIVITIES.items():
             if any(mark in file for file in files for mark in marks):
                 progress.activity = activity
                 break
 
-    def _finding(self, pulse: ModelProgress, since: float) -> Finding:
+    def _finding(self, progress: ModelProgress, since: float) -> Finding:
         finding = Finding(
             kind="rank_stall",
             severity="error",
             role=ROLE_RECEIVED,
-            model=pulse.model.key,
-            round=pulse.round,
-            last_round=pulse.round,
-            step=pulse.step,
-            global_step=pulse.global_step,
+            model=progress.model.key,
+            round=progress.round,
+            last_round=progress.round,
+            step=progress.step,
+            global_step=progress.global_step,
             count=1,
             summary="waits for its peers in a collective",
             evidence=Evidence(waited_seconds=time.monotonic() - since),
         )
-        self._open[pulse.model.key] = (since, finding)
+        self._open[progress.model.key] = (since, finding)
         return finding

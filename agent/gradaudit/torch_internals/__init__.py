@@ -15,15 +15,9 @@ _DDP = "nn.parallel.DistributedDataParallel"
 WATCH = "checking gradients"
 REPLAY = "naming the operation and line"
 DEEP = "deep audits"
+DISTRIBUTED = "auditing several ranks"
 _NEEDS = {
     WATCH: (
-        "distributed._register_comm_hook",
-        "distributed._register_builtin_comm_hook",
-        "distributed.distributed_c10d._get_default_store",
-        "nn.parallel.distributed._DDPJoinHook.main_hook",
-        f"{_DDP}._pre_forward",
-        f"{_DDP}._sync_buffers",
-        f"{_DDP}._match_all_reduce_for_bwd_pass",
         "_foreach_norm",
         "jit._builtins._register_builtin",
         "_C._are_functorch_transforms_active",
@@ -34,16 +28,26 @@ _NEEDS = {
         "_C._dynamo.eval_frame._FrameExecStrategy",
     ),
     REPLAY: (
-        f"{_DDP}._run_ddp_forward",
         "autograd._get_sequence_nr",
         "autograd.graph._engine_run_backward",
         "_C._current_autograd_node",
+        "_C._EnableTorchFunction",
         "_C._len_torch_function_stack",
         "_C._pop_torch_function_stack",
         "_C._push_on_torch_function_stack",
         "_C._autograd._unsafe_set_version_counter",
-        "_C._distributed_c10d._create_work_from_future",
         "UntypedStorage._weak_ref",
+    ),
+    DISTRIBUTED: (
+        "distributed._register_comm_hook",
+        "distributed._register_builtin_comm_hook",
+        "distributed.distributed_c10d._get_default_store",
+        "nn.parallel.distributed._DDPJoinHook.main_hook",
+        f"{_DDP}._pre_forward",
+        f"{_DDP}._sync_buffers",
+        f"{_DDP}._match_all_reduce_for_bwd_pass",
+        f"{_DDP}._run_ddp_forward",
+        "_C._distributed_c10d._create_work_from_future",
     ),
     DEEP: ("_C._autograd.SavedTensor.register_hooks",),
 }

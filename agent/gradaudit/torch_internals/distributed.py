@@ -1,5 +1,6 @@
 """DDP and process groups."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -23,6 +24,19 @@ JOIN_END = "nn.parallel.distributed._DDPJoinHook.post_hook"
 
 
 GradBucket: TypeAlias = Any
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if has_process_group() else (0, 1)
+
+
+def is_one_of_several_ranks() -> bool:
+    announced = os.environ.get("WORLD_SIZE", "1").strip()
+    return rank_and_world_size()[1] > 1 or (announced.isdecimal() and int(announced) > 1)
 
 
 def default_store() -> Any:

@@ -1,6 +1,7 @@
 """Function modes, and the states in which tensors are not what they seem."""
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,14 +22,19 @@ def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
         _C._push_on_torch_function_stack(each)
 
 
-def no_function_modes() -> AbstractContextManager[None]:
-    context: AbstractContextManager[None] = _C.DisableTorchFunction()
+# Inside the first, neither a mode nor a subclass's `__torch_function__` runs. The second undoes it.
+no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
+
+def with_function_modes() -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = _C._EnableTorchFunction()
     return context
 
 
 def in_transform() -> bool:
-    """Under `torch.func` or a TorchScript trace, tensors are not what they seem."""
-    return bool(_C._are_functorch_transforms_active() or _C._get_tracing_state())
+    """Under `torch.func`, a trace or an export, tensors are not what they seem."""
+    traced = _C._are_functorch_transforms_active() or _C._get_tracing_state()
+    return bool(traced or torch.compiler.is_compiling())
 
 
 def in_graph_capture() -> bool:

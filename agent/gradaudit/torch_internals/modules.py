@@ -11,6 +11,15 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Empty for a module whose constructor has failed. TorchScript's table is no dict."""
+    return dict(vars(module).get("_modules", {}).items())
+
+
+def parameter_table(module: nn.Module) -> dict[str, Tensor | None]:
+    return dict(vars(module).get("_parameters", {}).items())
+
+
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 

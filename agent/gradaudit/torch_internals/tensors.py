@@ -56,6 +56,15 @@ def scale_of(scaler: Any) -> Tensor | None:
     return scale
 
 
+def has_plain_values(tensor: Tensor) -> bool:
+    """Whether its values exist, and can be read without running a subclass's code."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if dispatches or torch.nn.parameter.is_lazy(tensor):
+            return False
+    return not tensor.is_meta
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 

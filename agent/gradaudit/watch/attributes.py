@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-_COPIED_ELEMENTS = 1 << 12
+from gradaudit.watch.variables import SCALARS
+
+COPIED_ELEMENTS = 1 << 12
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -15,38 +17,33 @@ class Attribute(NamedTuple):
 
 
 class Attributes:
-    """Numbers and small tensors are read before a call, since a forward carries state in them.
-
-    Flags are read after it. They select what the forward does, and the loop sets them.
-    """
+    """Numbers, flags and small tensors are read before a call: a forward carries state in them."""
 
     def __init__(self, root: nn.Module) -> None:
         # Torch's own layers keep their state in buffers.
-        self._modules = [m for m in root.modules() if not type(m).__module__.startswith("torch.")]
+        self.modules = [each for each in root.modules() if not _is_torchs_own(type(each))]
         self._size = 0
-        self._numbers: list[tuple[nn.Module, str]] = []
-        self._flags: list[tuple[nn.Module, str]] = []
+        self._named: list[tuple[nn.Module, str]] = []
 
-    def numbers(self) -> list[Attribute]:
-        if (size := sum(map(len, map(vars, self._modules)))) != self._size:
+    def copy(self) -> list[Attribute]:
+        if (size := sum(map(len, map(vars, self.modules)))) != self._size:
             self._size = size
-            self._numbers, self._flags = self._named(int, float, Tensor), self._named(bool, str)
+            self._named = [
+                (module, name)
+                for module in self.modules
+                for name, value in vars(module).items()
+                if type(value) in (*SCALARS, Tensor) and name not in _OF_EVERY_MODULE
+            ]
         found = []
-        for module, name in self._numbers:
-            value = vars(module).get(name)
-            if type(value) is Tensor and value.numel() <= _COPIED_ELEMENTS:
-                found.append(Attribute(module, name, value.detach().clone()))
-            elif type(value) in (int, float):
+        for module, name in self._named:
+            value = vars(module).get(name, ...)
+            if type(value) in SCALARS:
                 found.append(Attribute(module, name, value))
+            elif type(value) is Tensor and value.numel() <= COPIED_ELEMENTS:
+                found.append(Attribute(module, name, value.detach().clone()))
         return found
 
-    def flags(self) -> list[Attribute]:
-        return [Attribute(module, name, vars(module).get(name)) for module, name in self._flags]
 
-    def _named(self, *types: type) -> list[tuple[nn.Module, str]]:
-        return [
-            (module, name)
-            for module in self._modules
-            for name, value in vars(module).items()
-            if type(value) in types and name not in _OF_EVERY_MODULE
-        ]
+def _is_torchs_own(kind: type) -> bool:
+    """`fully_shard` gives the user's module a class of torch's, derived from the user's."""
+    return all(each.__module__.partition(".")[0] in ("torch", "builtins") for each in kind.__mro__)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit.torch_internals.modules import buffer_table
-from gradaudit.torch_internals.tensors import version_of
+from gradaudit.torch_internals.tensors import has_plain_values, version_of
 
 # A larger buffer is copied only once it has been seen to change. Most are constant masks.
-_ALWAYS_COPIED = 1 << 16
+ALWAYS_COPIED = 1 << 16
 
 
 class BufferValue(NamedTuple):
@@ -34,7 +34,8 @@ class Buffers:
             for module in self._owners
             for name, buffer in buffer_table(module).items()
             if buffer is not None
-            and (everything or buffer.numel() <= _ALWAYS_COPIED or self._changes(module, name))
+            and has_plain_values(buffer)
+            and (everything or buffer.numel() <= ALWAYS_COPIED or self._changes(module, name))
         ]
 
     def _changes(self, module: nn.Module, name: str) -> bool:

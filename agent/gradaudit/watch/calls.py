@@ -9,6 +9,10 @@ from torch import Tensor
 from gradaudit import nested
 
 SET_DATA = "set_data"
+# These turn a tensor into Python's numbers. With the others, a script looks for a NaN.
+READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
+INSPECTIONS = READS | {"isnan", "isinf", "isfinite", "ne", "__ne__", "__bool__"}
+WITHOUT_GRADIENT = INSPECTIONS | {"data", "detach", "requires_grad_", SET_DATA}
 _TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
 _QUERIES = frozenset(
     "size dim ndimension numel nelement stride __len__ __hash__ data_ptr element_size"
@@ -43,10 +47,10 @@ def name_of(function: Callable[..., Any]) -> str | None:
 def written(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that the call changes in place."""
     if kwargs.get("out") is not None:
-        return nested.find(kwargs["out"])
+        return nested.in_operation(kwargs["out"])
     in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
     if in_place or kwargs.get("inplace") or is_collective(function, name):
-        return nested.find(args[0] if args else next(iter(kwargs.values()), None))
+        return nested.in_operation(args[0] if args else next(iter(kwargs.values()), None))
     return []
 
 

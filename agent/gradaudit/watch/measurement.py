@@ -14,12 +14,19 @@ from gradaudit.values import host_bytes, real_values
 
 
 class Scan(NamedTuple):
-    """One bucket of the local gradient."""
+    """One part of the local gradient, such as a bucket."""
 
     parameters: Sequence[Tensor]
     norm: Tensor
     # The largest magnitude, which is exact where a norm can overflow. It costs another pass.
     largest: Tensor | None = None
+
+
+class NotFinite(NamedTuple):
+    """What an exact look has found not to be finite. All ranks of a group agree on `gradient`."""
+
+    gradient: bool = False
+    weights: bool = False
 
 
 @dataclass(slots=True)
@@ -63,33 +70,34 @@ def scan(gradient: Tensor, parameters: Sequence[Tensor], *, exactly: bool = True
 
 
 def gather(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
+    widest = torch.float32 if device.type == "mps" else torch.float64
     if not scalars:
-        return torch.zeros(1, dtype=torch.float64, device=device)
+        return torch.zeros(1, dtype=widest, device=device)
     try:
-        return torch.stack(list(scalars)).to(device, torch.float64)
+        return torch.stack(list(scalars)).to(device, widest)
     except RuntimeError:  # The model spans devices.
-        return torch.stack([each.to(device, torch.float64) for each in scalars])
+        return torch.stack([each.to(device, widest) for each in scalars])
 
 
 def read(
-    parts: Sequence[Scan],
+    scans: Sequence[Scan],
     reduced_norms: Sequence[Tensor],
     weights_norms: Sequence[Tensor],
     loss_scale: Tensor | None,
     samples: Sequence[Tensor],
     device: torch.device,
 ) -> Measurement:
-    scalars = [part.norm for part in parts]
-    scalars += [part.norm if part.largest is None else part.largest for part in parts]
+    scalars = [each.norm for each in scans]
+    scalars += [each.norm if each.largest is None else each.largest for each in scans]
     scalars += [*reduced_norms, *weights_norms]
     if loss_scale is not None:
         scalars.append(loss_scale.reshape(()))
     pieces = [gather(scalars, device), *samples]
     data = host_bytes(torch.cat([piece.to(device).view(torch.uint8) for piece in pieces]))
-    numbers = struct.unpack_from(f"{len(scalars)}d", data)
-    count = len(parts)
+    numbers = struct.unpack_from(f"{len(scalars)}{'d' if pieces[0].itemsize == 8 else 'f'}", data)
+    count = len(scans)
     norms, magnitudes, rest = numbers[:count], numbers[count : 2 * count], numbers[2 * count :]
-    exact = all(part.largest is not None for part in parts)
+    exact = all(each.largest is not None for each in scans)
     return Measurement(
         local_norm=math.nan if any(map(math.isnan, norms)) else math.hypot(*norms),
         local_max=max(magnitudes, default=0.0),
@@ -100,8 +108,8 @@ def read(
         weight_samples=data[pieces[0].nbytes :],
         suspects=[
             parameter
-            for part, magnitude in zip(parts, magnitudes, strict=True)
+            for each, magnitude in zip(scans, magnitudes, strict=True)
             if not math.isfinite(magnitude)
-            for parameter in part.parameters
+            for parameter in each.parameters
         ],
     )

@@ -1,11 +1,8 @@
 """Writing the tape: what becomes an entry, and how long entries are kept."""
 
-import dataclasses
-import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from types import FrameType
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +13,10 @@ from gradaudit.sites import Stack
 from gradaudit.torch_internals.engine import next_node_number
 from gradaudit.torch_internals.tensors import storage_key
 from gradaudit.watch import calls
+from gradaudit.watch.loss_functions import LossFunctions
 from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.models import Models
+from gradaudit.watch.module_states import ModuleStates
 from gradaudit.watch.random_state import RandomState
 from gradaudit.watch.tape import (
     BACKWARD,
@@ -24,13 +24,11 @@ from gradaudit.watch.tape import (
     OP,
     SCALE,
     Entry,
-    FunctionCall,
     Tape,
 )
 
 # A script that goes this long without a backward is doing something other than a loss.
 _MAX_OPERATIONS = 8192
-_MAX_ARGUMENT_ITEMS = 32
 _KEEPS_THE_VALUE = frozenset(
     "detach data clone cpu to float double mean sum div __truediv__ mul __mul__ stack".split()
 )
@@ -47,9 +45,10 @@ class Write(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, device: torch.device) -> None:
-        self.tape = Tape()
-        self.device = device
+    def __init__(self, models: Models) -> None:
+        self.tape = Tape(lambda tensor: bool(models.unwrapped_with([tensor])))
+        self.states = ModuleStates()
+        self.device = torch.device("cpu")
         # Between a model's return and backward, where the loss is computed.
         self.listening = False
         # Before the model's call. Preparing the batch is no part of the step, so only what has
@@ -59,68 +58,108 @@ class Recorder:
         self.open: Entry | None = None
         self.writes: deque[Write] = deque(maxlen=1024)
         # For each recent call of a model: its first node, and the model's step then.
-        self.steps: deque[tuple[int, int]] = deque(maxlen=1024)
+        self.steps: deque[tuple[int, AuditedModel, int]] = deque(maxlen=1024)
         # The first entry of each model whose gradients have yet to be reduced.
         self.unreduced: dict[AuditedModel, int] = {}
         self._passed_over: set[AuditedModel] = set()
+        # For each model, those that have been called since its last reduction.
+        self._ran_since: dict[AuditedModel, set[AuditedModel]] = {}
         self._spent = False
         self._operations = 0
-        self._loop_frames: set[int] = set()
-        self._function: tuple[tuple[int, int], FunctionCall] | None = None
+        self._too_many_operations = False
+        self._was_early = False
+        self._using: list[AuditedModel] = []
+        self._functions = LossFunctions(self.tape)
 
     def begin_call(self, kind: str, target: Any, args: Any, kwargs: Any) -> Entry:
         entry = self.open = self._entry(kind, target, args, kwargs)
         entry.random = RandomState.capture(self.device)
-        module = target.root if kind == MODEL else target
-        if isinstance(module, nn.Module):
+        if (module := entry.module) is not None:
             entry.training, entry.forward = module.training, vars(module).get("forward")
         self.tape.add(entry)
         return entry
 
     def end_call(self, entry: Entry, result: Any) -> None:
         self.open, entry.end_node = None, next_node_number()
-        for model in entry.models:
-            entry.attributes += model.attributes.flags()
         outputs = nested.find(result)
         self.tape.give_out(entry, outputs, any(each.requires_grad for each in outputs))
         if entry.models and entry.grad_enabled and not entry.contains_backward:
-            self.listening, self.early, self._operations = True, False, 0
+            self._listen(early=False)
 
     def listen_early(self) -> None:
         """Between steps, for a script that computes with gradients before it calls the model."""
-        if self.tape.began_late and not self.listening and self.open is None:
+        if not self.listening and self.open is None:
             self.drop_spent()
-            self.listening, self.early, self._operations = True, True, 0
-            self._loop_frames = set()
+            self._listen(early=True)
+            self._functions.forget_loop()
 
-    def before_model_call(self, model: AuditedModel) -> None:
+    def _listen(self, *, early: bool) -> None:
+        self.listening, self.early, self._operations = True, early, 0
+
+    def stop_listening(self) -> None:
+        self.listening = False
+
+    def before_model_call(self, models: Iterable[AuditedModel]) -> None:
         """Forget the steps that are over."""
-        if model in self._passed_over:
-            self._passed_over.discard(model)
-            self.unreduced.pop(model, None)
+        for model in models:
+            self.device = model.backend.device
+            if model in self._passed_over:
+                self._passed_over.discard(model)
+                self.unreduced.pop(model, None)
         self.drop_spent()
-        self._loop_frames, self._function = set(map(id, sites.frames())), None
+        self._functions.note_loop()
 
     def drop_spent(self) -> None:
         if self._spent and self.open is None:
-            self._spent = False
+            self._spent, self._too_many_operations = False, False
             self.tape.drop_before(min(self.unreduced.values(), default=self.tape.next_number))
 
-    def note_model(self, model: AuditedModel) -> None:
-        """The model runs, as the open entry or somewhere inside it."""
+    def note_models(self, models: Sequence[AuditedModel], modules: Iterable[nn.Module]) -> None:
+        """These modules of the models run, as the open entry or somewhere inside it."""
+        self.note_unrecorded(models)
+        for model in models:
+            if not self.steps or self.steps[-1][1:] != (model, model.step):
+                self.steps.append((next_node_number(), model, model.step))
+            if self.open is not None:
+                self._note_model(self.open, model)
         if self.open is not None:
-            self.open.models[model] = model.updates
-            self.open.attributes += model.attributes.numbers()
-            self.open.buffers += model.buffers.copy()
-            if torch.is_grad_enabled():
-                self.unreduced.setdefault(model, self.open.number)
-        self.steps.append((next_node_number(), model.step))
+            for module in modules:
+                self.states.copy_into(self.open, module)
+
+    def note_parameters_used(self, models: Sequence[AuditedModel]) -> None:
+        """The coming operation takes parameters of these models, with no module around it."""
+        self.note_models(models, ())
+        self._using += models
+        self._was_early |= self.early
+        self._listen(early=False)
+
+    def note_unrecorded(self, models: Sequence[AuditedModel]) -> None:
+        for others in self._ran_since.values():
+            others.update(models)
+
+    def note_measured(self, models: Sequence[AuditedModel]) -> None:
+        """No backward gave them their gradients, but their step is over all the same."""
+        if models:
+            self.end_backward(models, keeps_graph=False)
+
+    def _note_model(self, entry: Entry, model: AuditedModel) -> None:
+        entry.models[model] = model.updates.count
+        entry.early &= entry.kind == OP
+        if torch.is_grad_enabled():
+            self.unreduced.setdefault(model, entry.number)
 
     def note_buffer_sync(self, model: AuditedModel) -> None:
-        if self.open is not None and self.open.target is model:
-            before, self.open.buffers = self.open.buffers, model.buffers.copy()
-            versions = [[each.version for each in copy] for copy in (before, self.open.buffers)]
-            self.open.sync_wrote = versions[0] != versions[1]
+        entry = self.open
+        if entry is not None and entry.target is model.backend and entry.module is not None:
+            before, entry.buffers = entry.buffers, self.states.buffers(entry.module).copy()
+            versions = [[each.version for each in copy] for copy in (before, entry.buffers)]
+            entry.sync_wrote = versions[0] != versions[1]
+
+    def limit_passed(self) -> str:
+        """The limit that has cut the record of the step under way short, or an empty string."""
+        if self._too_many_operations:
+            return f"the loss is longer than the {_MAX_OPERATIONS:,} operations that are recorded"
+        return self.tape.limit_passed
 
     def begin_operation(
         self, function: Callable[..., Any], name: str, args: Any, kwargs: Any
@@ -128,7 +167,8 @@ class Recorder:
         written = calls.written(function, name, args, kwargs)
         entry, first_node = None, next_node_number()
         self._operations += 1
-        self.listening &= self._operations < _MAX_OPERATIONS
+        if self._operations >= _MAX_OPERATIONS:
+            self.listening, self._too_many_operations = False, not self.early
         if self.early and not has_gradients((args, kwargs)):
             self.note_write(written)
             return lambda result: None
@@ -138,7 +178,7 @@ class Recorder:
             self._note_before(entry, name, written)
 
         def finish(result: Any) -> None:
-            outputs = nested.find(result)
+            outputs = nested.in_operation(result)
             if entry is None and not outputs:
                 return
             added = entry or self._entry(OP, function, args, kwargs)
@@ -148,8 +188,12 @@ class Recorder:
             )
             self.tape.note_written(written)
             self.tape.give_out(added, outputs, from_model)
-            if not any(isinstance(each, nn.Parameter) for each in written):
+            if not any(map(self.tape.is_weight, written)):
                 self.tape.add(added)
+                added.early |= self._was_early
+                self._was_early = False
+                while self._using:
+                    self._note_model(added, self._using.pop())
 
         return finish
 
@@ -187,30 +231,47 @@ class Recorder:
         entry = self._entry(BACKWARD, None, args, kwargs)
         entry.loss = _value_of(args[0] if args else kwargs.get("tensors"))
         self.tape.add(entry)
+        self.tape.learn_whether_it_begins_late()
         return entry
 
     def end_backward(self, reduced: Sequence[AuditedModel], keeps_graph: bool) -> None:
         for model in reduced:
             self.unreduced.pop(model, None)
-        waiting = {model for model in self.unreduced if not model.accumulating}
+            self._ran_since[model] = set()
+        waiting = {model for model in self.unreduced if not model.backend.accumulating}
         self._passed_over = waiting
         self._spent = True
         self.listening, self.early = keeps_graph or bool(waiting), False
-        self.tape.forget_given()
+        self.tape.forget_external()
 
     def discard_accumulated(self, model: AuditedModel) -> None:
         """Its gradients were zeroed before any reduction."""
-        if self._spent and model.accumulating:
+        if self._spent and model.backend.accumulating:
             self.unreduced.pop(model, None)
 
     def forget(self, model: AuditedModel) -> None:
         self.unreduced.pop(model, None)
         self._passed_over.discard(model)
-        self.tape.drop_before(self.tape.next_number)
+        self._ran_since.pop(model, None)
+        for others in self._ran_since.values():
+            others.discard(model)
+        self.steps = deque((each for each in self.steps if each[1] is not model), maxlen=1024)
+        self.release_modules()
 
-    def step_of(self, node_number: int) -> int | None:
-        """The step of the latest call of a model before this autograd node was made."""
-        return next((step for first, step in reversed(self.steps) if first <= node_number), None)
+    def release_modules(self) -> None:
+        """Hold on to nothing that the script may want freed, unless a step still needs it."""
+        self.states.clear()
+        if not self.unreduced and self.open is None:
+            self.tape.drop_before(self.tape.next_number)
+            self.listening &= self.early
+
+    def ran_since_last_round(self, other: AuditedModel, model: AuditedModel) -> bool:
+        return model not in self._ran_since or other in self._ran_since[model]
+
+    def call_before(self, node_number: int) -> tuple[AuditedModel, int] | None:
+        """The latest model to be called before this autograd node was made, and its step then."""
+        calls = (each[1:] for each in reversed(self.steps) if each[0] <= node_number)
+        return next(calls, None)
 
     def _entry(self, kind: str, target: Any, args: Any, kwargs: Any) -> Entry:
         entry = Entry(
@@ -224,48 +285,19 @@ class Recorder:
                 if torch.is_autocast_enabled(device)
             },
             first_node=next_node_number(),
+            early=self.listening and self.early,
         )
         if kind not in (MODEL, BACKWARD, SCALE):
-            entry.inside = self._enclosing_function(entry)
+            entry.inside = self._functions.around(entry)
         entry.args = self.tape.take_in(entry, tuple(args), "args")
         entry.kwargs = self.tape.take_in(entry, kwargs, "kwargs") if kwargs else {}
         return entry
 
-    def _enclosing_function(self, entry: Entry) -> FunctionCall | None:
-        """The loss function that the loop called, so that a capsule can run an edited version."""
-        outermost: FrameType | None = None
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            if sites.owner_of(frame.f_code.co_filename) == "user":
-                if id(frame) in self._loop_frames:
-                    break
-                outermost = frame
-            frame = frame.f_back
-        if frame is None or outermost is None:
-            self._function = None
-            return None
-        key = (id(outermost.f_code), frame.f_lasti)
-        if self._function is None or self._function[0] != key:
-            code, values = outermost.f_code, outermost.f_locals
-            names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            arguments = {name: _small(values.get(name)) for name in names if name != "self"}
-            call = FunctionCall(
-                code.co_filename, code.co_name, self.tape.take_in(entry, arguments, "")
-            )
-            self._function = (key, call)
-        return self._function[1]
-
 
 def has_gradients(value: Any) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in nested.find(value))
-
-
-def _small(argument: Any) -> Any:
-    """A loss function may be handed the whole dataset or trainer, which is no part of the step."""
-    if isinstance(argument, list | tuple | dict) and len(argument) > _MAX_ARGUMENT_ITEMS:
-        return None
-    plain = isinstance(argument, Tensor | list | tuple | dict) or dataclasses.is_dataclass(argument)
-    return argument if plain or not nested.find(argument, depth=3) else None
+    return torch.is_grad_enabled() and any(
+        each.requires_grad for each in nested.in_operation(value)
+    )
 
 
 def _value_of(loss: Any) -> Tensor | None:

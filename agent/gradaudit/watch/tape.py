@@ -19,11 +19,12 @@ from gradaudit.torch_internals.tensors import storage_key, version_of
 from gradaudit.watch.attributes import Attribute
 from gradaudit.watch.buffers import BufferValues
 from gradaudit.watch.random_state import RandomState
+from gradaudit.watch.variables import Variable
 
 MODEL, CALL, OP, SCALE, BACKWARD = "model", "call", "op", "scale", "backward"
 
 # Inputs are copied up to this size in all, in case the loop overwrites them. The rest are held.
-_COPIED_BYTES = 32 << 20
+COPIED_BYTES = 32 << 20
 _HELD_BYTES = 1 << 30
 _MAX_ENTRIES = 16_384
 _FIRST_SWEEP_BYTES = 16 << 20
@@ -50,6 +51,8 @@ class ExternalTensor(Slot):
     value: Tensor = field(default_factory=Tensor)
     name: str = ""
     copied: bool = False
+    # A parameter, or a bare tensor that is trained. A replay shares its memory.
+    is_weight: bool = False
     requires_grad: bool = False
     # It was computed with gradients before the tape began.
     has_history: bool = False
@@ -61,8 +64,7 @@ class ExternalTensor(Slot):
 
     @property
     def overwritten(self) -> bool:
-        is_parameter = isinstance(self.value, nn.Parameter)
-        held = not self.copied and not is_parameter
+        held = not self.copied and not self.is_weight
         return held and version_of(self.value) != self.version
 
 
@@ -78,7 +80,7 @@ class FunctionCall:
 @dataclass(eq=False, slots=True)
 class Entry:
     kind: str
-    # A function or module, or for a MODEL entry the audited model.
+    # A function or module, or for a MODEL entry the back end of the wrapper that was called.
     target: Any
     args: Any = ()
     kwargs: Any = field(default_factory=dict)
@@ -99,27 +101,55 @@ class Entry:
     # Lightning points `forward` elsewhere for the length of one call.
     forward: Callable[..., Any] | None = None
     contains_backward: bool = False
+    # It was heard only because the mode was on before the model's call.
+    early: bool = False
     # DDP's buffer broadcast raised version counters, as it does in older releases.
     sync_wrote: bool = False
     loss: Tensor | None = None
     inside: FunctionCall | None = None
     attributes: list[Attribute] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
     first_node: int = 0
     end_node: int = 0
     number: int = 0
     size: int = 0
 
+    @property
+    def module(self) -> nn.Module | None:
+        """The module that it calls, if it calls one."""
+        called = next(iter(self.target.network.roots), None) if self.kind == MODEL else self.target
+        return called if isinstance(called, nn.Module) else None
+
+    @property
+    def longest(self) -> int:
+        """How long a list among its arguments may be. A module may be handed a whole data set."""
+        return nested.ANY_LENGTH if self.kind in (OP, BACKWARD) else nested.LONGEST
+
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, is_trained: Callable[[Tensor], bool]) -> None:
+        self._is_trained = is_trained
         self.entries: list[Entry] = []
         self.next_number = 0
         # The script has computed with gradients before calling the model.
         self.began_late = False
+        # Why entries that a backward could still need were dropped, or an empty string.
+        self.limit_passed = ""
         self._slots: dict[int, Slot] = {}
         self._versions: dict[int, int] = {}
         self._bytes = self._copied = 0
         self._sweep_at = (_FIRST_SWEEP_ENTRIES, _FIRST_SWEEP_BYTES)
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, nn.Parameter):
+            return True
+        return tensor.requires_grad and tensor.is_leaf and self._is_trained(tensor)
+
+    def learn_whether_it_begins_late(self) -> None:
+        """Call it with a backward as the last entry."""
+        if not self.began_late and any(entry.early for entry in self.entries):
+            needed = needed_for(self.entries, self.entries[-1:])
+            self.began_late = any(entry.early for entry in needed)
 
     def slot_of(self, tensor: Tensor) -> Slot | None:
         slot = self._slots.get(id(tensor))
@@ -135,31 +165,33 @@ class Tape:
         """Return `value` with slots for its tensors, which become inputs of `entry`."""
 
         def to_slot(tensor: Tensor, path: str) -> Slot:
-            slot = self.slot_of(tensor) or self._give(entry, tensor, path)
+            slot = self.slot_of(tensor) or self._add_external(entry, tensor, path)
             entry.inputs.append(slot)
             return slot
 
-        return nested.replace(value, Tensor, to_slot, name)
+        return nested.replace(value, Tensor, to_slot, name, longest=entry.longest)
 
-    def _give(self, entry: Entry, tensor: Tensor, name: str) -> ExternalTensor:
-        given = ExternalTensor(value=tensor, name=name, requires_grad=tensor.requires_grad)
-        if not isinstance(tensor, nn.Parameter):
+    def _add_external(self, entry: Entry, tensor: Tensor, name: str) -> ExternalTensor:
+        external = ExternalTensor(value=tensor, name=name, requires_grad=tensor.requires_grad)
+        external.is_weight = self.is_weight(tensor)
+        if not external.is_weight:
             size = tensor.numel() * tensor.element_size()
-            given.copied = self._copied + size <= _COPIED_BYTES
-            given.value = tensor.detach().clone() if given.copied else tensor.detach()
-            given.tensor = weakref.ref(tensor)
-            given.storage = storage_key(tensor)
+            if type(tensor) is Tensor:  # A subclass is held as it is: its code must not run.
+                external.copied = self._copied + size <= COPIED_BYTES
+                external.value = tensor.detach().clone() if external.copied else tensor.detach()
+            external.tensor = weakref.ref(tensor)
+            external.storage = storage_key(tensor)
             if (node := tensor.grad_fn) is not None:
-                given.has_history, given.node_name = True, node.name()
+                external.has_history, external.node_name = True, node.name()
                 number = node_number(node)
                 made_in = (e for e in reversed(self.entries) if e.first_node <= number < e.end_node)
-                given.source = next(made_in, None)
-                self.began_late |= given.source is None
-            given.version = self._versions[id(tensor)] = version_of(tensor)
-            self._copied += size * given.copied
+                external.source = next(made_in, None)
+                self.began_late |= external.source is None
+            external.version = self._versions[id(tensor)] = version_of(tensor)
+            self._copied += size * external.copied
             entry.size += size
-        self._slots[id(tensor)] = given
-        return given
+        self._slots[id(tensor)] = external
+        return external
 
     def add(self, entry: Entry) -> None:
         count, size = self._sweep_at
@@ -173,7 +205,7 @@ class Tape:
     def give_out(self, entry: Entry, tensors: Iterable[Tensor], from_model: bool) -> None:
         for tensor in tensors:
             slot = None
-            if self.slot_of(tensor) is None and not isinstance(tensor, nn.Parameter):
+            if self.slot_of(tensor) is None and not self.is_weight(tensor):
                 slot = self._slots[id(tensor)] = Slot(weakref.ref(tensor), True, from_model)
                 self._versions.pop(id(tensor), None)
             entry.outputs.append(slot)
@@ -184,7 +216,7 @@ class Tape:
             if id(tensor) in self._versions:
                 self._versions[id(tensor)] = version_of(tensor)
 
-    def forget_given(self) -> None:
+    def forget_external(self) -> None:
         """The loop may now refill its batch unseen, so the next use is a new tensor."""
         self._slots = {key: slot for key, slot in self._slots.items() if type(slot) is Slot}
         self._versions.clear()
@@ -192,6 +224,7 @@ class Tape:
     def drop_before(self, number: int) -> None:
         later = [entry for entry in self.entries if entry.number >= number]
         self._keep(needed_for(self.entries, later) if later else [])
+        self.limit_passed = self.limit_passed if later else ""
 
     def _sweep(self) -> None:
         """Drop what no backward can need any more, and then the oldest if it is still too much."""
@@ -202,6 +235,10 @@ class Tape:
         while start < len(kept) - 1 and (len(kept) - start > _MAX_ENTRIES or size > _HELD_BYTES):
             size -= kept[start].size
             start += 1
+            self.limit_passed = (
+                f"the step is longer than the {_MAX_ENTRIES:,} calls and"
+                f" {_HELD_BYTES >> 20:,} MB of inputs that are recorded"
+            )
         self._keep(kept[start:])
 
     def _keep(self, kept: list[Entry]) -> None:
@@ -223,8 +260,10 @@ class Tape:
         )
 
 
-def _dense_copy(given: ExternalTensor) -> bool:
-    return given.copied and given.value.layout == torch.strided and not given.value.is_nested
+def _dense_copy(external: ExternalTensor) -> bool:
+    return (
+        external.copied and external.value.layout == torch.strided and not external.value.is_nested
+    )
 
 
 def _may_matter(entry: Entry) -> bool:
@@ -235,10 +274,10 @@ def _may_matter(entry: Entry) -> bool:
 def needed_for(entries: list[Entry], ends: Iterable[Entry]) -> list[Entry]:
     """`ends`, the entries that they draw on, and those that write into what they draw on."""
     producer = {slot: entry for entry in entries for slot in entry.outputs if slot}
-    givens = (
+    externals = (
         slot for entry in entries for slot in entry.inputs if isinstance(slot, ExternalTensor)
     )
-    producer |= {given: given.source for given in givens if given.source is not None}
+    producer |= {external: external.source for external in externals if external.source is not None}
     needed: set[Entry] = set()
     used: set[Slot] = set()
     pending = list(ends)

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradaudit.torch_internals.tensors import is_dtensor, local_part
-from gradaudit.values import extremes
+from gradaudit.values import extremes, has_nan
 from gradaudit.watch.measurement import gather, joint_norm, norm_of
 
 _SAMPLED_VALUES = 1 << 13
@@ -24,15 +25,15 @@ _PACK = 1 << 18
 class Finiteness:
     """Scans weights after each update, so that a NaN is tied to the update that wrote it."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._parameters = parameters
-        self._device = device
         # Parameters that began with -inf, as the forbidden transitions of a CRF do.
         self._masks: set[int] = set()
         self._scans: dict[int, Tensor] = {}
         self._plans: dict[int, tuple[Sequence[Tensor], list[list[Tensor]]]] = {}
         self._sharded = any(map(is_dtensor, parameters.values()))
         self._started = False
+        self._bad: list[str] = []
 
     def scan(self, parameters: Sequence[Tensor], key: int) -> None:
         """Leave the result on the device. A later scan with the same key replaces it."""
@@ -40,17 +41,21 @@ class Finiteness:
         if plan is None or plan[0] is not parameters:
             wanted = [each for each in parameters if self._is_scanned(each)]
             plan = self._plans[key] = (parameters, _packs(wanted))
+        device = local_part(parameters[0]).device
         with torch.no_grad():
-            if self._device.type != "cpu":  # A few fused kernels there, for any number of tensors.
+            if device.type != "cpu":  # A few fused kernels there, for any number of tensors.
                 local = [local_part(each) for pack in plan[1] for each in pack]
-                self._scans[key] = joint_norm(local, self._device)
+                self._scans[key] = joint_norm(local, device)
                 return
             packs = ([*map(local_part, pack)] if self._sharded else pack for pack in plan[1])
-            norms = [norm_of(pack[0] if len(pack) == 1 else torch.cat(pack)) for pack in packs]
-            self._scans[key] = norm_of(gather(norms, self._device))
+            joined = (pack[0] if len(pack) == 1 else torch.cat(pack) for pack in packs)
+            norms = [norm_of(each) for each in joined]
+            self._scans[key] = norm_of(gather(norms, device))
 
     def _is_scanned(self, parameter: Tensor) -> bool:
         """A table with sparse gradients is far larger than the work that a step does on it."""
+        if is_lazy(parameter):
+            return False
         sparse = parameter.grad is not None and parameter.grad.is_sparse
         return id(parameter) not in self._masks and not (
             self._started and sparse and parameter.numel() > _PACK
@@ -70,8 +75,13 @@ class Finiteness:
         self._started = True
 
     def bad_names(self) -> list[str]:
-        names = []
+        """A run that goes on with poisoned weights pays for one tensor in each step."""
+        if self._bad and has_nan(local_part(self._parameters[self._bad[0]])):
+            return self._bad
+        names = self._bad = []
         for name, parameter in self._parameters.items():
+            if is_lazy(parameter):
+                continue
             low, high = extremes(local_part(parameter))
             only_negative = low == -math.inf and high < math.inf
             if only_negative and not self._started:

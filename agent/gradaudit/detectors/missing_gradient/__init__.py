@@ -1,1 +1,131 @@
-"""x"""
+"""A parameter that is used in forward and gets no gradient."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradaudit import sites
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.deep import Audit, DeepDetector, Operation
+from gradaudit.detecting.detector import Backward, OptimizerStep
+from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.detectors.missing_gradient.cuts import Cut, Cuts
+from gradaudit.detectors.missing_gradient.unfinished import UnfinishedReductions
+from gradaudit.host.live import parameters_of
+from gradaudit.sites import printable
+from gradaudit.torch_internals.compiler import is_compiled
+from gradaudit.watch.model import AuditedModel, MeasuredStep
+
+
+class MissingGradient(DeepDetector):
+    """A deep audit finds the cut. In any step, a reduction that never ends shows one too."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._audit: Audit | None = None
+        # The latest audit's. They outlast it until an optimizer's step has judged them.
+        self._cuts: Cuts | None = None
+        self._unfinished = UnfinishedReductions(context, self._heard_cuts)
+
+    def audit_began(self, audit: Audit) -> None:
+        whole = (each for each in self.context.models if each.backend.holds_whole_model)
+        parameters = [p for each in whole for p in each.network.parameters.values()]
+        self._audit, self._cuts = audit, Cuts(parameters, audit.place)
+
+    def audit_ended(self) -> None:
+        self._audit = None
+        if self._cuts is not None:
+            self._cuts.stop_following()
+
+    def model_removed(self, model: AuditedModel) -> None:
+        self._cuts = None
+
+    def model_entered(self, model: AuditedModel, heard: bool) -> None:
+        if self._cuts is not None and not heard:
+            self._cuts.trust(model.network.parameters.values())
+
+    def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:
+        if self._audit is not None and self._cuts is not None:
+            if self._audit.inside_function:
+                self._cuts.trust(operation.inputs)
+            self._cuts.note(operation.name, operation.args, operation.inputs, outputs, result)
+
+    def after_unheard_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if self._cuts is not None:
+            if isinstance(owner, nn.Module) and is_compiled(owner):
+                self._cuts.trust(owner.parameters())
+            self._cuts.pass_through(inputs, outputs)
+
+    def before_forward(self, model: AuditedModel) -> None:
+        if self._unfinished.confirm(model) and self._cuts is not None:
+            # They have been reported as the error that they cause.
+            self._cuts.trust(model.network.parameters.values())
+
+    def before_backward(self, backward: Backward) -> None:
+        if self._audit is not None and self._cuts is not None:
+            self._cuts.note_backward(backward.roots)
+
+    def after_backward(self, step: MeasuredStep) -> None:
+        self._unfinished.withdraw(step.model)
+
+    def backward_ended(self, backward: Backward) -> None:
+        for model in self.context.models:
+            if model.backend.syncing:
+                self._unfinished.check(model, backward.roots)
+
+    def backward_failed(self, roots: Sequence[Tensor], error: BaseException) -> None:
+        if not any(root.requires_grad for root in roots) and self._report_cuts(None):
+            self.context.reporter.wait_until_spooled()
+
+    def before_update(self, update: OptimizerStep) -> None:
+        for model, _ in update.models:
+            self.before_forward(model)
+
+    def after_update(self, update: OptimizerStep) -> None:
+        self._report_cuts(update.optimizer)
+
+    update_left_out = after_update
+
+    def _heard_cuts(self, parameters: list[Tensor]) -> list[Cut] | None:
+        if self._audit is None or self._cuts is None:
+            return None
+        found = self._cuts.found(parameters)
+        return found if found or self._audit.step == self._audit.model.step else None
+
+    def _report_cuts(self, optimizer: Optimizer | None) -> bool:
+        """Only a parameter that an optimizer is about to step is meant to have a gradient."""
+        if self._cuts is None:
+            return False
+        found = self._cuts.found(parameters_of(optimizer) if optimizer else None)
+        for cut in found:
+            self._report(cut)
+        if self._audit is None:
+            self._cuts = None
+        return bool(found)
+
+    def _report(self, cut: Cut) -> None:
+        first = id(cut.parameters[0])
+        model = next(each for each in self.context.models if first in each.network.names)
+        names = [
+            name
+            for each in cut.parameters
+            if (name := model.network.names.get(id(each))) is not None
+            and not self.context.options.ignores("missing_gradient", name, cut.place.module)
+            # Backwards since the audit may have given it one.
+            and not (self._audit is None and each.grad is not None and each.grad.any())
+        ]
+        step = max(0, model.step - (not model.backend.syncing))
+        place = sites.user_line(cut.place.stack)
+        if not names or not (finding := self.findings.once("missing_gradient", model, place, step)):
+            return
+        name_parameters(finding, names)
+        set_place(finding, cut.place)
+        finding.cause.op, finding.cause.tensor = cut.op, printable(names[0])
+        finding.summary = printable(f"{cut.op} cuts {names[0]} off from the loss")
+        finding.evidence.why = "Its value is used in forward, but no gradient can come back to it."
+        finding.evidence.fix = (
+            "Keep the path differentiable, or freeze these parameters with `requires_grad_(False)`."
+        )
+        self.findings.publish(finding)

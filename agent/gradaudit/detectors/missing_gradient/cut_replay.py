@@ -14,7 +14,6 @@ from gradaudit.host.events import Reaction
 from gradaudit.host.listener import Listener
 from gradaudit.replay.rerun import Replay
 from gradaudit.replay.tracer import Tracer
-from gradaudit.torch_internals.modes import set_function_mode
 from gradaudit.watch import calls
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.tape import BACKWARD, needed_for
@@ -29,7 +28,8 @@ def replay_for_cut(context: Context, model: AuditedModel, missing: Sequence[Tens
         return None
     deadline = Deadline(context.options.diagnose_seconds)
     tracer = Tracer(deadline)
-    replay = Replay(forward, list(context.models.values()), model.device, deadline, tracer)
+    backends = [each.backend for each in context.models]
+    replay = Replay(forward, backends, model.backend.device, deadline, tracer)
     real = {id(replay.sandbox.stand_in(each)): each for each in missing}
     cuts = Cuts(
         [replay.sandbox.stand_in(each) for each in missing], lambda: tracer.position().place
@@ -48,11 +48,10 @@ def replay_for_cut(context: Context, model: AuditedModel, missing: Sequence[Tens
         cuts.note_backward([replay.values[s] for s in backward.inputs if s in replay.values])
 
     listener = Listener(heard)
-    listener.on = True
-    set_function_mode(listener, True)
+    listener.switch(True)
     try:
         replay.run(backward.inputs, look_at_loss)
     finally:
-        set_function_mode(listener, False)
+        listener.switch(False)
     cut = next(iter(cuts.found()), None)
     return cut and cut._replace(parameters=[real[id(each)] for each in cut.parameters])

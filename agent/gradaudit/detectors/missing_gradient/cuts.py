@@ -10,13 +10,13 @@ from torch import Tensor
 from gradaudit import graph, sites
 from gradaudit.sites import Place
 from gradaudit.torch_internals.tensors import base_of
+from gradaudit.watch.calls import READS
 
 # Their gradient exists, and is zero everywhere.
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})
 _FLAT_NODES = tuple(f"{name.title()}Backward" for name in _FLAT)
 # Only their first argument gives values, and for some of them not even that.
 _FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
-_TO_PYTHON = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
 _FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 
 
@@ -47,14 +47,10 @@ class Cuts:
         self._escaped: dict[int, int] = {}
         self._at_loss: dict[int, int] = {}
         self._reached = 0
-        # How many calls under way have a backward of their own, which the graph does not show.
-        self.inside_function = 0
 
     def note(
         self, name: str, args: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], result: Any
     ) -> None:
-        if self.inside_function:
-            self.trust(inputs)
         if not torch.is_grad_enabled() or name.endswith("_like") or name.startswith("new_"):
             if name != "new_tensor":
                 return
@@ -64,7 +60,7 @@ class Cuts:
             flow = _join([flow, *(self._flow_of(each) for each in values[:64])])
         if flow is _NOTHING:
             return
-        if name in _TO_PYTHON:
+        if name in READS:
             escaped = self._cut(name, flow)
             self._flows[id(result)] = (lambda: result, escaped)
             if name in ("numpy", "__array__"):  # `from_numpy` is not heard, so the flow is lost.

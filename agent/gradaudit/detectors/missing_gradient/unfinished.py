@@ -2,14 +2,16 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 
 from torch import Tensor
 
 from gradaudit import graph, sites
-from gradaudit.detecting.context import Context, name_parameters, set_place
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.findings import name_parameters, set_place
 from gradaudit.detectors.missing_gradient.cut_replay import replay_for_cut
-from gradaudit.host.deadline import termination_deferred
-from gradaudit.loop.deep_audits import DeepAudits
+from gradaudit.detectors.missing_gradient.cuts import Cut
+from gradaudit.host.deadline import diagnosing
 from gradaudit.sites import printable
 from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import Finding
@@ -21,9 +23,12 @@ _MISSES = 3
 class UnfinishedReductions:
     """A second backward may still finish the reduction, so the finding is held until it cannot."""
 
-    def __init__(self, context: Context, deep: DeepAudits) -> None:
+    def __init__(
+        self, context: Context, heard_cuts: Callable[[list[Tensor]], list[Cut] | None]
+    ) -> None:
+        """`heard_cuts` gives None unless a deep audit has heard the step."""
         self._context = context
-        self._deep = deep
+        self._heard_cuts = heard_cuts
         self._held: weakref.WeakKeyDictionary[AuditedModel, Finding] = weakref.WeakKeyDictionary()
         self._reported: weakref.WeakSet[AuditedModel] = weakref.WeakSet()
         # Once a second backward has finished a reduction, that is the script's habit. It then
@@ -32,19 +37,19 @@ class UnfinishedReductions:
         self._misses: Counter[tuple[str, sites.Stack]] = Counter()
 
     def check(self, model: AuditedModel, roots: list[Tensor]) -> None:
-        if not model.needs_every_gradient or model in self._reported:
+        if not model.backend.needs_every_gradient or model in self._reported:
             return
-        caller = (model.pulse.model.key, sites.current_stack())
-        if self._misses[caller] >= _MISSES and not model.parts:
+        caller = (model.key, sites.current_stack())
+        if self._misses[caller] >= _MISSES and not model.backend.scans:
             return
         reached = set(map(id, graph.leaves_of(graph.nodes_behind(roots))))
-        if reached.isdisjoint(model.names) and not model.parts:
+        if reached.isdisjoint(model.network.names) and not model.backend.scans:
             self._misses[caller] += 1
             return
         # A reentrant checkpoint hides its parameters from the walk, but not their gradients.
         missing = [
             name
-            for name, each in model.parameters.items()
+            for name, each in model.network.parameters.items()
             if id(each) not in reached
             and (each.grad is None or not each.grad.any())
             and not self._context.options.ignores("missing_gradient", name)
@@ -62,21 +67,24 @@ class UnfinishedReductions:
             self._context.reporter.withdraw(finding)
             self._withdrawn += 1
 
-    def confirm(self, model: AuditedModel) -> None:
-        if self._held and (finding := self._held.pop(model, None)):
-            self._reported.add(model)
-            self._deep.silence_cuts(model)
-            self._context.reporter.publish(finding)
-            self._context.reporter.wait_until_spooled()
+    def confirm(self, model: AuditedModel) -> bool:
+        """Return whether there was a finding to confirm."""
+        if not self._held or (finding := self._held.pop(model, None)) is None:
+            return False
+        self._reported.add(model)
+        self._context.findings.publish_safely(finding)
+        return True
 
     def _finding(self, model: AuditedModel, missing: list[str]) -> Finding:
-        finding = self._context.new_finding(model, "missing_gradient", "error")
-        parameters = [model.parameters[name] for name in missing]
-        cut = self._deep.cut_of(parameters)
-        if cut is None and not self._deep.running and not self._withdrawn:
-            with termination_deferred():
+        finding = self._context.findings.new("missing_gradient", model)
+        finding.severity = "error"
+        parameters = [model.network.parameters[name] for name in missing]
+        heard = self._heard_cuts(parameters)
+        cut = heard[0] if heard else None
+        if heard is None and not self._withdrawn:
+            with diagnosing():
                 cut = replay_for_cut(self._context, model, parameters)
-        name = printable(missing[0] if cut is None else model.names[id(cut.parameters[0])])
+        name = printable(missing[0] if cut is None else model.network.names[id(cut.parameters[0])])
         name_parameters(finding, missing)
         finding.cause.tensor = name
         finding.summary = f"{name} got no gradient, so DDP's reduction never finished"

@@ -1,1 +1,53 @@
-"""x"""
+"""A NaN or an Inf in a gradient, a weight or a loss, and a scaler's routine overflows."""
+
+from torch import Tensor
+
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.detector import Backward, Detector, Fault, OptimizerStep
+from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
+from gradaudit.detectors.nonfinite.faults import Faults
+from gradaudit.detectors.nonfinite.lost_loss import LostLoss
+from gradaudit.watch.model import AuditedModel, MeasuredStep
+
+
+class NonFinite(Detector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._diagnoser = Diagnoser(context)
+        self._faults = Faults(context, self._diagnoser)
+        self._lost_loss = LostLoss(context, self._faults, self._diagnoser)
+
+    def before_forward(self, model: AuditedModel) -> None:
+        self._diagnoser.note_forward(model)
+        self._lost_loss.note_forward()
+
+    def forward_failed(self, model: AuditedModel, error: BaseException) -> None:
+        self._lost_loss.forward_raised(model, error)
+
+    def value_inspected(self, name: str, tensor: Tensor) -> None:
+        self._lost_loss.value_inspected(name, tensor)
+
+    def before_backward(self, backward: Backward) -> None:
+        self._faults.note_backward()
+        self._lost_loss.backward_began(backward.entry)
+
+    def after_backward(self, step: MeasuredStep) -> Fault | None:
+        if step.healthy:
+            self._faults.note_healthy(step.model)
+            return None
+        self._lost_loss.note_faulty_gradient()
+        return self._faults.judge(step)
+
+    def gradients_cleared(self, model: AuditedModel) -> None:
+        self._faults.note_cleared(model)
+
+    def after_update(self, update: OptimizerStep) -> None:
+        for model, _ in update.models:
+            self._faults.after_update(model)
+
+    def model_removed(self, model: AuditedModel) -> None:
+        self._faults.last_look(model)
+        self._diagnoser.forget(model)
+
+    def before_exit(self) -> None:
+        self._lost_loss.before_exit()

@@ -1,18 +1,20 @@
 """A non-finite loss that never reaches backward, because the script skips it or raises."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from gradaudit import sites, torch_internals
 from gradaudit.capsule import saving
 from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import can_replay_alone, step_of
+from gradaudit.detecting.steps import can_replay_alone, step_of, why_no_replay
 from gradaudit.detecting.token_bucket import TokenBucket
-from gradaudit.detectors.nonfinite.faults import NonFinite
+from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
+from gradaudit.detectors.nonfinite.faults import Faults
+from gradaudit.detectors.nonfinite.wording import add_last_clean
 from gradaudit.host.barrier import StoreBarrier
-from gradaudit.host.deadline import Deadline, termination_deferred
+from gradaudit.host.deadline import Deadline, diagnosing
 from gradaudit.origins import search
 from gradaudit.origins.search import Diagnosis
 from gradaudit.values import has_nan, is_finite
@@ -21,8 +23,6 @@ from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.tape import OP, Entry, Slot, needed_for
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
-_CHECKS = frozenset({"isnan", "isinf", "isfinite", "ne", "__ne__"})
-_READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
 _FORWARDS_PER_STEP = 8
 _ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit[ey]|finite|invalid values)\b", re.IGNORECASE)
 
@@ -42,9 +42,10 @@ class LostLoss:
     check, which knows whether the value mattered.
     """
 
-    def __init__(self, context: Context, nonfinite: NonFinite) -> None:
+    def __init__(self, context: Context, faults: Faults, diagnoser: Diagnoser) -> None:
         self._context = context
-        self._nonfinite = nonfinite
+        self._faults = faults
+        self._diagnoser = diagnoser
         self._checked: list[tuple[str, Tensor, Slot]] = []
         self._held: _Held | None = None
         self._trains_in_eval_mode = False
@@ -54,11 +55,14 @@ class LostLoss:
         self._harmless: set[sites.Line | None] = set()
         self._allowance = TokenBucket(burst=8, rounds_per_token=100)
         self._forwards = 0
-        self._barrier = StoreBarrier(f"{context.reporter.rank.attempt_id}/loss", 1)
 
-    def operation(self, name: str, args: Any) -> None:
-        reads = name in _READS
-        if (reads or name in _CHECKS) and args and isinstance(tensor := args[0], Tensor):
+    @property
+    def _barrier(self) -> StoreBarrier:
+        return StoreBarrier(f"{self._context.reporter.rank.attempt_id}/loss", 1)
+
+    def value_inspected(self, name: str, tensor: Tensor) -> None:
+        reads = name in calls.READS
+        if name != "__bool__":
             slot = self._context.recorder.tape.slot_of(tensor)
             wanted = tensor.numel() == 1 or name.startswith("is")
             if slot is not None and slot.from_model and wanted:
@@ -72,7 +76,7 @@ class LostLoss:
     def forward_raised(self, model: AuditedModel, error: BaseException) -> None:
         entries = self._context.recorder.tape.entries
         about_nan = isinstance(error, FloatingPointError) or _ABOUT_NAN.search(str(error))
-        if about_nan and entries and entries[-1].target is model:
+        if about_nan and entries and model in entries[-1].models:
             self._diagnose(needed_for(entries, entries[-1:]), None)
             self._confirm()
 
@@ -84,7 +88,9 @@ class LostLoss:
     def _diagnose(self, entries: list[Entry], loss: Slot | None) -> None:
         line = sites.user_line(sites.current_stack())
         model = next((each for entry in reversed(entries) for each in entry.models), None)
-        if self._seen or model is None or line in self._harmless or self._nonfinite.poisoned:
+        if self._seen or model is None or line in self._harmless:
+            return
+        if any(self._faults.is_poisoned(each) for entry in entries for each in entry.models):
             return
         forward = next(entry for entry in reversed(entries) if entry.models)
         evaluating = forward.training is False and not self._trains_in_eval_mode
@@ -99,7 +105,7 @@ class LostLoss:
                 self._latest.count += 1
                 self._context.reporter.publish(self._latest, at_once=False)
             return
-        with termination_deferred():
+        with diagnosing():
             self._barrier.arrive(diagnosing=True)
             try:
                 self._find_cause(model, entries, loss, line)
@@ -110,9 +116,8 @@ class LostLoss:
         self, model: AuditedModel, entries: list[Entry], loss: Slot | None, line: sites.Line | None
     ) -> None:
         context = self._context
-        if bad_weights := self._nonfinite.finding_for_weights(model):
-            context.reporter.publish(bad_weights)
-            context.reporter.wait_until_spooled()
+        if bad_weights := self._faults.finding_for_weights(model):
+            context.findings.publish_safely(bad_weights)
             return
         deadline = Deadline(context.options.diagnose_seconds)
         step = step_of(context, model, entries)
@@ -120,7 +125,7 @@ class LostLoss:
         if can_replay_alone(entries):
             diagnosis = search.diagnose(step, deadline, judge_clean=False)
         else:
-            diagnosis = Diagnosis(notes=["This rank cannot replay the step alone."])
+            diagnosis = Diagnosis(notes=[why_no_replay(context, entries)])
         shared = diagnosis.met_collective or any(
             entry.kind == OP
             and calls.is_collective(entry.target, calls.name_of(entry.target) or "")
@@ -130,10 +135,11 @@ class LostLoss:
             return  # It may be a peer's value, or an error about something else.
         if diagnosis.origin is not None and diagnosis.origin.deliberate:
             return
-        finding = self._nonfinite.finding_without_backward(model)
+        finding = context.findings.new("nonfinite", model)
+        finding.evidence.weights_poisoned = False
+        add_last_clean(finding, model.updates.last, model)
         finding.summary = "the loss was not finite"
-        search.write_into(finding, diagnosis)
-        self._nonfinite.doubt_weights_phase(finding)
+        self._diagnoser.write_into(finding, diagnosis)
         finding.evidence.notes.append("No backward followed, so no gradient was affected.")
         self._held = _Held(
             finding, line, next(e for e in reversed(entries) if e.models), self._forwards

@@ -4,22 +4,25 @@ import math
 
 from torch import Tensor
 
-from gradaudit.detecting.context import Context, name_parameters, set_place
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.operands import describe
 from gradaudit.sites import Place, printable
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.values import describe, extremes, is_finite
-from gradaudit.watch.model import AuditedModel, Update
+from gradaudit.values import extremes, is_finite
+from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.updates import Update
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 
 def bad_weights_finding(
     context: Context, model: AuditedModel, names: list[str], *, seen_after_update: bool
 ) -> Finding:
-    update, name = model.last_update, printable(names[0])
+    update, name = model.updates.last, printable(names[0])
     born = update.step if update is not None and seen_after_update else model.step
-    finding = context.new_finding(model, "nonfinite", "error", max(0, born))
+    finding = context.findings.new("nonfinite", model, max(0, born))
     name_parameters(finding, names)
-    weight = describe(local_part(model.parameters[names[0]]), name)
+    weight = describe(local_part(model.network.parameters[names[0]]), name)
     what = "NaN" if weight.nans else "Inf"
     evidence = finding.evidence
     finding.cause.tensor = name
@@ -37,7 +40,7 @@ def bad_weights_finding(
         finding.cause.phase = "optimizer"
         finding.summary = f"the update wrote {what} into {name}, after a finite backward"
         set_place(finding, Place(update.stack))
-        _explain_update(finding, update, model.parameters[names[0]])
+        _explain_update(finding, update, model.network.parameters[names[0]])
     return finding
 
 

@@ -1,4 +1,4 @@
-"""Saved tensors that change before backward reads them, without PyTorch noticing."""
+"""Checksums of what autograd saves, and the writes that reach it before backward does."""
 
 import functools
 import weakref
@@ -13,10 +13,8 @@ from torch.autograd.graph import Node
 from gradaudit import graph, sites
 from gradaudit.detectors.silent_mutation.checksums import checksum
 from gradaudit.detectors.silent_mutation.probing import changes_gradient, derivative, differ
-from gradaudit.guard import guard
 from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.engine import is_custom, next_node_number, node_number, running_node
-from gradaudit.torch_internals.modes import no_function_modes
 from gradaudit.torch_internals.saved import is_unread_statistic, saved_tensors
 from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key, version_of
 
@@ -62,8 +60,12 @@ class _Packed:
 
 
 class Mutations:
-    def __init__(self, on_change: Callable[[Saved, Tensor], None]) -> None:
-        self.keeps_graph = False
+    def __init__(
+        self, on_change: Callable[[Saved, Tensor], None], guarded: Callable[..., None]
+    ) -> None:
+        """`guarded` runs the hooks that torch calls, and absorbs their errors."""
+        self._guarded = guarded
+        self._keeps_graph = False
         self._on_change = on_change
         self._by_storage: dict[int, list[weakref.ref[Saved]]] = {}
         self._outside: list[tuple[weakref.ref[Saved], Tensor]] = []
@@ -72,6 +74,10 @@ class Mutations:
         # Tensors that hooks have packed since the last operation.
         self._packed: list[Saved] = []
         self._probing: list[_Packed] | None = None
+
+    def before_backward(self, keeps_graph: bool) -> None:
+        self._keeps_graph = keeps_graph
+        self.look_outside()
 
     def skip_nodes(self) -> None:
         self._next_node = next_node_number()
@@ -91,7 +97,9 @@ class Mutations:
                     stack = stack or sites.current_stack(until_user=True)
                     records.append(self._record(tensor, position, stack, end - 1))
             if records or packed:
-                node.register_prehook(functools.partial(guard, self._check, records, packed))
+                node.register_prehook(
+                    functools.partial(self._guarded, self._check, records, packed)
+                )
 
     def _record(self, tensor: Tensor, position: int, stack: Stack, node_number: int) -> Saved:
         saved = Saved(
@@ -171,7 +179,7 @@ class Mutations:
         for saved in records:
             if node is None or saved.used or saved.position >= len(now):
                 continue
-            saved.used = not self.keeps_graph
+            saved.used = not self._keeps_graph
             tensor = now[saved.position].tensor
             # A changed version is PyTorch's to report.
             noticed = version_of(tensor) != saved.version
@@ -184,7 +192,7 @@ class Mutations:
 
         def audited_pack(tensor: Tensor) -> _Packed:
             packed = _Packed(pack(tensor), unpack)
-            guard(self._record_packed, packed, tensor)
+            self._guarded(self._record_packed, packed, tensor)
             return packed
 
         def audited_unpack(packed: _Packed) -> Any:
@@ -195,22 +203,20 @@ class Mutations:
             elif packed.lent is not None:
                 packed.lent = None
             else:
-                guard(self._check_unprobed, packed, tensor)
+                self._guarded(self._check_unprobed, packed, tensor)
             return tensor
 
         return audited_pack, audited_unpack
 
     def _record_packed(self, packed: _Packed, tensor: Tensor) -> None:
-        with no_function_modes():
-            if _is_plain(tensor):
-                number = next_node_number() - 1
-                packed.saved = self._record(tensor, 0, sites.current_stack(until_user=True), number)
-                self._packed.append(packed.saved)
+        if _is_plain(tensor):
+            number = next_node_number() - 1
+            packed.saved = self._record(tensor, 0, sites.current_stack(until_user=True), number)
+            self._packed.append(packed.saved)
 
     def _check_unprobed(self, packed: _Packed, tensor: Tensor) -> None:
-        with no_function_modes():
-            if packed.saved is not None and _shows_the_write(packed.saved, tensor):
-                self._on_change(packed.saved, tensor)
+        if packed.saved is not None and _shows_the_write(packed.saved, tensor):
+            self._on_change(packed.saved, tensor)
 
     def _probe_packed(self, node: Node, gradients: Any) -> None:
         unpacked: list[_Packed] = []

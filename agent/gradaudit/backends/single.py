@@ -1,0 +1,150 @@
+"""Training in one process, with no wrapper. A step is an update, and nothing is reduced."""
+
+import weakref
+from collections.abc import Sequence, Set
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradaudit.host import live
+from gradaudit.host.notices import decline
+from gradaudit.torch_internals.tensors import has_plain_values, version_of
+from gradaudit.values import real_values
+from gradaudit.watch.backend import Backend
+from gradaudit.watch.measurement import Scan, joint_norm
+from gradaudit.watch.network import Network
+
+# More optimizers than this are taken for one to a layer or to a parameter, and share a model.
+_MAX_MODELS = 8
+
+# For each root module, by the name of a parameter: its step when its last audit ended.
+_steps_so_far: "weakref.WeakKeyDictionary[nn.Module, dict[str, int]]" = weakref.WeakKeyDictionary()
+
+
+class SingleProcess(Backend):
+    def __init__(self, network: Network, *, from_the_start: bool = False) -> None:
+        """Under a new optimizer a model's steps count on, unless `from_the_start`."""
+        super().__init__(network)
+        if not from_the_start:
+            known = (_steps_so_far.get(root, {}) for root in network.roots)
+            names = network.parameters
+            self.step = max((each.get(name, 0) for each in known for name in names), default=0)
+        self._parameters = list(network.parameters.values())
+        self._had_roots = bool(network.roots)
+        self._before: list[tuple[int, int] | None] = []
+        self._rounds = 0
+        # For each optimizer: its updates, and the round of the latest.
+        self._updates: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]] = (
+            weakref.WeakKeyDictionary()
+        )
+        # A weight's version after the latest backward, until an update has been heard.
+        self._version: int | None = None
+
+    def is_dropped(self) -> bool:
+        return self._had_roots and not self.network.roots
+
+    def trains(self, parameter: Tensor) -> bool:
+        """A script with no optimizer may update any tensor by hand."""
+        if id(parameter) in self.network.names:
+            return True
+        optimized = live.optimized_ids()
+        registered = (each is parameter for each in self.network.named_tensors().values())
+        return id(parameter) in optimized or not self._is_optimized(optimized) or any(registered)
+
+    def _is_optimized(self, optimized: set[int]) -> bool:
+        return not optimized.isdisjoint(self.network.names)
+
+    def close(self) -> None:
+        for root in self.network.roots:
+            _steps_so_far.setdefault(root, {}).update(
+                dict.fromkeys(self.network.parameters, self.step)
+            )
+
+    def note_forward(self) -> None:
+        super().note_forward()
+        if self._version is not None and torch.is_grad_enabled():
+            # An update by hand, or inside compiled code, is not heard.
+            written = version_of(self._trained_weight()) != self._version
+            if written or not self._is_optimized(live.optimized_ids()):
+                self.step, self._version = self.step + 1, None
+
+    def _trained_weight(self) -> Tensor:
+        return next((p for p in reversed(self._parameters) if p.requires_grad), self._parameters[0])
+
+    def before_backward(self) -> None:
+        self._before = self._gradient_stamps()
+
+    def has_gradients_to_measure(self) -> bool:
+        return bool(self.scans) or self._gradient_stamps() != self._before
+
+    def _gradient_stamps(self) -> list[tuple[int, int] | None]:
+        gradients = [each.grad for each in self._parameters]
+        return [None if each is None else (id(each), version_of(each)) for each in gradients]
+
+    def urgency(self) -> tuple[int, ...]:
+        """A generator's backward also reaches the critic, whose gradients nobody has cleared."""
+        return any(self._before), self.step
+
+    def has_unmeasured_gradients(self, optimizer: Optimizer) -> bool:
+        """The script has set them itself, as from `torch.autograd.grad`."""
+        _, measured_before = self._updates.get(optimizer, (0, 0))
+        return measured_before == self._rounds and bool(self.network.gradients())
+
+    def note_update_in_backward(self, parameters: Sequence[Tensor]) -> None:
+        self.updates_in_backward = True
+        self.scans.append(self._scan(parameters))
+
+    def take_scans(self) -> list[Scan]:
+        return super().take_scans() or [self._scan(self._parameters)]
+
+    def _scan(self, parameters: Sequence[Tensor]) -> Scan:
+        gradients = [each.grad for each in parameters]
+        values = [_dense_and_real(each) for each in gradients if each is not None]
+        return Scan(parameters, joint_norm(values, self.device))
+
+    def finish_round(self) -> None:
+        self.syncing = False
+        self._rounds += 1
+        if self.updates_in_backward:
+            self.step += 1
+        elif not self._updates:
+            self._version = version_of(self._trained_weight())
+
+    def note_update(self, optimizer: Optimizer) -> None:
+        """Optimizers that share parameters share a model, whose step is the furthest one's."""
+        shared = [count for count, at in self._updates.values() if at == self._rounds]
+        count, at = self._updates.get(optimizer, (self.step - bool(shared), 0))
+        self._version = None
+        if at != self._rounds:
+            self._updates[optimizer] = (count + 1, self._rounds)
+            self.step = max(self.step, count + 1)
+
+
+def optimizer_groups(optimizers: Sequence[Optimizer], taken: Set[int]) -> list[dict[int, Tensor]]:
+    """The parameters of each model, by id. Optimizers that share one share a model."""
+    groups: list[dict[int, Tensor]] = []
+    for optimizer in optimizers:
+        own = [each for each in live.parameters_of(optimizer) if id(each) not in taken]
+        for odd in {type(each) for each in own if each.requires_grad and not readable(each)}:
+            decline(f"with no wrapper, the values of a {odd.__name__} cannot be audited")
+        group = {id(each): each for each in own if readable(each)}
+        if len(optimizers) > _MAX_MODELS:
+            groups = [groups[0] | group] if groups else [group]
+            continue
+        for other in [each for each in groups if not each.keys().isdisjoint(group)]:
+            groups = [each for each in groups if each is not other]
+            group = other | group
+        groups.append(group)
+    return [group for group in groups if group]
+
+
+def readable(tensor: Tensor) -> bool:
+    """A lazy layer's parameters get their values in its first forward."""
+    numeric = tensor.is_floating_point() or tensor.is_complex()
+    return numeric and (has_plain_values(tensor) or nn.parameter.is_lazy(tensor))
+
+
+def _dense_and_real(gradient: Tensor) -> Tensor:
+    ordinary = gradient.layout == torch.strided and not gradient.is_complex()
+    return gradient if ordinary and not gradient.requires_grad else real_values(gradient)

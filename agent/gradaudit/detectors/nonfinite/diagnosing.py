@@ -1,0 +1,148 @@
+"""A new fault: its origins replay the step, while their peers wait so that none exits first."""
+
+import math
+
+from torch import Tensor, nn
+
+from gradaudit.capsule import saving
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.detector import Fault
+from gradaudit.detecting.steps import loss_was_bad, step_behind_gradient
+from gradaudit.detectors.nonfinite import wording
+from gradaudit.detectors.nonfinite.weights import bad_weights_finding
+from gradaudit.guard import guard
+from gradaudit.host.barrier import StoreBarrier
+from gradaudit.host.deadline import Deadline
+from gradaudit.origins import search
+from gradaudit.origins.search import Diagnosis
+from gradaudit.origins.step import Step
+from gradaudit.torch_internals.tensors import has_plain_values, local_part
+from gradaudit.values import is_finite
+from gradaudit.watch.model import AuditedModel, MeasuredStep
+from gradaudit.watch.updates import Update
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT, Finding
+
+_CAPSULES_PER_FAULT = 2
+
+
+class Diagnoser:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # Buffers and frozen parameters are not scanned later, so this notes how they began.
+        self._began_nonfinite: dict[AuditedModel, set[str]] = {}
+
+    def note_forward(self, model: AuditedModel) -> None:
+        if model not in self._began_nonfinite:
+            named = model.network.named_tensors().items()
+            unscanned = ((n, local_part(t)) for n, t in named if id(t) not in model.network.names)
+            self._began_nonfinite[model] = {
+                name for name, each in unscanned if has_plain_values(each) and not is_finite(each)
+            }
+
+    def forget(self, model: AuditedModel) -> None:
+        self._began_nonfinite.pop(model, None)
+
+    def new_fault(self, step: MeasuredStep, last_clean: Update | None, follows: bool) -> Fault:
+        """The fault is real if it is so on any rank. With `follows`, the step before was faulty."""
+        context, model = self._context, step.model
+        replays = bool(step.measured.suspects) and not step.not_finite.weights
+        finding = self._first_finding(step, last_clean, replays)
+        barrier = self._barrier(step)
+        real = not step.scaler_may_explain
+        real |= replays and loss_was_bad(context.recorder.tape.entries)
+        if real:
+            context.findings.publish_safely(finding)
+        weights = None if step.not_finite.weights else model.backend.gather_weights(wanted=replays)
+        if busy := replays or bool(step.bad_weights):
+            barrier.arrive(diagnosing=True)
+        if replays:
+            real |= bool(guard(self._replay, model, finding, weights, real, follows, barrier))
+            if real and finding.diagnosing:
+                finding.diagnosing = False
+                context.findings.publish(finding)
+        if real and context.options.on_nonfinite != "report":
+            context.reporter.wait_until_stored()
+        if busy:
+            barrier.add("real", real)
+            barrier.add("fatal", bool(step.bad_weights) or finding.cause.phase == "weights")
+            barrier.done()
+        else:
+            barrier.arrive(diagnosing=False)
+        barrier.wait(context.options.diagnose_seconds)
+        if not real and barrier.add("real", 0):
+            real = True
+            finding.role, finding.diagnosing = ROLE_RECEIVED, False
+            finding.evidence.ClearField("local_max")
+            context.findings.publish(finding)
+        fatal = step.not_finite.weights or bool(barrier.add("fatal", 0))
+        return Fault(real, fatal, finding if real else None)
+
+    def _first_finding(
+        self, step: MeasuredStep, last_clean: Update | None, replays: bool
+    ) -> Finding:
+        context, model = self._context, step.model
+        if step.bad_weights:
+            after_update = not math.isfinite(step.measured.weights_norm)
+            finding = bad_weights_finding(
+                context, model, step.bad_weights, seen_after_update=after_update
+            )
+        else:
+            finding = context.findings.new("nonfinite", model)
+            wording.describe_gradient(finding, step, born_here=replays)
+        wording.add_last_clean(finding, last_clean, model)
+        finding.evidence.action = context.options.on_nonfinite
+        return finding
+
+    def _barrier(self, step: MeasuredStep) -> StoreBarrier:
+        model = step.model
+        shared = any(step.not_finite) and not model.backend.peers.bypassed
+        key = f"{self._context.reporter.rank.attempt_id}/{model.key}/{model.round}"
+        return StoreBarrier(key, len(model.backend.ranks) if shared else 1)
+
+    def _replay(
+        self,
+        model: AuditedModel,
+        finding: Finding,
+        weights: dict[int, Tensor] | None,
+        real: bool,
+        follows: bool,
+        barrier: StoreBarrier,
+    ) -> bool:
+        """Return whether the fault is real. Under a scaler, a finite replay says that it is not."""
+        context = self._context
+        deadline = Deadline(context.options.diagnose_seconds)
+        step = step_behind_gradient(context, model, weights, follows)
+        if isinstance(step, Step):
+            step.bad_parameters = list(finding.evidence.parameters)
+            diagnosis = search.diagnose(step, deadline, judge_clean=real)
+        else:
+            diagnosis = Diagnosis(notes=[step])
+        if not real and diagnosis.origin is None:
+            return False
+        self.write_into(finding, diagnosis)
+        if diagnosis.origin is not None or diagnosis.verdict == "compiled_only":
+            finding.role = ROLE_ORIGIN
+        elif diagnosis.met_collective or _synchronizes(model):
+            finding.role = ROLE_SUSPECT
+        if 0 < finding.evidence.loss_scale < 1:
+            finding.summary = f"the loss scale collapsed: {finding.summary}"
+        is_origin = finding.role == ROLE_ORIGIN
+        if isinstance(step, Step) and is_origin and barrier.add("capsules") <= _CAPSULES_PER_FAULT:
+            saving.publish_with_capsule(context, finding, step, diagnosis, deadline)
+        else:
+            context.findings.publish(finding)
+        context.reporter.wait_until_spooled()
+        return True
+
+    def write_into(self, finding: Finding, diagnosis: Diagnosis) -> None:
+        wording.write_into(finding, diagnosis)
+        began_so = any(finding.cause.tensor in each for each in self._began_nonfinite.values())
+        if finding.cause.phase == "weights" and not began_so:
+            finding.cause.ClearField("phase")
+            finding.evidence.why = "It was finite when training began, so an earlier step wrote it."
+            finding.evidence.fix = "Check the code that updates this tensor."
+
+
+def _synchronizes(model: AuditedModel) -> bool:
+    synced = (isinstance(module, nn.SyncBatchNorm) for module in model.network.modules())
+    return bool(model.backend.wrapper_name) and any(synced)

@@ -1,0 +1,86 @@
+"""Putting what is known of a non-finite value into its finding."""
+
+import torch
+
+from gradaudit import sites
+from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.origins import hints
+from gradaudit.origins.search import Diagnosis
+from gradaudit.sites import printable
+from gradaudit.values import is_finite
+from gradaudit.watch.model import AuditedModel, MeasuredStep
+from gradaudit.watch.updates import Update
+from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, ROLE_SUSPECT, Finding
+
+
+def write_into(finding: Finding, diagnosis: Diagnosis) -> None:
+    evidence, origin = finding.evidence, diagnosis.origin
+    finding.diagnosing = False
+    finding.verdict = diagnosis.verdict
+    evidence.notes.extend(map(printable, diagnosis.notes))
+    if diagnosis.micro_batch is not None:
+        evidence.micro_batch = diagnosis.micro_batch
+    if diagnosis.verdict == "not_reproduced":
+        finding.summary = "a non-finite gradient did not recur when the step ran again"
+        evidence.why = "The same data, weights and kernels gave finite values the second time."
+        evidence.fix = "Suspect a transient fault on this host or device. See `gradaudit hosts`."
+    elif diagnosis.verdict == "compiled_only":
+        finding.summary = "the gradient is not finite when compiled, and finite in eager mode"
+        evidence.fix = "Run this part without `torch.compile`, and report it to PyTorch."
+    if origin is None:
+        return
+    if diagnosis.parameters:
+        name_parameters(finding, diagnosis.parameters)
+    hint = hints.explain(origin, loss_is_finite=diagnosis.loss_is_finite)
+    finding.summary, evidence.why, evidence.fix = map(printable, hint)
+    for name, value in (("phase", origin.phase), ("op", origin.op), ("tensor", origin.tensor)):
+        if value:
+            setattr(finding.cause, name, printable(value))
+    set_place(finding, origin.place)
+    if origin.inside:
+        where = "It was made at" if origin.phase else "It was first used at"
+        evidence.notes.append(printable(f"{where} {sites.short(sites.user_line(origin.inside))}."))
+    evidence.operands.extend(origin.operands)
+    evidence.argument = printable(origin.argument)
+    evidence.path.extend(map(printable, [origin.op or origin.tensor or "input", *diagnosis.path]))
+    if len(evidence.path) > 1 and evidence.path[0] == evidence.path[1]:
+        del evidence.path[0]
+    evidence.samples.extend(diagnosis.samples)
+    if origin.positions and not diagnosis.samples:
+        rows = ", ".join(map(str, origin.positions[0]))
+        evidence.notes.append(f"In the tensor's first dimension it lies at {rows}.")
+
+
+def add_last_clean(finding: Finding, update: Update | None, model: AuditedModel) -> None:
+    if update is None or update.step < 0:
+        return
+    finding.evidence.last_clean_step, finding.evidence.last_clean_time = update.step, update.time
+    if finding.HasField("global_step") and finding.global_step > 0 and model.updates.count:
+        finding.evidence.last_clean_global_step = finding.global_step - 1
+
+
+def describe_gradient(finding: Finding, step: MeasuredStep, *, born_here: bool) -> None:
+    """What is known before any replay."""
+    model, measured = step.model, step.measured
+    reduces = bool(model.backend.wrapper_name)
+    if measured.loss_scale is not None:
+        finding.evidence.loss_scale = measured.loss_scale
+    if born_here:
+        names = model.network.names
+        suspects = [names[id(each)] for each in measured.suspects if id(each) in names]
+        name_parameters(finding, model.bad_gradients(measured.suspects) or suspects)
+        finding.summary = "the gradient was not finite" + " before it was reduced" * reduces
+        finding.diagnosing, finding.verdict = True, "inconclusive"
+        # Its norm is infinite, as that of huge finite values is too.
+        if reduces and not measured.certain:
+            finding.role = ROLE_SUSPECT
+        return
+    name_parameters(finding, model.bad_gradients())
+    finding.role = ROLE_RECEIVED
+    finding.summary = "the reduced gradient is not finite"
+    if not measured.suspects:
+        finding.evidence.local_max = measured.local_max
+        if (dtype := model.backend.wire_dtype) is not None:
+            # The hook casts before it divides.
+            share = torch.tensor(measured.local_max).to(dtype)
+            finding.evidence.share_overflows = not is_finite(share)

@@ -1,0 +1,45 @@
+"""The part of a tape that a diagnosis replays, and what is known of how it went in training."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradaudit.replay.rerun import Replay
+from gradaudit.watch.backend import Backend
+from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, Slot
+
+
+@dataclass(slots=True)
+class Step:
+    """What to replay. Without a `loss`, the model's gradients are what is traced."""
+
+    entries: Sequence[Entry]
+    model: Backend
+    models: Sequence[Backend]
+    device: torch.device
+    loss: Slot | None = None
+    # The last entry is a forward that raised, perhaps at the sight of a NaN.
+    raised: bool = False
+    whole_weights: Mapping[int, Tensor] = field(default_factory=dict)
+    # Reasons why a clean replay would prove nothing.
+    doubts: list[str] = field(default_factory=list)
+    # The limit that cut the record short, or an empty string.
+    limit_passed: str = ""
+    # The parameters whose gradient was not finite.
+    bad_parameters: Sequence[str] = ()
+
+    @property
+    def external_tensors(self) -> list[ExternalTensor]:
+        slots = (slot for entry in self.entries for slot in entry.inputs)
+        return [slot for slot in slots if isinstance(slot, ExternalTensor)]
+
+    def losses(self, replay: Replay) -> list[tuple[float, float]]:
+        """Each loss in the step and in the replay, before any scaling."""
+        kind = SCALE if any(entry.kind == SCALE for entry in self.entries) else BACKWARD
+        return [
+            (float(entry.loss), float(again))
+            for entry, again in replay.losses.items()
+            if entry.kind == kind and entry.loss is not None
+        ]

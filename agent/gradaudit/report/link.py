@@ -1,0 +1,70 @@
+"""The way to the auditor. It opens at first use, so gRPC and threads wait for training."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from typing import TYPE_CHECKING
+
+import torch
+
+from gradaudit.guard import ERRORS, guard
+from gradaudit.host.identity import RunIdentity
+from gradaudit.launch import Attached, Launch
+from gradaudit.options import Options
+from gradaudit.report.progress import ModelProgress
+
+if TYPE_CHECKING:
+    from gradaudit.report.reporter import Reporter
+
+
+class Link:
+    def __init__(self, options: Options, identity: RunIdentity) -> None:
+        self.launch = Launch.from_env()
+        self.opened: Reporter | None = None
+        self._options = options
+        self._identity = identity
+        self._followed: dict[str, ModelProgress] = {}
+
+    @property
+    def reporter(self) -> Reporter:
+        return self.opened or self._open(torch.device("cpu"))
+
+    def _open(self, device: torch.device) -> Reporter:
+        if self.opened is None:
+            from gradaudit.report.reporter import Reporter
+            from gradaudit_protos.connect import Credentials
+
+            rank = self._identity.describe_rank(self._options, device)
+            self.opened = Reporter(rank, self._options, Credentials.from_env(), self.launch)
+            ERRORS.on_first = self._announce
+            self._announce()
+        return self.opened
+
+    def follow(self, progress: ModelProgress, device: torch.device) -> None:
+        """From now on the auditor hears of this model. Call it from the thread that trains."""
+        reporter = self._open(device)
+        reporter.training_thread = threading.get_ident()
+        if self._followed.get(progress.model.key) is not progress:
+            self._followed[progress.model.key] = progress
+            reporter.follow(progress)
+
+    def note_error(self, progress: ModelProgress, error: BaseException | None) -> None:
+        """A call that may have been waiting for peers has ended, perhaps because one is gone."""
+        lost = isinstance(error, RuntimeError) and any(
+            word in str(error).lower() for word in ("gloo", "nccl", "timed out", "connection")
+        )
+        if lost and progress.peers.waiting_since is not None:
+            self.reporter.stalls.collective_failed(progress)
+
+    def close(self) -> None:
+        if self.opened is not None:
+            self.opened.close()
+            if ERRORS.count:
+                guard(self._announce)
+
+    def _announce(self) -> None:
+        if self.opened and self.launch and self.launch.folder.exists():
+            names = {field.name for field in dataclasses.fields(Attached)} - {"agent_errors"}
+            facts = {name: getattr(self.opened.rank, name) for name in names}
+            self.launch.announce(Attached(**facts, agent_errors=ERRORS.count))

@@ -1,0 +1,35 @@
+"""Starting the agent in a process that trains with no wrapper. One that never trains never pays."""
+
+from typing import Any
+
+from gradaudit.attachment import ATTACHMENT
+from gradaudit.host import live
+from gradaudit.host.events import ROUTE, Reaction, Receiver
+from gradaudit.options import disabled
+from gradaudit.torch_internals.distributed import is_one_of_several_ranks
+
+
+class WakeOnTraining(Receiver):
+    """It hears the process until an optimizer is built or a backward runs."""
+
+    def optimizer_changed(self, optimizer: Any) -> None:
+        self._wake()
+
+    def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        return ROUTE.receiver.before_update(optimizer, args, kwargs) if self._wake() else None
+
+    def scale_loss(self, args: Any, kwargs: Any) -> Reaction:
+        return ROUTE.receiver.scale_loss(args, kwargs) if self._wake() else None
+
+    def backward(self, args: Any, kwargs: Any) -> Reaction:
+        return ROUTE.receiver.backward(args, kwargs) if self._wake() else None
+
+    def _wake(self) -> bool:
+        if ATTACHMENT.has_wrapper or disabled() or is_one_of_several_ranks():
+            return False
+        if (agent := ATTACHMENT.start()) is None:
+            return False
+        agent.discovery.set_automatic(True)
+        for optimizer in live.optimizers():
+            agent.discovery.optimizer_changed(optimizer)
+        return True

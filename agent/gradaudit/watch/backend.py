@@ -1,0 +1,177 @@
+"""What a back end must say: how a model is spread over ranks, measured and replayed."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradaudit.host.peers import PeerState
+from gradaudit.watch.measurement import NotFinite, Scan
+from gradaudit.watch.network import Network
+
+B = TypeVar("B", bound="WrapperBackend")
+
+
+class Backend:
+    """The rest of the agent asks a back end what it can do, never what it is."""
+
+    # What messages call the wrapper. Empty where there is none, and so no reduction either.
+    wrapper_name = ""
+    # One rank holds whole parameters, so it can replay a step or audit it in depth by itself.
+    holds_whole_model = True
+    # Peers have met in a collective by the time that the model is audited.
+    meets_peers_when_built = False
+
+    def __init__(self, network: Network, ranks: Sequence[int] = (0,)) -> None:
+        self.network = network
+        # The global ranks that train this model together.
+        self.ranks = ranks
+        self.peers = PeerState()
+        self.step = 0
+        self.wrapper: Callable[[], nn.Module | None] = lambda: None
+        self.compiled_wrapper: Callable[[], nn.Module | None] = lambda: None
+        # The reduction never ends unless every parameter gets a gradient.
+        self.needs_every_gradient = False
+        # The weights change during backward, so a step can be neither replayed nor skipped.
+        self.updates_in_backward = False
+        # Replicas are meant to hold equal weights.
+        self.replicas_agree = False
+        # The script reduces gradients its own way, which may keep replicas apart.
+        self.custom_reduction = False
+        # The dtype in which gradients are summed, where it is narrower than their own.
+        self.wire_dtype: torch.dtype | None = None
+        # The latest forward expects a reduction, or else was made under `no_sync`.
+        self.syncing = self.accumulating = False
+        # The local gradients that the backward under way has handed over.
+        self.scans: list[Scan] = []
+
+    # How it is spread
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    def is_dropped(self) -> bool:
+        """Whether the script has let go of the model."""
+        return self.wrapper() is None
+
+    def trains(self, parameter: Tensor) -> bool:
+        """Whether a parameter that the model uses is one that the script has accounted for."""
+        return id(parameter) in self.network.names
+
+    def note_compiled(self, compiled: nn.Module) -> None:
+        self.compiled_wrapper = weakref.ref(compiled)
+
+    def close(self) -> None:
+        """Undo what was done to the model."""
+
+    # How it is measured
+
+    def note_forward(self) -> None:
+        self.syncing = torch.is_grad_enabled()
+
+    def before_backward(self) -> None:
+        """A backward is about to begin, which may be this model's."""
+
+    def backward_failed(self) -> None:
+        self.scans = []
+        self.peers.end_waiting()
+
+    def has_gradients_to_measure(self) -> bool:
+        """Asked once after each backward. False while gradients only accumulate on each rank."""
+        return bool(self.scans)
+
+    def urgency(self) -> tuple[int, ...]:
+        """Of the models that one backward reached, the least gives a fault its step."""
+        return ()
+
+    def has_unmeasured_gradients(self, optimizer: Optimizer) -> bool:
+        """Asked before each update: whether it is about to apply gradients that nothing saw."""
+        return False
+
+    def take_scans(self) -> list[Scan]:
+        scans, self.scans = self.scans, []
+        return scans
+
+    def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
+        """Norms on the device, one of which is not finite on every rank if the result is not."""
+        return [each.norm for each in scans]
+
+    def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:
+        """Turn what this rank sees into what the group sees. The norm is None if it went unread."""
+        return seen
+
+    def finish_round(self) -> None:
+        """Called once for each measurement, whatever has failed since it began."""
+        self.step += 1
+        self.syncing = False
+
+    def note_update(self, optimizer: Optimizer) -> None:
+        """The optimizer has stepped, or a scaler has skipped its step."""
+
+    def note_update_in_backward(self, parameters: Sequence[Tensor]) -> None:
+        """An optimizer is about to step these from a hook, perhaps in a device's thread."""
+
+    # How it is replayed
+
+    def gather_weights(self, wanted: bool) -> dict[int, Tensor] | None:
+        """Whole tensors for a replay to use in place of shards, or None if they do not fit."""
+        return {}
+
+    def prepare_replay(self) -> None:
+        """Change the modules for a replay. The sandbox undoes it."""
+
+    def call_locally(self, args: Any, kwargs: Any) -> Any:
+        """Do what a call of the wrapper does, with no communication."""
+        return self.network.roots[0](*args, **kwargs)
+
+
+class Audits(Protocol):
+    """Where a back end hands in the models that its patches notice."""
+
+    def expect_wrapper(self) -> bool:
+        """A wrapper is being built or first called. Return whether such are audited unasked."""
+
+    def wants(self, wrapper: nn.Module) -> bool:
+        """False for one that is audited, lies inside one that is, or is to be left alone."""
+
+    def audit(self, wrapper: nn.Module) -> object:
+        """Audit it, or say why not."""
+
+
+class WrapperBackend(Backend, ABC):
+    """A back end whose models are known by a wrapper. `backends/__init__.py` lists them."""
+
+    _open: ClassVar["weakref.WeakSet[WrapperBackend]"] = weakref.WeakSet()
+
+    def __init__(self, network: Network, ranks: Sequence[int], wrapper: nn.Module) -> None:
+        super().__init__(network, ranks)
+        self.wrapper = weakref.ref(wrapper)
+        self._open.add(self)
+
+    def close(self) -> None:
+        self._open.discard(self)
+
+    @classmethod
+    def all(cls: type[B]) -> list[B]:
+        """The audited models of this kind, for its patches to look through."""
+        return [each for each in WrapperBackend._open if isinstance(each, cls)]
+
+    @classmethod
+    @abstractmethod
+    def patch(cls, audits: Audits) -> None:
+        """Wrap the functions of torch that show when such a model is built, called or reduced."""
+
+    @classmethod
+    @abstractmethod
+    def claims(cls, module: nn.Module) -> bool:
+        """Whether this is such a wrapper."""
+
+    @classmethod
+    @abstractmethod
+    def around(cls, wrapper: Any) -> "Backend | str":
+        """The back end for a claimed wrapper, or the reason why it cannot be audited."""

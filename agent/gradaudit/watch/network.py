@@ -1,0 +1,87 @@
+"""The modules and tensors of one model, by the names that the user knows them by."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gradaudit.torch_internals.compiler import compiled_inside
+from gradaudit.torch_internals.modules import plain_name
+from gradaudit.torch_internals.tensors import local_part
+
+
+class Network:
+    """It holds its modules weakly: a model that the script drops must be freed."""
+
+    def __init__(self, roots: Sequence[nn.Module], parameters: Iterable[Tensor]) -> None:
+        """`parameters` are the audited ones. Those that no root holds get a number for a name."""
+        self._roots = [weakref.ref(root) for root in roots]
+        self._prefixes = _prefixes(roots)
+        wanted = {id(each): each for each in parameters}
+        self.parameters = {
+            name: wanted.pop(id(each))
+            for name, each in self.named_tensors().items()
+            if id(each) in wanted
+        }
+        self.parameters |= {f"parameter {n}": each for n, each in enumerate(wanted.values())}
+        self.names = {id(each): name for name, each in self.parameters.items()}
+        self.class_name = "+".join(map(_class_name, roots[:4])) or "tensors"
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        return [root for reference in self._roots if (root := reference()) is not None]
+
+    @property
+    def device(self) -> torch.device:
+        return local_part(next(iter(self.parameters.values()))).device
+
+    def modules(self) -> Iterator[nn.Module]:
+        return (module for root in self.roots for module in root.modules())
+
+    def module_paths(self) -> dict[int, str]:
+        """By the id of each module, its path within its own root."""
+        named = (each for root in self.roots for each in root.named_modules())
+        return {id(module): plain_name(path) for path, module in named}
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Every parameter and buffer of the roots, audited or not."""
+        found: dict[str, Tensor] = {}
+        for reference, prefix in zip(self._roots, self._prefixes, strict=True):
+            if (root := reference()) is not None:
+                for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+                    found[prefix + plain_name(name)] = tensor
+        return found
+
+    def gradients(self) -> list[Tensor]:
+        gradients = [each.grad for each in self.parameters.values()]
+        return [each for each in gradients if each is not None]
+
+
+def trainable(root: nn.Module, ignored: Iterable[str] = ()) -> list[Tensor]:
+    left_out = set(ignored)
+    named = root.named_parameters()
+    return [each for name, each in named if each.requires_grad and name not in left_out]
+
+
+def _class_name(root: nn.Module) -> str:
+    inner = compiled_inside(root)
+    return type(root if inner is None else inner).__name__
+
+
+def _prefixes(roots: Sequence[nn.Module]) -> list[str]:
+    """Where two roots both have a `weight`, their classes tell them apart: `Linear[1].weight`."""
+    if len(roots) < 2:
+        return [""] * len(roots)
+    names = [
+        {name for name, _ in (*root.named_parameters(), *root.named_buffers())} for root in roots
+    ]
+    if len(set().union(*names)) == sum(map(len, names)):
+        return [""] * len(roots)
+    classes = [_class_name(root) for root in roots]
+    counts = Counter(classes)
+    return [
+        f"{name}[{classes[:index].count(name)}]." if counts[name] > 1 else f"{name}."
+        for index, name in enumerate(classes)
+    ]
