@@ -6,10 +6,18 @@ from pathlib import Path
 
 from gradaudit.options import Options
 from gradaudit_auditor.errors import NotFoundError
-from gradaudit_auditor.queries import Document, Queries, open_auditor, open_database, open_files
+from gradaudit_auditor.queries import (
+    Document,
+    Page,
+    Queries,
+    open_auditor,
+    open_database,
+    open_files,
+)
 from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.errors import Failure
-from gradaudit_cli.store import store_files
+from gradaudit_cli.run_names import select_runs
+from gradaudit_cli.store import store_files, store_folder
 
 LATEST = "latest"
 _ANSWER_SECONDS = 5.0
@@ -22,28 +30,33 @@ class Source:
     dir: Path
     auditor: str = ""
     db: str = field(default="", repr=False)
+    # The runs among which `latest` is looked for.
+    name: str = ""
 
     def open(self) -> Queries:
         if self.auditor:
             credentials = credentials_from_env(reading=True)
             return open_auditor(self.auditor, credentials, timeout=_ANSWER_SECONDS)
-        if self.db:
+        if (folder := store_folder(self.db, self.dir)) is None:
             return open_database(self.db)
-        if not (self.dir / "store").is_dir():
+        if not (folder / "store").is_dir():
             raise Failure(
-                f"there is no store in {self.dir}: run a job here first, or give --dir, --db or"
+                f"there is no store in {folder}: run a job here first, or give --dir, --db or"
                 " --auditor"
             )
-        return open_files(store_files(self.dir))
+        return open_files(store_files(folder))
 
     def incident(self, id: str) -> Document:
         """Find an incident by a prefix of its id, or the newest error or else anything."""
         with self.open() as queries:
-            if id != LATEST:
-                return queries.incident(id)
-            recent = queries.incidents().incidents
-        if not recent:
-            raise NotFoundError("there are no incidents")
+            if id.strip().lower() != LATEST:
+                return queries.incident(id.strip())
+            chosen, page = select_runs(queries, self.name), Page([], "")
+            while not page.incidents and page.next_page is not None:
+                page = queries.incidents(**chosen, page=page.next_page)
+        if not (recent := page.incidents):
+            of = f" of a run that matches {self.name!r}" if self.name else ""
+            raise NotFoundError(f"there are no incidents{of}")
         of_run = (found for found in recent if found["run_id"] == recent[0]["run_id"])
         return next((found for found in of_run if found["severity"] == "error"), recent[0])
 

@@ -1,7 +1,9 @@
 """Flags that several commands share."""
 
+import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,12 @@ import click
 from click.core import ParameterSource
 
 from gradaudit.options import OptionError, Options
+from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.source import Source
+from gradaudit_cli.store import folder_meant
+
+RUNS_MEANT = "runs of this name, of a pattern such as 'sweep-*', or the one run NAME#ID"
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
 
@@ -35,7 +41,7 @@ def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         metavar="PATH|URL",
         envvar="GRADAUDIT_DB",
         default="",
-        help="Use this SQLite file or postgresql:// URL directly.",
+        help="Use this SQLite file, store's folder or postgresql:// URL directly.",
     )
     @click.option(
         "--dir",
@@ -43,7 +49,7 @@ def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         envvar="GRADAUDIT_DIR",
         default=Options().dir,
         show_default=True,
-        type=click.Path(path_type=Path),
+        type=UserPath(),
         help="The job's --dir. Its store is used when neither of the above is given.",
     )
     @functools.wraps(command)
@@ -62,6 +68,18 @@ def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
             Options(auditor=auditor)
         except OptionError as error:
             raise Failure(str(error), USAGE_STATUS) from None
-        return command(source=Source(dir=dir, auditor=auditor, db="" if auditor else db), **others)
+        db = "" if auditor else os.path.expanduser(db)
+        return command(source=Source(dir=folder_meant(dir), auditor=auditor, db=db), **others)
 
     return with_source
+
+
+def latest_of_flag(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add `--name`, which narrows `latest` in `source`. It goes below `source_flags`."""
+
+    @click.option("--name", metavar="RUN", help=f"With `latest`, look only at {RUNS_MEANT}.")
+    @functools.wraps(command)
+    def with_name(*, source: Source, name: str | None, **others: Any) -> Any:
+        return command(source=dataclasses.replace(source, name=name or ""), **others)
+
+    return with_name

@@ -1,10 +1,8 @@
 """`gradaudit runs`, `incidents` and `hosts`."""
 
 import json
-import re
 import time
 from collections.abc import Iterator
-from datetime import datetime, timezone
 from typing import Any
 
 import click
@@ -12,14 +10,14 @@ import click
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.queries import Document, Page, Queries
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT
-from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
-from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.commands.flags import RUNS_MEANT, json_flag, print_json, source_flags
+from gradaudit_cli.commands.values import one_of, parse_since
 from gradaudit_cli.render.brief import brief
 from gradaudit_cli.render.text import plain, say
+from gradaudit_cli.run_names import NoSuchRunError, RunFilter, select_runs
 from gradaudit_cli.source import Source
 from gradaudit_protos.kinds import KINDS
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _FOLLOW_SECONDS = 1.0
 _DIAGNOSIS_SECONDS = 60.0
 
@@ -28,10 +26,11 @@ _DIAGNOSIS_SECONDS = 60.0
     epilog="""\b
 Examples:
   gradaudit runs
+  gradaudit runs --name 'sweep-*'
   gradaudit runs --auditor auditor:7070 --json""",
 )
 @source_flags
-@click.option("--name", metavar="RUN", help="Only runs of this name.")
+@click.option("--name", metavar="RUN", help=f"Only {RUNS_MEANT}.")
 @click.option(
     "--limit",
     metavar="N",
@@ -44,7 +43,9 @@ Examples:
 def runs(source: Source, name: str | None, limit: int, as_json: bool) -> None:
     """List runs, newest first."""
     with source.open() as queries:
-        found = queries.runs(name=name, limit=limit)
+        if (chosen := _select(queries, name, as_json)) is None:
+            return
+        found = queries.runs(**chosen, limit=limit)
     _print("runs", found, as_json)
 
 
@@ -56,12 +57,12 @@ Examples:
   gradaudit incidents --auditor auditor:7070 --name llama-8b --follow""",
 )
 @source_flags
-@click.option("--name", metavar="RUN", help="Only incidents of runs of this name.")
-@click.option("--kind", metavar="KIND", type=click.Choice(KINDS), help="Only this kind.")
+@click.option("--name", metavar="RUN", help=f"Only those of {RUNS_MEANT}.")
+@click.option("--kind", metavar="KIND", help="Only this kind.")
 @click.option(
     "--since",
     metavar="WHEN",
-    help="An age such as 90s, 15m, 2h, 7d or 1w, or an ISO 8601 time, which is UTC by default.",
+    help="An age such as 90s, 30min, 2 hours or 7d, or an ISO 8601 time, which is UTC by default.",
 )
 @click.option(
     "--limit",
@@ -90,12 +91,17 @@ def incidents(
     as_json: bool,
 ) -> None:
     """List incidents, newest first."""
-    filters = {"name": name, "kind": kind, "since": parse_since(since) if since else None}
+    filters: dict[str, Any] = {
+        "kind": one_of(KINDS, "--kind", kind) if kind else None,
+        "since": parse_since(since) if since else None,
+    }
     if follow:
-        _follow(source, filters, limit, as_json)
+        _follow(source, filters | _select_for_ever(source, name), limit, as_json)
         return
     with source.open() as queries:
-        found = _fetch(queries, filters, limit, page)
+        if (chosen := _select(queries, name, as_json)) is None:
+            return
+        found = _fetch(queries, filters | chosen, limit, page)
     _print("incidents", found.incidents, as_json)
     if found.next_page:
         say(f"there are more; add --page {found.next_page}")
@@ -118,18 +124,24 @@ def hosts(source: Source, as_json: bool) -> None:
     _print("hosts", found, as_json)
 
 
-def parse_since(text: str) -> float:
-    """Return seconds since the epoch."""
-    if age := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhdw])", text.strip()):
-        return max(0.0, time.time() - float(age[1]) * _UNIT_SECONDS[age[2]])
+def _select(queries: Queries, name: str | None, as_json: bool) -> RunFilter | None:
+    """A name that matches nothing is no failure: programs ask whether a run has begun."""
     try:
-        moment = datetime.fromisoformat(text.strip().replace("Z", "+00:00"))
-    except ValueError:
-        raise Failure(
-            f"--since takes an age such as 2h or a time such as 2026-12-25T05:00, not {text!r}",
-            USAGE_STATUS,
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+        return select_runs(queries, name)
+    except NoSuchRunError as error:
+        say(str(error))
+        if as_json:
+            print_json([])
+        return None
+
+
+def _select_for_ever(source: Source, name: str | None) -> RunFilter:
+    with source.open() as queries:
+        try:
+            return select_runs(queries, name)
+        except NoSuchRunError as error:
+            say(f"{error}; waiting for one")
+            return {"name_pattern": name or ""}
 
 
 def _print(what: str, documents: list[Document], as_json: bool) -> None:

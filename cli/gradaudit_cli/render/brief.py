@@ -1,5 +1,7 @@
 """An incident in a few lines, and the phrases that the longer forms share with it."""
 
+from collections.abc import Sequence
+
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.text import listed, location, numbered
 
@@ -13,6 +15,7 @@ _PHASES = {
     "weights": "the weights, before training began",
     "forward": "the forward pass",
     "backward": "the backward pass",
+    "after_backward": "the gradients, after the backward pass",
     "reduce": "the reduction of gradients",
     "optimizer": "the optimizer's update",
 }
@@ -27,23 +30,68 @@ def brief(incident: Document, source: str = "") -> list[str]:
     for name, prefix in (("site", ""), ("saved_site", "saved at ")):
         if site := incident["evidence"].get(name):
             lines.append(f"  {prefix}{location(site)}: {source_line(site)}".rstrip(": "))
+    lines += [f"  {line}" for line in (*repeat_lines(incident), *checkpoint_lines(incident))]
     return [*lines, f"  more: gradaudit show {incident['id']}{source}"]
 
 
+def repeat_lines(incident: Document) -> list[str]:
+    first = incident["repeat_of"]
+    if not first:
+        return []
+    return [
+        f"attempt {incident['attempt_number']} repeats incident {first['incident']} of attempt"
+        f" {first['attempt_number']}"
+    ]
+
+
+def checkpoint_lines(incident: Document) -> list[str]:
+    """Where weights that were bad from the start may come from."""
+    lines = []
+    for earlier in incident["poisoned_by"]:
+        name = step_name(earlier["step"], earlier["global_step"])
+        what = f"incident {earlier['incident']} poisoned its weights" + (name and f" at {name}")
+        same_run = earlier["run_id"] == incident["run_id"]
+        run = "an earlier attempt" if same_run else f"run {earlier['run']}"
+        lines.append(f"if the checkpoint is from {run}: {what}")
+    return lines
+
+
 def step_name(step: int | None, global_step: int | None) -> str:
-    if step is None:
-        return "" if global_step is None else f"global step {global_step}"
-    return f"step {step}" + ("" if global_step in (None, step) else f" (global step {global_step})")
+    """As the script's logs number it, if that is known."""
+    if global_step not in (None, step):
+        return f"global step {global_step}"
+    return "" if step is None else f"step {step}"
+
+
+def step_names(incident: Document, moments: Sequence[Document]) -> str:
+    """Other steps of an incident, such as `global steps 33, 41`. Each has both step numbers."""
+    steps, global_steps = ([each[key] for each in moments] for key in ("step", "global_step"))
+    if None not in global_steps and global_steps != steps:
+        return numbered("global step", global_steps)
+    if not (known := [step for step in steps if step is not None]):
+        return ""
+    resumed = incident["global_step"] not in (None, incident["step"])
+    return numbered("step", known) + (" of this attempt" if resumed else "")
 
 
 def when(incident: Document) -> str:
-    name = step_name(incident["step"], incident["global_step"])
-    return f"at {name}" if name else ""
+    step, global_step = incident["step"], incident["global_step"]
+    if not (name := step_name(step, global_step)):
+        return ""
+    both = step is not None and global_step not in (None, step)
+    return f"at {name}" + (f" (step {step} of this attempt)" if both else "")
+
+
+def is_alone(incident: Document) -> bool:
+    """Whether it happened in a job of one process, where ranks mean nothing to the user."""
+    return bool(incident["world_size"] == 1)
 
 
 def origin(incident: Document) -> str:
     if not incident["origin_ranks"]:
         return ""
+    if is_alone(incident):
+        return "".join(f"on {host}" for host in incident["origin_hosts"][:1])
     hosts = f" ({listed(incident['origin_hosts'], limit=3)})" if incident["origin_hosts"] else ""
     return f"on {numbered('rank', incident['origin_ranks'])}{hosts}"
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render import brief
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
-from gradaudit_cli.render.text import counted, listed, location, numbered, plain, ranges, timestamp
+from gradaudit_cli.render.text import counted, listed, location, numbered, plain
+from gradaudit_cli.render.weights import weights_lines
 from gradaudit_protos.kinds import DECLARED
 
 _LABEL_WIDTH = 12
@@ -23,7 +25,6 @@ _VERDICTS = {
     " hardware and see `gradaudit hosts`",
     "inconclusive": "a replay could not settle whether it recurs",
 }
-_ACTIONS = {"skip": "the step was skipped on all ranks", "stop": "the job was stopped"}
 _SITE_REMARKS = {name: kind.site_remark for name, kind in DECLARED.items()}
 
 # A label, and the lines that stand beside it.
@@ -32,6 +33,7 @@ Row = tuple[str, Sequence[str]]
 
 def explain(incident: Document, width: int, source: str = "") -> Text:
     """`source` holds the flags with which other commands find this incident."""
+    incident = complete_incident(incident)
     evidence = incident["evidence"]
     blocks = [_heading(incident)]
     blocks += [_excerpt(site, remark) for site, remark in _sites(incident)]
@@ -48,7 +50,9 @@ def explain(incident: Document, width: int, source: str = "") -> Text:
 def _heading(incident: Document) -> Text:
     title = f"{incident['severity']}[{incident['kind']}]"
     where = " ".join(filter(None, (brief.when(incident), brief.origin(incident))))
-    identity = f"incident {incident['id']} of run {incident['run']}, {incident['time']}"
+    number = incident["attempt_number"] or 1
+    attempt = f", attempt {number}" if number > 1 or incident["repeated_in"] else ""
+    identity = f"incident {incident['id']} of run {incident['run']}{attempt}, {incident['time']}"
     return Text.assemble(
         (plain(title), SEVERITY_STYLES.get(incident["severity"], "bold")),
         (plain(f": {incident['summary']}"), "bold"),
@@ -124,17 +128,24 @@ def _operand(operand: Document) -> str:
 
 def _spread_rows(incident: Document) -> Iterator[Row]:
     evidence = incident["evidence"]
-    yield "ranks", [_ranks(incident)]
+    if not brief.is_alone(incident):
+        yield "ranks", [_ranks(incident)]
     if evidence["waited_seconds"] is not None:
         outcome = ", and then the collective failed" if evidence["collective_failed"] else ""
         outcome = ", and then training went on" if incident["resolved"] else outcome
         yield "waited", [f"{evidence['waited_seconds']:.0f} s{outcome}"]
     if incident["count"] > 1:
-        yield "steps", [f"{incident['count']:,} touched, up to step {incident['last_step']}"]
-    steps = [again["step"] for again in incident["recurrences"] if again["step"] is not None]
+        last = {"step": incident["last_step"], "global_step": incident["last_global_step"]}
+        name = brief.step_names(incident, [last])
+        yield "steps", [f"{incident['count']:,} touched" + (f", up to {name}" if name else "")]
     if incident["recurrence_count"]:
         times = counted(incident["recurrence_count"], "more time")
-        yield "recurred", [times + (f", from step {ranges(steps)}" if steps else "")]
+        steps = brief.step_names(incident, incident["recurrences"])
+        first = "first " if incident["recurrence_count"] > len(incident["recurrences"]) else ""
+        yield "recurred", [times + (f", {first}at {steps}" if steps else "")]
+    later = incident["repeated_in"]
+    yield "restarts", [f"it came back in {numbered('attempt', later)}"] if later else []
+    yield "restarts", brief.repeat_lines(incident)
     yield "grad norm", _norms(evidence)
     if evidence["loss_scale"]:
         yield "loss scale", [f"{evidence['loss_scale']:g}"]
@@ -190,23 +201,11 @@ def _next_rows(incident: Document, source: str) -> Iterator[Row]:
         yield "verdict", ["none yet: the diagnosis has not finished"]
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
-    yield "weights", _weights(evidence)
+    yield "weights", weights_lines(incident)
+    yield "checkpoint", brief.checkpoint_lines(incident)
     if evidence["capsule"]:
         yield "replay", [f"gradaudit replay {incident['id']}{source}"]
     yield "job", [", ".join(f"{key} {value}" for key, value in incident["job"].items())]
-
-
-def _weights(evidence: Document) -> list[str]:
-    poisoned = evidence["weights_poisoned"]
-    state = {True: "poisoned", False: "clean", None: ""}[poisoned]
-    lines = ["; ".join(filter(None, (state, _ACTIONS.get(evidence["action"]))))]
-    clean = brief.step_name(evidence["last_clean_step"], evidence["last_clean_global_step"])
-    if clean:
-        at = f", at {timestamp(evidence['last_clean_time'])}" if evidence["last_clean_time"] else ""
-        lines.append(f"last clean after {clean}{at}")
-        if poisoned:
-            lines.append("restart from a checkpoint that is no later than that")
-    return lines
 
 
 def _lay_out(rows: Iterator[Row] | Sequence[Row], width: int) -> Iterator[Text]:
