@@ -11,7 +11,7 @@ from torch import Tensor
 from gradaudit import sites
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins import search
-from gradaudit.origins.search import Step
+from gradaudit.origins.step import Step
 from gradaudit.origins.taint import Origin
 from gradaudit.torch_internals.kernels import op_facts
 

@@ -146,7 +146,8 @@ class Encoder:
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self.frozen += [len(self.tensors)] * can_be_shared(value)
             self.tensors.append(value)
-        kind = "parameter" if isinstance(tensor, nn.Parameter) else "tensor"
+        trained = tensor.requires_grad and tensor.is_leaf
+        kind = "parameter" if isinstance(tensor, nn.Parameter) or trained else "tensor"
         return [kind, self._numbers[id(tensor)][0], tensor.requires_grad]
 
     def _slot(self, slot: Slot) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit.capsule.errors import CapsuleError
-from gradaudit.origins.search import Step
+from gradaudit.origins.step import Step
 
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "self.")
 _SPELLINGS = {"true": True, "false": False, "none": None, "null": None}
@@ -44,7 +44,8 @@ def _modules(step: Step) -> Iterator[tuple[str, nn.Module]]:
     """A module outside the model, such as a loss, goes by its class."""
     seen: set[nn.Module] = set()
     for model in (step.model, *step.models):
-        yield from model.root.named_modules(seen)
+        for root in model.network.roots:
+            yield from root.named_modules(seen)
     for entry in step.entries:
         if isinstance(entry.target, nn.Module):
             yield from entry.target.named_modules(seen, type(entry.target).__name__)

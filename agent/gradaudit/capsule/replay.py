@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradaudit import nested, patches, sites
+from gradaudit import nested, sites
 from gradaudit.capsule import debugger
 from gradaudit.capsule.code.edits import Coverage, Edit
 from gradaudit.capsule.code.importing import CallLog, importing_from
@@ -20,9 +20,11 @@ from gradaudit.capsule.folder import CapsuleFolder
 from gradaudit.capsule.loading import Capsule
 from gradaudit.capsule.overrides import apply_overrides, name_of
 from gradaudit.capsule.peers import absent_peers
+from gradaudit.host import loop_patches
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins import hints, search
-from gradaudit.origins.search import Diagnosis, Step
+from gradaudit.origins.search import Diagnosis
+from gradaudit.origins.step import Step
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import BACKWARD
 
@@ -65,7 +67,7 @@ def replay_capsule(
         return ReplayResult(CANNOT_REPLAY, f"cannot replay: {error}")
     if folder := CapsuleFolder.holding(path):
         folder.note_replayed(path.stem)
-    patches.install(automatic=False)
+    loop_patches.install()
     modules = capsule.record["modules"] if capsule.record else ()
     place = capsule.contents.get("place_in_the_world")
     with importing_from(capsule.checkout, modules), absent_peers(place):
