@@ -273,3 +273,24 @@ def test_a_full_folder_makes_room_and_says_why(capsule_of, tmp_path):
     capsule, _ = capsule_of(SCRIPT, capsules_total_mb=1)
     assert [each.name for each in folder.stored()] == ["only", "first", capsule.stem]
     assert "within 1 MB" in folder.label("again").removed_because
+
+
+def test_recurrences_leave_room_for_a_new_faults_capsule(capsule_of):
+    def batches(step):
+        return batch(step, zero_at=step if step % 2 else None) * (torch.nan if step == 12 else 1)
+
+    capsule, _ = capsule_of(IN_THE_MODEL, steps=13, batches=batches, on_nonfinite="skip")
+    stored = CapsuleFolder.holding(capsule).stored()
+    assert sorted(each.label.step for each in stored) == [1, 3, 5, 7, 12]
+
+
+def test_a_loss_that_reads_the_global_model_gets_the_jobs_weights(capsule_of):
+    source = SCRIPT.replace(
+        "        self.act =", "        globals()['net'] = self\n        self.act ="
+    )
+    source = source.replace("+ SHIFT", "* (net.norm[0].num_batches_tracked < 2)")
+    guard = "\nnet = Net()\nif __name__ == '__main__':\n    pass\n"
+    capsule, script = capsule_of(source + guard, batches=lambda step: batch(step, zero_at=None))
+    edit(script, "lengths.sqrt().mean()", "lengths.sqrt().sum()")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "Only the op" in message) == (0, False), message

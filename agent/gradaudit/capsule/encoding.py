@@ -75,6 +75,9 @@ class Encoder:
     def tensor_bytes(self) -> int:
         return sum(each.numel() * each.element_size() for each in self.tensors)
 
+    def has(self, value: Any) -> bool:
+        return id(_unwrapped(value)) in self._numbers
+
     def encode(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
         if kind in _PLAIN:
@@ -211,12 +214,7 @@ class Encoder:
         return ["missing", name]
 
     def _object(self, value: Any, depth: int) -> Any:
-        if isinstance(value, nn.Module):
-            inner = compiled_inside(value)
-            if isinstance(value, nn.parallel.DistributedDataParallel):
-                inner = value.module
-            if inner is not None:
-                return self.encode(inner, depth)
+        value = _unwrapped(value)
         if id(value) not in self._numbers:
             kind = class_before_sharding(value)
             if kind.__name__ == "Trainer" and not isinstance(value, nn.Module):
@@ -232,6 +230,13 @@ class Encoder:
             items = dict(value) if isinstance(value, dict) else {}
             self.objects[number] = [reference, *(self.encode(x, depth + 1) for x in (state, items))]
         return ["object", self._numbers[id(value)][0]]
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, nn.parallel.DistributedDataParallel):
+        return _unwrapped(value.module)
+    inner = compiled_inside(value) if isinstance(value, nn.Module) else None
+    return value if inner is None else _unwrapped(inner)
 
 
 def _state_of(value: Any) -> dict[str, Any] | None:

@@ -129,6 +129,7 @@ class Capsule:
         models = [
             RebuiltModel(roots, held, wrapper, self.device) for roots, held, wrapper in networks
         ]
+        self.scripts.put_back(decoder.decode(part.get("variables")) or {})
         entries = [_entry(decoder, each, models) for each in part["entries"]]
         numbered = {record["number"]: e for record, e in zip(part["entries"], entries, strict=True)}
         for slot, source in decoder.sources.items():

@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from gradaudit import sites
 from gradaudit.capsule import frozen
 from gradaudit.capsule.code.record import checksum_of, describe_code
-from gradaudit.capsule.code.variables import script_variables
+from gradaudit.capsule.code.variables import plain_variables, script_variables
 from gradaudit.capsule.encoding import Encoder
 from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
 from gradaudit.capsule.peers import place_in_the_world
@@ -32,7 +33,8 @@ from gradaudit_protos.v1.ingest_pb2 import Finding, Rank
 FORMAT = 1
 # That of a capsule whose frozen weights lie in another, which release 0.1 would misread.
 BORROWING_FORMAT = 2
-_MAX_PER_PROCESS = 4
+# A process that has saved this many saves only the first of a new fault, up to the second bound.
+_MAX_RECURRING, _MAX_IN_ALL = 4, 16
 
 
 def publish_with_capsule(
@@ -46,14 +48,15 @@ def publish_with_capsule(
     """The cause goes out first, since the weights can take seconds to write."""
     context.reporter.publish(finding, hold_seconds=hold_seconds)
     folder = CapsuleFolder(context.options.dir)
-    limit = context.options.capsule_mb << 20
-    if not limit or context.capsules >= _MAX_PER_PROCESS:
+    limit = min(context.options.capsule_mb, context.options.capsules_total_mb) << 20
+    label, room = _label(context.reporter.rank, finding), context.options.capsules_total_mb << 20
+    recurs = not label.fault or label.fault in context.capsules.values()
+    if not limit or len(context.capsules) >= (_MAX_RECURRING if recurs else _MAX_IN_ALL):
         return
     contents = guard(_contents, finding, step, diagnosis, limit)
     if contents is None:
         return
-    context.capsules += 1
-    label, room = _label(context.reporter.rank, finding), context.options.capsules_total_mb << 20
+    context.capsules[finding.id] = label.fault
     if problem := _write(folder, finding.id, contents, label, room, deadline):
         finding.evidence.notes.append(sites.printable(f"No capsule was saved: {problem}."))
     else:
@@ -63,7 +66,7 @@ def publish_with_capsule(
 
 def discard(context: Context, finding: Finding) -> None:
     if finding.evidence.capsule:
-        context.capsules -= 1
+        context.capsules.pop(finding.id, None)
         folder = CapsuleFolder(context.options.dir)
         with contextlib.suppress(OSError):
             lent = folder.label(finding.id).frozen and any(
@@ -126,9 +129,19 @@ def _files_of(step: Step) -> set[str]:
 
 
 def _encode_variables(step: Step) -> dict[str, Any]:
-    called = {entry.inside.name for entry in step.entries if entry.inside}
     encoder = Encoder({})
-    return _part(encoder, values=encoder.encode(script_variables(called)))
+    return _part(encoder, values=encoder.encode(plain_variables(_variables_of(step))))
+
+
+def _variables_of(step: Step) -> dict[str, Any]:
+    return script_variables({entry.inside.name for entry in step.entries if entry.inside})
+
+
+def _encode_models_by_name(encoder: Encoder, step: Step) -> Any:
+    """The script's variables that are modules or weights of the step, which its loss may read."""
+    variables = _variables_of(step).items()
+    named = {name: each for name, each in variables if isinstance(each, nn.Module | nn.Parameter)}
+    return encoder.encode({name: each for name, each in named.items() if encoder.has(each)})
 
 
 def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
@@ -142,6 +155,7 @@ def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
             encoder,
             models=[_first_root(encoder, each) for each in models] if with_weights else None,
             networks=[_network(encoder, each) for each in models] if with_weights else None,
+            variables=guard(_encode_models_by_name, encoder, step) if with_weights else None,
             model=models.index(step.model),
             entries=entries,
             loss=encoder.encode(step.loss),

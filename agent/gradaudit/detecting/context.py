@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gradaudit.detecting.findings import Findings
@@ -22,8 +22,8 @@ class Context:
     findings: Findings
     models: Models
     recorder: Recorder
-    # How many capsules this process has saved.
-    capsules: int = 0
+    # The fault of each capsule that this process has saved, by its finding's id.
+    capsules: dict[str, str] = field(default_factory=dict)
 
     @property
     def reporter(self) -> Reporter:

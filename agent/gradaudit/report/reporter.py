@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from gradaudit import sites
 from gradaudit.guard import ERRORS, guard, log
+from gradaudit.job_record import write_job_record
 from gradaudit.launch import Launch
 from gradaudit.options import Options
 from gradaudit.report.explanation import explanation
@@ -60,6 +61,9 @@ class Reporter:
         self._exit_by: float | None = None
         self._thread = threading.Thread(target=self._run, name="gradaudit-reporter", daemon=True)
         self._thread.start()
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            job = (write_job_record, options.dir, rank.run_id, rank.run_name, rank.attempt_id)
+            threading.Thread(target=guard, args=job, name="gradaudit-job", daemon=True).start()
 
     def follow(self, progress: ModelProgress) -> None:
         self._models = self._models | {progress.model.key: progress}

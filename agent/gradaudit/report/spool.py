@@ -13,6 +13,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from gradaudit.files import write_atomically
+from gradaudit.gitignore import make_ignored_folder
 from gradaudit_protos.v1.ingest_pb2 import Batch
 
 _MAGIC = b"gradaudit spool 1\n"
@@ -34,6 +35,7 @@ class Spool:
         finding_id = batch.findings[0].id
         payload = batch.SerializeToString()
         data = _MAGIC + zlib.crc32(payload).to_bytes(4, "big") + payload
+        make_ignored_folder(self._folder.parent)
         write_atomically(self._path(finding_id, held), data)
         self._path(finding_id, not held).unlink(missing_ok=True)
 

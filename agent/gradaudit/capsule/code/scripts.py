@@ -37,6 +37,7 @@ class Scripts:
         self.failures: dict[str, str] = {}
         # The names that those statements would have defined.
         self._left_out: set[str] = set()
+        self._put_back: Mapping[str, Any] = {}
         self._package = record["package"] if record else ""
         self._modules = {file: name for name, file in (record["modules"] if record else {}).items()}
         self._loaded: dict[Path, tuple[ModuleType, ast.Module]] = {}
@@ -68,6 +69,18 @@ class Scripts:
             if any(isinstance(each, _DEFINITIONS) and each.name == parts[0] for each in body):
                 self._define(body, module, guarded=False, inner=True)
         return self._member(module, parts)
+
+    def put_back(self, variables: Mapping[str, Any]) -> None:
+        """Give the script the job's own modules, in place of any that it would build afresh."""
+        self.variables = {**self.variables, **variables}
+        self._put_back = variables
+        if self.checkout.script in self._loaded:
+            self._override(*self._loaded[self.checkout.script])
+
+    def _override(self, module: ModuleType, tree: ast.Module) -> None:
+        vars(module).update(self._put_back)
+        overridden = (each for each in tree.body if self._put_back.keys() & bound_names(each))
+        self.skipped_lines.update(each.lineno for each in overridden)
 
     def load_if_edited(self) -> None:
         """A script that no longer imports is no fix, even where the step needs none of it."""
@@ -122,6 +135,8 @@ class Scripts:
             sys.modules[module.__name__] = module
             self._loaded[path] = (module, tree)
             self._define(tree.body, module, guarded=any(map(_is_main_guard, tree.body)))
+            if path == self.checkout.script:
+                self._override(module, tree)
         return self._loaded[path]
 
     def _define(

@@ -5,7 +5,7 @@ The lines that compute them need the job's environment, so a capsule holds their
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,7 +27,7 @@ class _NotPlain(Exception):
 
 
 def script_variables(functions: Iterable[str]) -> dict[str, Any]:
-    """Those of plain data that the script's methods and closures draw on, or one of `functions`."""
+    """Those that the script's methods and closures draw on, or one of `functions`."""
     mentions: dict[str, set[str]] = {}
     names = set(functions)
     for part in script_outline().values():
@@ -35,11 +35,17 @@ def script_variables(functions: Iterable[str]) -> dict[str, Any]:
             names |= part.mentions
         elif part.kind == FUNCTION:
             mentions.setdefault(part.name, set()).update(part.mentions)
-    namespace, found = vars(sys.modules["__main__"]), {}
-    for name in sorted(reachable(names, mentions) & namespace.keys()):
+    namespace = vars(sys.modules["__main__"])
+    names = reachable(names, mentions) & namespace.keys()
+    return {name: namespace[name] for name in sorted(names) if not name.startswith("__")}
+
+
+def plain_variables(variables: Mapping[str, Any], depth: int = _MAX_DEPTH) -> dict[str, Any]:
+    """Copies of those that are plain data and small, with secrets masked."""
+    found = {}
+    for name, value in variables.items():
         try:
-            if not name.startswith("__"):
-                found[name] = _plain_copy(name, namespace[name], _MAX_DEPTH)
+            found[name] = _plain_copy(name, value, depth)
         except _NotPlain:
             continue
     return found
@@ -55,13 +61,7 @@ def _plain_copy(name: object, value: Any, depth: int) -> Any:
         if value.nbytes <= _MAX_TENSOR_BYTES:
             return value
     if kind in (argparse.Namespace, SimpleNamespace) and depth:
-        fields = {}
-        for key, item in vars(value).items():
-            try:
-                fields[key] = _plain_copy(key, item, depth - 1)
-            except _NotPlain:
-                continue
-        return kind(**fields)
+        return kind(**plain_variables(vars(value), depth - 1))
     if kind in (list, tuple, dict) and len(value) <= _MAX_ITEMS and depth:
         if kind is dict:
             return {key: _plain_copy(key, item, depth - 1) for key, item in value.items()}
