@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-_OURS = frozenset({"capsules", "jobs", "labels", "spool", "store"})
+_OURS = frozenset({"capsules", "capsule-labels", "job-records", "spool", "store"})
 _RULE = "# Written by gradaudit.\n*\n"
 
 
@@ -15,6 +15,6 @@ def make_ignored_folder(folder: Path) -> None:
         top = folder.parent / ".gitignore"
         if top.exists() and top.read_bytes() in (_RULE.encode(), b""):
             return
-        only_ours = _OURS.issuperset(os.listdir(folder.parent))
+        only_ours = _OURS.issuperset(os.listdir(folder.parent)) and not folder.parent.samefile(".")
         with (top if only_ours else folder / ".gitignore").open("x") as file:
             file.write(_RULE)

@@ -25,7 +25,7 @@ def repository_of(path: Path) -> Path | None:
 
 
 def record_path(folder: Path, attempt_id: str) -> Path:
-    return folder / "jobs" / f"{Path(attempt_id).name}.json"
+    return folder / "job-records" / f"{Path(attempt_id).name}.json"
 
 
 def write_job_record(folder: Path, run_id: str, run_name: str, attempt_id: str) -> None:

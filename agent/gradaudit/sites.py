@@ -1,11 +1,16 @@
 """Lines of code: which of them are the user's, and how they travel in a finding."""
 
+import contextlib
 import functools
+import glob
+import itertools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -66,7 +71,22 @@ def _installed_package(file: str) -> str | None:
     for folder in ("site-packages", "dist-packages"):
         if (inside := file.rpartition(folder + os.sep))[1]:
             return inside[2].partition(os.sep)[0]
+    # `pip install --target` fills a folder of any name, which the job then has on its path.
+    for folder in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+        start = os.path.join(os.path.abspath(folder), "")
+        package = file.removeprefix(start).partition(os.sep)[0]
+        if file.startswith(start) and package in _packages_installed_in(start):
+            return package
     return None
+
+
+@functools.cache
+def _packages_installed_in(folder: str) -> frozenset[str]:
+    names: set[str] = set()
+    for record in glob.glob("*.dist-info/RECORD", root_dir=folder):
+        with contextlib.suppress(OSError), open(folder + record, errors="replace") as lines:
+            names.update(line.partition(",")[0].partition("/")[0] for line in lines)
+    return frozenset(names)
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
@@ -111,6 +131,17 @@ def current_place(modules: Mapping[int, str]) -> Place:
 def user_line(stack: Stack) -> Line | None:
     """The innermost line of the user's code, or of a library when the user has none there."""
     return next((line for line in stack if not line.library), stack[0] if stack else None)
+
+
+def from_its_package(file: str) -> str:
+    """A library's file, from the name of its package on."""
+    if inside := re.search(r".*/(?:site|dist)-packages/(.*)", file):
+        return inside[1]
+    packages = itertools.takewhile(
+        lambda each: os.path.isfile(each / "__init__.py"), Path(file).parents
+    )
+    outermost = list(packages)[-1:]
+    return os.path.relpath(file, outermost[0].parent) if outermost else file
 
 
 def short(line: Line | None) -> str:

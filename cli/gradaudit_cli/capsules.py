@@ -26,11 +26,11 @@ class Found:
 
 
 def find_capsule(incident: Document, folder: Path) -> Found:
-    """Look where the rank wrote it, and in `folder`, to which it may have been moved or copied."""
+    """Look in `folder`, to which it may have been moved or copied, and where the rank wrote it."""
     written = Path(incident["evidence"]["capsule"])
     # The path is a rank's word, and must not get some other file exported.
     original = CapsuleFolder.holding(written)
-    places = list(filter(None, (original, CapsuleFolder(folder))))
+    places = list(filter(None, (CapsuleFolder(folder.absolute()), original)))
     for place in places if original else ():
         if os.path.isfile(path := place.path(written.stem)):
             return Found(place, path)

@@ -1,7 +1,7 @@
 """The capsules under `--dir`, and what is known of each without opening it. It needs no torch.
 
-`capsules/NAME.capsule` is described by `labels/NAME.json`, which outlives it to say why it went.
-Beside a label, the empty files `NAME.kept` and `NAME.replayed` record what the user did.
+`capsules/NAME.capsule` is described by `capsule-labels/NAME.json`, which outlives it to say why it
+went. Beside a label, the empty files `NAME.kept` and `NAME.replayed` record what the user did.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ def fault_of(phase: str, op: str, module: str, file: str, line: int) -> str:
 class CapsuleFolder:
     def __init__(self, folder: Path) -> None:
         self.capsules = folder / "capsules"
-        self.labels = folder / "labels"
+        self.labels = folder / "capsule-labels"
 
     @classmethod
     def holding(cls, capsule: Path) -> "CapsuleFolder | None":

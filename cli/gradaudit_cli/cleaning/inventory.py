@@ -84,7 +84,7 @@ def take_inventory(folder: Path) -> Inventory:
             pass  # Its agent has just delivered it.
         except (SpoolError, OSError) as error:
             inventory.problems.append(str(error))
-    for path in folder.glob("jobs/*.json"):
+    for path in folder.glob("job-records/*.json"):
         record = read_job_record(path)
         with contextlib.suppress(FileNotFoundError):
             run = inventory.run(
@@ -111,5 +111,5 @@ def sizes_under(folder: Path) -> dict[str, int]:
     return {
         "capsules": size("capsules"),
         "database": size("store"),
-        "other": size("spool", "labels", "jobs"),
+        "other": size("spool", "capsule-labels", "job-records"),
     }

@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import re
 import sys
 import time
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from gradaudit.sites import from_its_package
+
 _MAX_RANGES = 8
-_INSTALLED = re.compile(r"^.*/(site|dist)-packages/")
 
 
 def plain(value: object) -> str:
@@ -66,7 +66,9 @@ def listed(names: list[str], total: int = 0, limit: int = 5) -> str:
 
 def location(site: Mapping[str, Any]) -> str:
     """`file:line`, from its package if it is installed, else from the working directory."""
-    file = _INSTALLED.sub("", str(site.get("file") or "?"))
+    file = str(site.get("file") or "?")
+    if site.get("library"):
+        file = from_its_package(file)
     with contextlib.suppress(OSError):
         file = file.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{file}:{site.get('line')}"

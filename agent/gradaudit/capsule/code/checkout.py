@@ -1,11 +1,11 @@
 """Where the job's files are now: in the same folder, or in another clone of the project."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gradaudit import sites
 from gradaudit.capsule.errors import CapsuleError
 from gradaudit.job_record import repository_of
 
@@ -56,7 +56,9 @@ class Checkout:
         return not file.is_relative_to(new) or old.is_relative_to(new)
 
     def show(self, file: str | Path) -> str:
-        path = Path(re.sub(r"^.*/(site|dist)-packages/", "", str(file)))
+        if sites.owner_of(str(file)) == "library":
+            return sites.from_its_package(str(file))
+        path = Path(file)
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 
     def _moved(self, path: Path) -> Path:
