@@ -71,6 +71,33 @@ WITH_ARGUMENTS = IN_THE_MODEL.replace("+ 0.0)", "+ args.floor)").replace(
 PARAMETRIZED = IN_THE_MODEL.replace(
     "nn.Linear(width, 4)", "nn.utils.parametrizations.weight_norm(nn.Linear(width, 4))"
 )
+WITH_A_REFERENCE_PASS = """
+import torch.utils.checkpoint
+
+
+class Net(torch.nn.Linear):
+    def __init__(self, width):
+        super().__init__(4, width)
+        self.adapted = True
+        MODELS.append(self)
+
+    def inner(self, x):
+        return super().forward(x).tanh().sin() if self.adapted else 2 * x
+
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self.inner, x, use_reentrant=False)
+
+
+def loss(out, x):
+    MODELS[0].adapted = False
+    with torch.no_grad():
+        reference = MODELS[0](x)
+    MODELS[0].adapted = True
+    return (out * reference / x).mean()
+
+
+MODELS = []
+"""
 FROZEN = IN_THE_MODEL.replace("nn.LSTM(4, width)", "nn.LSTM(4, width).requires_grad_(False)")
 
 
@@ -78,7 +105,7 @@ FROZEN = IN_THE_MODEL.replace("nn.LSTM(4, width)", "nn.LSTM(4, width).requires_g
 def capsule_of(solo, tmp_path, monkeypatch):
     script = tmp_path / "train.py"
 
-    def run(source, width=4, steps=4, batches=batch, **options):
+    def run(source, width=4, steps=4, batches=batch, audit=solo.wrap, **options):
         script.write_text(source)
         spec = importlib.util.spec_from_file_location("__main__", script)
         monkeypatch.setitem(
@@ -86,7 +113,7 @@ def capsule_of(solo, tmp_path, monkeypatch):
         )
         monkeypatch.setattr(sys, "path", list(sys.path))
         spec.loader.exec_module(module)
-        train(solo.wrap(module.Net(width), **options), module.loss, steps, batches)
+        train(audit(module.Net(width), **options), module.loss, steps, batches)
         # Importing this as it stands would train again, which a replay must not do.
         script.write_text(source + "\nraise SystemExit(torch.distributed.get_rank())\n")
         return Path(solo.findings()[0].evidence.capsule), script
@@ -294,3 +321,10 @@ def test_a_loss_that_reads_the_global_model_gets_the_jobs_weights(capsule_of):
     edit(script, "lengths.sqrt().mean()", "lengths.sqrt().sum()")
     status, message = replay_capsule(capsule, debug=False)
     assert (status, "Only the op" in message) == (0, False), message
+
+
+def test_a_checkpoint_recomputes_with_the_flags_of_its_forward(capsule_of, solo):
+    """As in DPO, where a reference pass without the adapters comes between the two."""
+    capsule, _ = capsule_of(WITH_A_REFERENCE_PASS, audit=solo.attach)
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "0 by 0" in message, "Only the op" in message) == (0, True, False), message

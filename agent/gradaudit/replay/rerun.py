@@ -1,5 +1,6 @@
 """Running a tape's entries again, on stand-ins, in this process alone."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -234,6 +235,8 @@ class Replay(Receiver):
             entry.kwargs["generator"].set_state(entry.generator_state)
         for module, name, _, value, _ in entry.buffers:
             self._restore_buffer(buffer_table(module), name, value)
+        if entry.kind == BACKWARD:
+            self._undo_flags_of_side_calls(entry)
         for module, name, value in entry.attributes:
             vars(module)[name] = self.sandbox.copy_of(value) if isinstance(value, Tensor) else value
         self.sandbox.rewind(entry.variables)
@@ -246,6 +249,20 @@ class Replay(Receiver):
         if self._tracer is not None:
             self._tracer.entry_place = Place(entry.stack, self._methods.module_at(entry.stack))
             self._tracer.entry_generator = entry.kwargs.get("generator")
+
+    def _undo_flags_of_side_calls(self, backward: Entry) -> None:
+        """A checkpoint recomputes with its forward's flags, not a later reference pass's."""
+        trained: dict[tuple[nn.Module, str], bool] = {}
+        switched = set()
+        for entry in itertools.takewhile(lambda each: each is not backward, self._entries):
+            for module, name, value in entry.attributes:
+                if type(value) is bool and entry.grad_enabled:
+                    trained[module, name] = value
+                    switched.discard((module, name))
+                elif type(value) is bool and trained.get((module, name), value) != value:
+                    switched.add((module, name))
+        for module, name in switched:
+            vars(module)[name] = trained[module, name]
 
     def _restore_buffer(self, table: dict[str, Tensor | None], name: str, value: Tensor) -> None:
         buffer = table.get(name)
