@@ -68,6 +68,7 @@ def test_the_whole_story(first, second, tmp_path):
     ]
     assert (again["origin_ranks"], again["cause"]["module"]) == ([1], "pool")
     assert git(first, "status", "--porcelain") == ""
+    assert replay(first, original["id"])[0] == 0
 
     shown = in_process(second, "show", "fault.zip").stdout
     assert "division of 0 by 0" in shown

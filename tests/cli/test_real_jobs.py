@@ -33,7 +33,7 @@ if __name__ == "__main__":
 """
 
 
-def test_stop_outlasts_restarts_and_the_capsule_replays(tmp_path):
+def test_stop_outlasts_restarts(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(TRAINING)
     flags = ("--on-nonfinite", "stop", "--report", "report.json", "--max-restarts", 3, *TWO_RANKS)
@@ -44,10 +44,6 @@ def test_stop_outlasts_restarts_and_the_capsule_replays(tmp_path):
     assert (incident["origin_ranks"], incident["step"]) == ([1], 2)
     (run,) = query(tmp_path, "runs")
     assert (run["state"], run["attempts"], run["agent_errors"]) == ("stopped", 1, 0)
-
-    assert gradaudit(tmp_path, "replay", incident["id"]).returncode == 0
-    script.write_text(TRAINING.replace(".sqrt()", ".add(1e-6).sqrt()"))
-    assert gradaudit(tmp_path, "replay", incident["evidence"]["capsule"]).returncode == 3
 
 
 def test_the_scripts_own_flags_reach_it_and_term_ends_every_rank(tmp_path):

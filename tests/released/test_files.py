@@ -9,6 +9,7 @@ import pytest
 
 from auditor.harness import ThreadAuditor
 from cli.harness import environment, in_process, python, query
+from gradaudit import patches
 from released.comparing import losses, recorded
 
 DATABASE = "audit/store/node-17.1.db"
@@ -104,3 +105,20 @@ def test_a_capsule_reproduces_its_fault_until_the_script_is_fixed(release):
     )
     assert result.stdout.endswith("\n0 3\n"), result.stdout + result.stderr
     assert f"train.py:{incident['cause']['site']['line']}" in result.stdout
+
+
+def test_a_fault_that_never_recurred_is_not_called_gone_and_all_can_be_freed(release):
+    incidents = recorded(release, "database")["incidents"]
+    (glitch,) = (each for each in incidents if each["verdict"] == "not_reproduced")
+    try:
+        result = in_process(release, "replay", glitch["id"], "--dir", "audit")
+    finally:
+        patches.uninstall()
+    assert (result.returncode, "cannot judge" in result.stdout) == (4, True), result.stdout
+    stored = query(release, "clean", "--dir", "audit")
+    assert {run["name"]: run["capsules"] for run in stored if run["capsules"]} == {
+        "nonfinite": 2,
+        "not_reproduced": 1,
+    }
+    assert in_process(release, "clean", "--all", "--dir", "audit").returncode == 0
+    assert query(release, "clean", "--dir", "audit") == []
