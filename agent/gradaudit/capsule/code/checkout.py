@@ -50,7 +50,9 @@ class Checkout:
         return moved if inside or os.path.exists(moved) else Path(file)
 
     def is_of_another_clone(self, file: Path) -> bool:
-        file, old, new = (Path(os.path.realpath(x)) for x in (file, self.old_root, self.root))
+        # Two clones side by side may both lie under what was taken for the project's folder.
+        roots = (self._old, self._new) if self.old_root == self.root else (self.old_root, self.root)
+        file, old, new = (Path(os.path.realpath(x)) for x in (file, *roots))
         if old == new or not file.is_relative_to(old):
             return False
         return not file.is_relative_to(new) or old.is_relative_to(new)
