@@ -1,5 +1,6 @@
 """Attaching by hand."""
 
+import os
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
@@ -13,7 +14,8 @@ from gradaudit.backends.single import SingleProcess, readable
 from gradaudit.guard import guard
 from gradaudit.host.events import ROUTE, handle
 from gradaudit.host.notices import decline
-from gradaudit.options import disabled
+from gradaudit.launch import Launch
+from gradaudit.options import disabled, misspelt_variables
 from gradaudit.torch_internals.distributed import is_one_of_several_ranks
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.network import Network
@@ -57,6 +59,9 @@ def attach(model: nn.Module, overrides: Mapping[str, Any]) -> Handle:
         )
     ATTACHMENT.take_options(overrides)
     Credentials.from_env()
+    if Launch.from_env() is None:  # The wrapper has warned already.
+        for warning in misspelt_variables(os.environ):
+            decline(warning)
     if disabled():
         return Handle(None)
     guard(lambda: patches.install(automatic=False))

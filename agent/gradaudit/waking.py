@@ -30,6 +30,7 @@ class WakeOnTraining(Receiver):
         if (agent := ATTACHMENT.start()) is None:
             return False
         agent.discovery.set_automatic(True)
+        agent.begin()
         for optimizer in live.optimizers():
             agent.discovery.optimizer_changed(optimizer)
         return True

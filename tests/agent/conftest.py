@@ -54,12 +54,46 @@ class Solo:
         return findings[0]
 
 
+class Alone(Solo):
+    """A process with no wrapper, audited unasked as under `gradaudit exec`."""
+
+    def __init__(self, folder, monkeypatch):
+        super().__init__(folder)
+        self._setenv = monkeypatch.setenv
+        self.set_options(dir=folder, deep_every=0)
+        patches.install(automatic=True)
+
+    def set_options(self, **options):
+        for name, value in options.items():
+            self._setenv(f"GRADAUDIT_{name.upper()}", str(value))
+
+    def wrap(self, net, ddp=None, **options):
+        self.set_options(**options)
+        return net
+
+    def close(self):
+        ATTACHMENT.close()
+
+
 @pytest.fixture
-def solo(group_of_one, tmp_path):
+def solo(group_of_one, tmp_path, monkeypatch):
+    yield from audited(Alone(tmp_path, monkeypatch) if os.environ.get("X") else Solo(tmp_path))
+
+
+@pytest.fixture
+def alone(tmp_path, monkeypatch):
+    yield from audited(Alone(tmp_path, monkeypatch))
+
+
+@pytest.fixture(params=["solo", "alone"], ids=["ddp", "one process"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+def audited(running):
     torch.manual_seed(0)
     USER_STEPS.__init__()
     ERRORS.count = 0
-    running = Solo(tmp_path)
     yield running
     running.close()
     ATTACHMENT.close()

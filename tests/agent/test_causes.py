@@ -450,7 +450,7 @@ def sleeping():
 
 
 def talking():
-    dist.all_to_all_single(torch.zeros(1), torch.zeros(1))
+    dist.irecv(torch.zeros(1), 0)
 
 
 @pytest.mark.parametrize(

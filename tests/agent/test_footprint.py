@@ -168,8 +168,8 @@ def test_the_scripts_own_modes_unwind_as_before(solo):
             out = model(batch(step))
         with torch.device("cpu"):
             out.sum().backward()
-    assert torch._C._len_torch_function_stack() == 0
     assert solo.findings() == []
+    assert torch._C._len_torch_function_stack() == 0
 
 
 def test_an_error_inside_the_agent_is_logged_once_and_counted(solo, monkeypatch, caplog):

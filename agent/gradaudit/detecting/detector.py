@@ -74,6 +74,9 @@ class Detector:
     def forward_failed(self, model: AuditedModel, error: BaseException) -> None:
         """A call of the model has raised, with gradients on or off."""
 
+    def error_raised(self, error: BaseException, operands: list[Tensor]) -> None:
+        """An operation, a module or a distribution has raised, outside any model."""
+
     def value_inspected(self, name: str, tensor: Tensor) -> None:
         """Before backward, the script is about to test a tensor or read it, as `item` does."""
 
@@ -91,6 +94,12 @@ class Detector:
 
     def gradients_cleared(self, model: AuditedModel) -> None:
         """By `zero_grad` of an optimizer of its, or of the whole model."""
+
+    def gradients_spoilt(self, model: AuditedModel, names: list[str]) -> Fault | None:
+        """They were finite after backward, and the script has made them otherwise."""
+
+    def weights_spoilt(self, model: AuditedModel, names: list[str]) -> Fault | None:
+        """An optimizer of the script's own has just made them non-finite."""
 
     def before_update(self, update: OptimizerStep) -> None:
         """The gradients are as the optimizer will find them."""

@@ -56,6 +56,8 @@ class Findings:
         if finding.model == model.key and finding.last_round < model.round:
             finding.count += finding.last_step != model.step
             finding.last_round, finding.last_step = model.round, model.step
+            if (global_step := model.global_step(exactly=False)) is not None:
+                finding.last_global_step = global_step
             self.publish(finding, at_once=False)
 
     def publish(self, finding: Finding, *, at_once: bool = True) -> None:

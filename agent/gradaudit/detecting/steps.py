@@ -46,7 +46,7 @@ def step_behind_gradient(
 def step_of(context: Context, model: AuditedModel, entries: Sequence[Entry]) -> Step:
     backends = [each.backend for each in context.models]
     step = Step(entries, model.backend, backends, model.backend.device)
-    step.limit_passed = context.recorder.limit_passed()
+    step.trail, step.limit_passed = context.recorder.trail, context.recorder.limit_passed()
     if any(each.updates.count != then for entry in entries for each, then in entry.models.items()):
         step.doubts.append("weights have been updated since the forward")
     return step

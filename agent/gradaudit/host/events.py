@@ -78,11 +78,17 @@ class Receiver:
     def enter_saving_hooks(self, args: Any, kwargs: Any) -> Reaction:
         """`saved_tensors_hooks.__enter__`, which checkpoints use too."""
 
+    def distribution_built(self, args: Any, kwargs: Any) -> Reaction:
+        """The constructor that all distributions share, which refuses a NaN."""
+
     def optimizer_changed(self, optimizer: Any) -> None:
         """It has been built, or has got more parameters."""
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """May return other arguments for `step`."""
+
+    def after_step_hooks(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """The optimizer's own hooks have run too. Reported only where it has been asked for."""
 
     def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """It is not reported if `step` raises."""

@@ -66,6 +66,13 @@ def _patch_optimizers() -> None:
     wrap("nn.Module.zero_grad", routed("zero_grad"))
     wrap("amp.GradScaler.scale", routed("scale_loss"))
     wrap("amp.GradScaler.step", routed("scaler_step"))
+    # These leave finite gradients finite, so they need neither a record nor a second look.
+    for path in (
+        "amp.GradScaler.unscale_",
+        "nn.utils.clip_grad_norm_",
+        "nn.utils.clip_grad_value_",
+    ):
+        wrap(path, routed("unheard_call"))
     on_uninstall(register_optimizer_step_pre_hook(_step_hook("before_update")).remove)
     on_uninstall(register_optimizer_step_post_hook(_step_hook("after_update")).remove)
 
@@ -81,6 +88,7 @@ def _patch_modules() -> None:
 def _patch_for_replays() -> None:
     wrap(torch_internals.NEXT_BATCH, routed("next_batch"))
     wrap(f"{_SAVING_HOOKS}.__enter__", routed("enter_saving_hooks"))
+    wrap("distributions.Distribution.__init__", routed("distribution_built"))
     function = torch.autograd.Function
     descriptor = vars(function)["apply"]
 
@@ -117,6 +125,10 @@ def _step_hook(event: str) -> Callable[[Any, Any, Any], Any]:
         return handle(getattr(ROUTE.receiver, event), optimizer, args, kwargs)
 
     return hook
+
+
+# For an optimizer that has hooks of its own.
+AFTER_HOOKS = _step_hook("after_step_hooks")
 
 
 def _noting_module(original: Callable[..., None]) -> Callable[..., None]:

@@ -29,6 +29,7 @@ from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.model_keys import ModelKeys
 from gradaudit.watch.models import Models
 from gradaudit.watch.recorder import Recorder
+from gradaudit.watch.trail import BEFORE_MODEL
 
 # The options that cannot change once a run has begun.
 _FIXED = frozenset({"auditor", "name", "run_id", "dir", "stall_seconds"})
@@ -65,7 +66,14 @@ class Agent:
         if backend.meets_peers_when_built:
             self.link.follow(model.progress, backend.device)
         self.discovery.models_changed()
+        self.begin()
         return model
+
+    def begin(self) -> None:
+        """Training may begin, so what the script computes from now on may feed it."""
+        if not self.recorder.trail.stretch.name and self.recorder.open is None:
+            self.recorder.begin_stretch(BEFORE_MODEL, self.models)
+        self.listening.refresh()
 
     def remove(self, model: AuditedModel) -> None:
         self._detectors.tell(Detector.model_removed, model)

@@ -14,6 +14,7 @@ from gradaudit.torch_internals.engine import in_backward
 from gradaudit.torch_internals.modes import in_graph_capture, in_transform
 from gradaudit.torch_internals.tensors import scale_of
 from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.trail import AFTER_BACKWARD
 
 
 class Backwards(Receiver):
@@ -84,6 +85,7 @@ class Backwards(Receiver):
         finally:
             self._recorder.end_backward(reached, backward.keeps_graph and self._records)
             self._deep.after_backward(reached, backward.keeps_graph)
+            self._recorder.begin_stretch(AFTER_BACKWARD, self._models)
             self._discovery.between_backwards()
 
     def measure(self, models: Sequence[AuditedModel], loss_scale: Tensor | None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
 from gradaudit.detecting.detector import Detector
-from gradaudit.host.events import Reaction, Receiver
+from gradaudit.host.events import Finish, Reaction, Receiver
 from gradaudit.loop.forward import Forwards
 from gradaudit.loop.parts import Parts
 from gradaudit.torch_internals.compiler import compiled_inside, is_compiled
@@ -27,29 +27,53 @@ class Calls(Receiver):
         self._tell = detectors.tell
         self._models = context.models
         self._recorder = context.recorder
+        self._trail = context.recorder.trail
         self._forwards = forwards
         self._records = torch_internals.has(torch_internals.REPLAY)
         self._without_models: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
     def operation(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
         name, listening = calls.name_of(function), self._listening
-        if name is None or not listening.on_training_thread() or in_transform():
+        taping, trailing = listening.taping(), listening.trailing()
+        audited = self._deep.running and not listening.updating
+        if not (taping or trailing or audited or listening.loading):
+            listening.leave_operations()
             return None
-        if listening.taping() and name not in calls.WITHOUT_GRADIENT:
-            self._notice_parameters(args, kwargs)
-        deep = self._deep.operation(function, name, args, kwargs) if self._deep.running else None
-        taped = None
+        if name is None:
+            if trailing and not taping:
+                self._trail.note_query()
+            return None
+        if not listening.on_training_thread() or in_transform():
+            return None
+        if name == calls.SET_GRAD:
+            self._trail.note_write()
+            return None
+        written = calls.written(function, name, args, kwargs)
         if listening.loading:
-            self._recorder.note_write(calls.written(function, name, args, kwargs))
-        elif listening.taping():
+            self._recorder.note_write(written)
+        if taping and name not in calls.WITHOUT_GRADIENT:
+            self._notice_parameters(args, kwargs)
+            audited = self._deep.running
+        deep = self._deep.operation(name, args, kwargs, written) if audited else None
+        taped = trailed = None
+        if taping:
             if name in calls.INSPECTIONS and args and isinstance(args[0], Tensor):
                 self._tell(Detector.value_inspected, name, args[0])
-            taped = self._recorder.begin_operation(function, name, args, kwargs)
+            taped = self._recorder.begin_operation(function, name, args, kwargs, written)
+        if trailing and not (taping and has_gradients(args)):
+            trailed = self._trail.operation(function, name, args, kwargs, written)
+        elif written:
+            self._trail.note_write(written)
 
         def finish(result: Any, error: BaseException | None) -> None:
-            if error is None and deep is not None:
+            if trailed is not None:
+                trailed(result, error)
+            if error is not None:
+                self._tell(Detector.error_raised, error, nested.in_operation((args, kwargs)))
+                return
+            if deep is not None:
                 deep(result)
-            if error is None and taped is not None:
+            if taped is not None:
                 taped(result)
 
         return finish
@@ -111,7 +135,8 @@ class Calls(Receiver):
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
         listening = self._listening
-        if listening.taping() or not listening.on or not listening.hears() or in_transform():
+        whole = listening.taping() or listening.trailing() or in_transform()
+        if whole or not listening.on or not listening.hears():
             return self._whole(args[0].apply, args[1:], kwargs, quiet=False)
         then = self._deep.unheard_call(args[0], args[1:], kwargs)
         return listening.until_return(quiet=False, then=then)
@@ -135,10 +160,10 @@ class Calls(Receiver):
         wanted = self._records and torch.is_grad_enabled() and function not in self._without_models
         if wanted and self._may_begin_forward():
             return self._compiled_without_wrapper(function, args, kwargs)
-        if self._listening.on:
+        listening = self._listening
+        in_a_step = self._recorder.listening or self._deep.running
+        if in_a_step or not (wanted and listening.idle() and listening.hears()):
             return self._whole(function, args, kwargs, quiet=True)
-        if not (wanted and self._listening.idle() and self._listening.hears()):
-            return None
         self._recorder.drop_spent()
         entry = self._recorder.begin_call(CALL, function, args, kwargs)
 
@@ -166,29 +191,59 @@ class Calls(Receiver):
         return finish
 
     def _whole(self, target: Any, args: Any, kwargs: Any, *, quiet: bool) -> Reaction:
-        """A call that the tape takes whole. With `quiet`, so does a deep audit."""
+        """A call that the tape or the trail takes whole. With `quiet`, so does a deep audit."""
         listening = self._listening
-        if not listening.hears() or not listening.on or not (quiet or listening.taping()):
+        taped, trailed = listening.taping(), listening.trailing()
+        if not listening.hears() or not listening.on or not (quiet or taped or trailed):
             return None
         if in_transform():
             return listening.until_return(quiet=True)
-        taped = listening.taping()
-        if taped and self._recorder.early:
-            weights = list(target.parameters()) if isinstance(target, nn.Module) else []
-            taped = has_gradients((args, kwargs, weights[:64]))
-            quiet |= not taped
+        if not taped or self._recorder.early:
+            learns = has_gradients((args, kwargs)) or _has_trainable_weights(target)
+            if learns and not (taped or quiet):
+                return None  # It may call the model and compute the loss, which must be heard.
+            taped &= learns
+            quiet |= not taped and not self._deep.running
         then = self._deep.unheard_call(target, args, kwargs)
-        entry = self._recorder.begin_call(CALL, target, args, kwargs) if taped else None
-        return listening.until_return(quiet=quiet, entry=entry, then=then)
+        if taped:
+            entry = self._recorder.begin_call(CALL, target, args, kwargs)
+            return listening.until_return(quiet=quiet, entry=entry, then=then)
+        if trailed and target is not torch.autograd.grad:
+            then = listening.trailed(CALL, target, args, kwargs, self._then_report_error(then))
+        return listening.until_return(quiet=quiet, then=then)
+
+    def _then_report_error(self, then: Finish | None) -> Finish:
+        def finish(result: Any, error: BaseException | None) -> None:
+            if then is not None:
+                then(result, error)
+            if error is not None:
+                self._tell(Detector.error_raised, error, [])
+
+        return finish
+
+    def distribution_built(self, args: Any, kwargs: Any) -> Reaction:
+        def finish(_result: Any, error: BaseException | None) -> None:
+            if error is not None and self._listening.hears() and self._listening.outside_models():
+                report = self._listening.until_return(
+                    quiet=True, then=self._then_report_error(None)
+                )
+                report(None, error)
+
+        return finish
 
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
         return self._listening.unheard()
 
     def next_batch(self, args: Any, kwargs: Any) -> Reaction:
-        """A batch that is fetched before backward is no part of the loss, but may overwrite one."""
-        listening = self._listening
-        return listening.while_loading() if listening.on and listening.hears() else None
+        return self._listening.while_loading() if self._listening.hears() else None
 
     def enter_saving_hooks(self, args: Any, kwargs: Any) -> Reaction:
         listening = self._listening
         return self._deep.saving_hooks(args[0]) if listening.on and listening.hears() else None
+
+
+def _has_trainable_weights(target: Any) -> bool:
+    module = getattr(target, "__self__", target)
+    if not torch.is_grad_enabled() or not isinstance(module, nn.Module):
+        return False
+    return any(each.requires_grad for each in module.parameters())

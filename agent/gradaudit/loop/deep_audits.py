@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from gradaudit import nested, sites, torch_internals
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.deep import Audit, DeepDetector, Operation
 from gradaudit.detecting.dispatch import Detectors
 from gradaudit.host.events import Finish
 from gradaudit.torch_internals.compiler import is_compiler_frame
-from gradaudit.watch import calls
 from gradaudit.watch.model import AuditedModel
 
 _FIRST_STEPS = 2
@@ -95,12 +96,12 @@ class DeepAudits:
             self._tell(DeepDetector.model_returned)
 
     def operation(
-        self, function: Callable[..., Any], name: str, args: Any, kwargs: Any
+        self, name: str, args: Any, kwargs: Any, written: list[Tensor]
     ) -> Callable[[Any], None]:
         self._operations += 1
         self.running &= self._operations < _MAX_OPERATIONS
         inputs = nested.in_operation((args, kwargs) if kwargs else args)
-        heard = Operation(name, args, inputs, calls.written(function, name, args, kwargs))
+        heard = Operation(name, args, inputs, written)
         self._tell(DeepDetector.before_operation, heard)
 
         def finish(result: Any) -> None:

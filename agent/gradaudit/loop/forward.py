@@ -16,6 +16,7 @@ from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.modes import in_graph_capture, in_transform
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.tape import MODEL
+from gradaudit.watch.trail import LOSS
 
 
 class Forwards(Receiver):
@@ -62,7 +63,9 @@ class Forwards(Receiver):
             recorder.note_unrecorded(models)
         unheard = guard(self._deep.model_call, models, training, compiled)
         quiet = bool(unheard) or not (training or self._deep.running)
-        then = functools.partial(self._after, models, training)
+        then: Finish = functools.partial(self._after, models, training)
+        if entry is None and not training and self._listening.trailing():
+            then = self._listening.trailed(kind, target, args, kwargs, then)
         return self._listening.until_return(quiet=quiet, entry=entry, then=then)
 
     def parameters_used(self, models: Sequence[AuditedModel]) -> None:
@@ -75,6 +78,8 @@ class Forwards(Receiver):
 
     def _begin(self, models: Sequence[AuditedModel], training: bool) -> None:
         self._listening.leave_update()
+        if training and self._recorder.trail.stretch.name != LOSS:
+            self._recorder.begin_stretch(LOSS, self._models)
         for model in models:
             model.backend.note_forward()
             if training:

@@ -9,6 +9,7 @@ from gradaudit.host.listener import Listener
 from gradaudit.loop.deep_audits import DeepAudits
 from gradaudit.watch.recorder import Recorder
 from gradaudit.watch.tape import Entry
+from gradaudit.watch.trail import OPTIMIZER
 
 
 class Listening:
@@ -30,8 +31,13 @@ class Listening:
         self._thread_has_trained = False
         # How many calls under way must not be heard, such as backward and compiled code.
         self._quiet = 0
+        self._in_trailed_call = 0
         self._updating = False
         self._hears_modules = False
+
+    @property
+    def updating(self) -> bool:
+        return self._updating
 
     @property
     def on(self) -> bool:
@@ -45,7 +51,12 @@ class Listening:
         return threading.get_ident() == self._thread_id and not self._listener.handling
 
     def taping(self) -> bool:
-        return self._recorder.listening and self._recorder.open is None and not self.loading
+        listening = self._recorder.listening and self._recorder.open is None
+        return listening and not (self.loading or self._updating)
+
+    def trailing(self) -> bool:
+        outside = self._recorder.open is None and not (self.loading or self._in_trailed_call)
+        return self._recorder.trail.on and outside
 
     def in_operation(self) -> bool:
         return self._listener.handling
@@ -87,7 +98,11 @@ class Listening:
     def refresh(self) -> None:
         if self.on_training_thread() and not ROUTE.receiver.replaying:
             wanted = self.taping() or self._deep.running or self.loading > 0
-            self._listener.switch(wanted and not self._quiet and not self._updating)
+            if self._updating:
+                wanted = self.trailing() and self._recorder.trail.stretch.name == OPTIMIZER
+            elif not wanted:
+                wanted = self.trailing()
+            self._listener.switch(wanted and not self._quiet)
             outside = self._recorder.open is None and not self._quiet
             ROUTE.hearing = self._listener.on or (self._hears_modules and outside)
 
@@ -118,6 +133,25 @@ class Listening:
 
         return finish
 
+    def trailed(
+        self, kind: str, target: Any, args: Any, kwargs: Any, then: Finish | None
+    ) -> Finish:
+        """Put a call on the trail, whole. Return `then`, with the end of that record added."""
+        recorded = self._recorder.trail.call(kind, target, args, kwargs)
+        self._in_trailed_call += 1
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            self._in_trailed_call -= 1
+            recorded(result, error)
+            if then is not None:
+                then(result, error)
+
+        return finish
+
+    def leave_operations(self) -> None:
+        """Call it from an operation that nobody wanted."""
+        self._listener.switch_off_soon()
+
     def during_backward(self, then: Finish) -> Finish:
         self.in_backward = True
 
@@ -128,12 +162,15 @@ class Listening:
         return self.until_return(quiet=True, then=finish)
 
     def while_loading(self) -> Finish:
-        self.loading += 1
+        """A batch that is fetched before backward is no part of the loss, but may overwrite one."""
+        heard = (self._recorder.listening and not self._recorder.early) or self._deep.running
+        self.loading += heard
 
-        def finish(_result: Any, _error: BaseException | None) -> None:
-            self.loading -= 1
+        def finish(batch: Any, _error: BaseException | None) -> None:
+            self.loading -= heard
+            self._recorder.trail.note_batch(batch)
 
-        return self.until_return(quiet=False, then=finish)
+        return self.until_return(quiet=not heard, then=finish)
 
     def unheard(self) -> Reaction:
         return self.until_return(quiet=True) if self.on and self.hears() else None

@@ -9,10 +9,15 @@ from torch.optim import Optimizer
 from gradaudit import sites, torch_internals
 from gradaudit.detecting.detector import Detector, OptimizerStep
 from gradaudit.host.events import Reaction, Receiver
+from gradaudit.host.loop_patches import AFTER_HOOKS
 from gradaudit.host.patching import around
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.parts import Parts
 from gradaudit.torch_internals.modes import in_graph_capture
+from gradaudit.torch_internals.optimizers import has_later_step_hooks, put_step_hook_last
+from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.trail import AFTER_BACKWARD, BEFORE_MODEL, OPTIMIZER
+from gradaudit.watch.updates import is_the_scripts_own
 
 
 class Updates(Receiver):
@@ -24,6 +29,7 @@ class Updates(Receiver):
         self._backwards = backwards
         self._records = torch_internals.has(torch_internals.REPLAY)
         self._updates = 0
+        self._awaiting_hooks: int | None = None
 
     def optimizer_changed(self, optimizer: Any) -> None:
         self._discovery.optimizer_changed(optimizer)
@@ -46,13 +52,17 @@ class Updates(Receiver):
     def scaler_step(self, args: Any, kwargs: Any) -> Reaction:
         """The optimizer's hooks do not run when the scaler leaves its step out."""
         optimizer, before = args[1] if len(args) > 1 else kwargs["optimizer"], self._updates
+        if not self._follows():
+            return None
+        self._listening.enter_update()
 
         def finish(_result: Any, error: BaseException | None) -> None:
+            self._listening.leave_update()
             self._backwards.forget_scaled_losses()
             if self._updates == before and error is None:
                 self._left_out(self._step_of(getattr(optimizer, "optimizer", optimizer)))
 
-        return self._listening.until_return(quiet=True, then=finish) if self._follows() else None
+        return finish
 
     def _left_out(self, update: OptimizerStep) -> None:
         for model, _ in update.models:
@@ -60,8 +70,14 @@ class Updates(Receiver):
             model.backend.note_update(update.optimizer)
             model.updates.note_left_out(model.step - 1)
             model.update_progress(with_global_step=True)
+        self._policy.update_ended(update)
         self._tell(Detector.update_left_out, update)
+        self._next_step()
+
+    def _next_step(self) -> None:
+        self._recorder.begin_stretch(BEFORE_MODEL, self._models)
         self._discovery.between_steps()
+        self._listening.refresh()
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._listening.in_backward:
@@ -71,13 +87,27 @@ class Updates(Receiver):
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not isinstance(closure, FunctionType | MethodType | functools.partial):
-            self._gradients_ready(optimizer)
+            if has_later_step_hooks(optimizer):
+                self._wait_for_hooks(optimizer)
+            else:
+                self._gradients_ready(optimizer)
             return None
         self._listening.enter_update()
         heard = around(closure, functools.partial(self._closure_called, optimizer))
         if len(args) > 1:
             return (args[0], heard, *args[2:]), kwargs
         return args, kwargs | {"closure": heard}
+
+    def _wait_for_hooks(self, optimizer: Optimizer) -> None:
+        """The script's own hooks may yet change the gradients, so ours goes behind them."""
+        self._listening.leave_update()
+        self._awaiting_hooks = id(optimizer)
+        put_step_hook_last(optimizer, AFTER_HOOKS)
+
+    def after_step_hooks(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._awaiting_hooks == id(optimizer):
+            self._awaiting_hooks = None
+            self._gradients_ready(optimizer)
 
     def _closure_called(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Reaction:
         """The forward and the backward lie inside `step`, as under Lightning or with L-BFGS."""
@@ -90,12 +120,34 @@ class Updates(Receiver):
         unseen = [m for m, _ in update.models if m.backend.has_unmeasured_gradients(optimizer)]
         self._backwards.measure(unseen, None)
         self._recorder.note_measured(unseen)
+        stretch = self._recorder.trail.stretch
+        if stretch.name == AFTER_BACKWARD and (stretch.writes or stretch.cut_short):
+            self._check_gradients([model for model, _ in update.models if model not in unseen])
         self._tell(Detector.before_update, update)
-        self._policy.before_update(update)
+        own = is_the_scripts_own(optimizer)
+        self._policy.before_update(update, can_be_wrong=own)
+        if own:
+            self._recorder.begin_stretch(OPTIMIZER, self._models)
+            self._listening.refresh()
+
+    def _check_gradients(self, models: list[AuditedModel]) -> None:
+        for model in models:
+            if model.measured_healthy and (names := model.spoilt_gradients()):
+                fault = self._tell(Detector.gradients_spoilt, model, names)
+                self._policy.gradients_spoilt(model, fault)
+
+    def _check_weights(self, update: OptimizerStep) -> None:
+        """Now, while the gradients that the optimizer has used are still there."""
+        for model, _ in update.models:
+            if model.measured_healthy and (names := model.spoilt_weights()):
+                fault = self._tell(Detector.weights_spoilt, model, names)
+                self._policy.weights_spoilt(model, fault)
 
     def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not self._follows():
             return
+        own = self._recorder.trail.stretch.name == OPTIMIZER
+        resume = self._listening.until_return(quiet=True)
         try:
             self._updates += 1
             update, stack = self._step_of(optimizer), sites.current_stack()
@@ -107,10 +159,14 @@ class Updates(Receiver):
                 model.updates.note(optimizer, stack, model.step - 1, applied=applied)
                 model.finiteness.scan(parameters, id(optimizer))
                 model.update_progress(with_global_step=True)
+            if own:
+                self._check_weights(update)
+            self._policy.update_ended(update)
             self._tell(Detector.after_update, update)
-            self._discovery.between_steps()
+            self._next_step()
         finally:
             self._listening.leave_update()
+            resume(None, None)
 
     def _follows(self) -> bool:
         listening = self._listening

@@ -4,6 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
+from gradaudit import sites
+from gradaudit.origins.far_values import FarValue
 from gradaudit.origins.taint import Origin
 
 _LARGEST = {"float16": "65504", "bfloat16": "3.4e38", "float32": "3.4e38", "float64": "1.8e308"}
@@ -36,7 +38,8 @@ def explain(origin: Origin, *, loss_is_finite: bool) -> Hint:
             "Check the checkpoint, or the code that initialises this tensor.",
         )
     if origin.op is None:
-        return Hint(f"a tensor that was made outside the recorded step held {what}")
+        name = origin.argument or "a tensor that was made outside the recorded step"
+        return Hint(f"{name} held {what}")
     name = re.sub(r"Backward\d*$", "", origin.op.partition(" ")[0]).lower().rstrip("_")
     hint = _backward(origin, name) if origin.phase == "backward" else _forward(origin, name)
     if hint is None:
@@ -44,10 +47,29 @@ def explain(origin: Origin, *, loss_is_finite: bool) -> Hint:
             "the derivative of " if origin.phase == "backward" and "Backward" in origin.op else ""
         )
         hint = Hint(f"{side}{origin.op.partition('Backward')[0]} gave {what}")
+    if origin.far is not None:
+        return _far_out_of_range(hint, origin.far)
     if origin.phase == "forward" and loss_is_finite:
         why = "The loss is finite because the value is discarded, but backward still uses it."
         return Hint(hint.summary, f"{hint.why} {why}".strip(), _WHERE_FIX)
     return hint
+
+
+def _far_out_of_range(hint: Hint, far: FarValue) -> Hint:
+    size = f"{far.magnitude:.3g}"
+    if far.op:
+        where = f"{far.op} at {sites.short(sites.user_line(far.place.stack))}"
+        where += f" in {far.place.module}" if far.place.module else ""
+        source, fix = f"{where} gave {size}", "Check that operation's operands."
+    else:
+        rows = ", ".join(map(str, far.indices))
+        name = f"{far.tensor}[{rows}]" if rows and far.tensor else far.tensor or far.argument
+        source = f"{name} holds {size}" + (f" at {rows}" if rows and far.argument else "")
+        fix = (
+            "Check those inputs." if far.argument else "Check how those values were loaded or set."
+        )
+    why = f"An operand was already far out of range, and that began where {source}."
+    return Hint(f"{hint.summary}, because {source}", f"{why} {hint.why}".strip(), fix)
 
 
 def _forward(origin: Origin, name: str) -> Hint | None:

@@ -1,5 +1,6 @@
 """Finding the operation behind a non-finite gradient or loss, and judging how sure that is."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from gradaudit.host.deadline import Deadline
+from gradaudit.origins.earlier import Walk
 from gradaudit.origins.finite_replay import judge_finite_replay, limit_passed
 from gradaudit.origins.samples import samples_of
 from gradaudit.origins.step import Step
@@ -14,8 +16,14 @@ from gradaudit.origins.taint import Origin, Signature, Taint, TaintTracer
 from gradaudit.replay.rerun import Replay
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import BACKWARD, COPIED_BYTES
+from gradaudit.watch.trail import Trail
+from gradaudit.watch.trail_budget import ALWAYS_RECORDED
 
 _MAX_CANDIDATES = 4
+_TOO_LONG = (
+    f"the script ran more than the {ALWAYS_RECORDED} operations between two steps that are always"
+    " recorded. The next steps are recorded whole"
+)
 
 
 @dataclass(slots=True)
@@ -28,6 +36,8 @@ class Diagnosis:
     # The replay ran to its end, and everything was finite.
     clean: bool = False
     met_collective: bool = False
+    # No operation computed it, and it is not known which input held it.
+    from_data: bool = False
     loss_is_finite: bool = False
     micro_batch: int | None = None
     # The positions in the batch that the origin lies at, where that can be told.
@@ -77,9 +87,11 @@ def trace(
     deadline: Deadline,
     healed: Collection[Signature] = (),
     on_origin: Callable[[Origin], None] | None = None,
+    *,
+    peers_differ: bool = False,
 ) -> Trace:
     tracer = TaintTracer(deadline, healed)
-    tracer.on_origin = on_origin
+    tracer.on_origin, tracer.peers_differ = on_origin, peers_differ
     replay = Replay(step.entries, step.models, step.device, deadline, tracer, step.whole_weights)
     result = Trace(replay, tracer)
 
@@ -131,7 +143,9 @@ def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -
     if origin is None:
         names = ", ".join(each.op or each.argument or str(each.tensor) for each in candidates[:8])
         diagnosis.notes.append(f"Several values may be behind it, from: {names}.")
-    elif origin.guessed:
+    elif origin.guessed or (
+        origin.after_guess and not _holds_for_any_peers(origin, step, deadline)
+    ):
         diagnosis.notes.append("The replay failed on the result of a collective, which it lacks.")
     elif (
         origin.phase == "backward"
@@ -146,8 +160,51 @@ def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -
         diagnosis.origin, diagnosis.path = origin, first.taint[origin]
         diagnosis.verdict = "reproduced" if origin.phase else "inconclusive"
         diagnosis.samples = samples_of(origin, step)
+        if step.trail is not None:
+            _look_earlier(diagnosis, origin, step, step.trail, deadline, first.replay)
     if sum(entry.kind == BACKWARD for entry in step.entries) > 1 and first.replay.backwards:
         diagnosis.micro_batch = first.replay.backwards - 1
+
+
+def _holds_for_any_peers(origin: Origin, step: Step, deadline: Deadline) -> bool:
+    """Copies of this rank's data in place of the peers' can make a fault, as a distance of 0."""
+    again = trace(step, deadline, peers_differ=True)
+    return any(each.signature == origin.signature for each in again.taint)
+
+
+def _look_earlier(
+    diagnosis: Diagnosis,
+    origin: Origin,
+    step: Step,
+    trail: Trail,
+    deadline: Deadline,
+    replay: Replay,
+) -> None:
+    """The step started from the value, or from an infinity that it took for a mask."""
+    for source in [origin] if origin.op is None else origin.masks:
+        storage = replay.sandbox.real_storage(source.storage)
+        birth = Walk(trail, step.models, step.device, deadline).birth_of(storage, source.moment)
+        if birth.origin is not None:
+            name = source.argument or source.tensor or "a tensor"
+            diagnosis.notes.append(f"It was made before the step used it, as {name}.")
+            diagnosis.origin, diagnosis.verdict = birth.origin, "reproduced"
+            diagnosis.path = (*birth.path, *diagnosis.path)
+            return
+        if origin.op is not None or origin.phase == "weights":
+            continue
+        unheard = trail.began_unheard() and not trail.was_delivered(storage)
+        if birth.received:
+            diagnosis.origin, diagnosis.verdict, diagnosis.met_collective = (
+                None,
+                "inconclusive",
+                True,
+            )
+            diagnosis.notes.append("The step started from the result of a collective.")
+        elif doubt := birth.doubt or (_TOO_LONG if unheard else ""):
+            diagnosis.origin = dataclasses.replace(origin, phase="")
+            diagnosis.verdict = "inconclusive"
+            diagnosis.notes.append(f"It is not known where the value came from: {doubt}.")
+            trail.budget.lift()
 
 
 def _first_that_matters(candidates: list[Origin], step: Step, deadline: Deadline) -> Origin | None:

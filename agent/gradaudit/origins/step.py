@@ -9,6 +9,7 @@ from torch import Tensor
 from gradaudit.replay.rerun import Replay
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, Slot
+from gradaudit.watch.trail import Trail
 
 
 @dataclass(slots=True)
@@ -25,6 +26,8 @@ class Step:
     whole_weights: Mapping[int, Tensor] = field(default_factory=dict)
     # Reasons why a clean replay would prove nothing.
     doubts: list[str] = field(default_factory=list)
+    # What the script did before it. A capsule has none.
+    trail: Trail | None = None
     # The limit that cut the record short, or an empty string.
     limit_passed: str = ""
     # The parameters whose gradient was not finite.

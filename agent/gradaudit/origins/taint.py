@@ -1,7 +1,7 @@
 """Following each non-finite value from the op that made it, by the storage that holds it."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from gradaudit import nested, sites
 from gradaudit.host.deadline import Deadline
 from gradaudit.operands import describe
+from gradaudit.origins.far_values import FarValue, FarValues
 from gradaudit.replay.tracer import Operation, Position, Tracer
 from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.engine import is_custom
@@ -49,7 +50,18 @@ class Origin:
     deliberate: bool = False
     # An operand came from a collective, whose true result the replay does not have.
     guessed: bool = False
+    # An operand was computed from such a result, among other things.
+    after_guess: bool = False
     only_negative: bool = False
+    # For a value that the replay started from: where it lay, and how long the trail was by then.
+    storage: int = 0
+    moment: int = 0
+    # The infinities that it turned into NaN, which were taken for masks.
+    masks: "list[Origin]" = field(default_factory=list)
+    # Where an operand got far out of range, if one was.
+    far: FarValue | None = None
+    # For an origin on the trail: the step of its birth, by model.
+    steps: Mapping[str, int] = field(default_factory=dict)
     order: int = 0
     operands: list[Operand] = field(default_factory=list)
     output: Operand | None = None
@@ -87,6 +99,8 @@ class TaintTracer(Tracer):
         self._origins: dict[Signature, Origin] = {}
         self._sources: dict[int, tuple[object, _Source]] = {}
         self._guessed: dict[int, object] = {}
+        self._after_guess: dict[int, object] = {}
+        self._far = FarValues(self._source_of)
         self._functions: list[str] = []
         self._kept_bytes = 0
 
@@ -108,9 +122,17 @@ class TaintTracer(Tracer):
             origin.deliberate, origin.output = not has_nan(tensor), describe(tensor, "output")
             self._set(tensor, {self._register(origin): ()})
 
-    def note_guessed(self, tensors: Iterable[Tensor]) -> None:
+    def note_guessed(self, tensors: Iterable[Tensor], sent: Iterable[Tensor] = ()) -> None:
+        taints = [self.taint_of(each) for each in sent if not is_finite(each)]
         for tensor in tensors:
-            self._guessed[storage_key(tensor)] = reserve_storage_key(tensor)
+            key = storage_key(tensor)
+            self._guessed[key] = self._after_guess[key] = reserve_storage_key(tensor)
+            for taint in taints:
+                self._set(tensor, taint)
+
+    def _source_of(self, tensor: Tensor) -> _Source:
+        known = self._sources.get(storage_key(tensor))
+        return known[1] if known else _Source("", "")
 
     def taint_of(self, tensor: Tensor) -> Taint:
         """For a tensor that is not finite."""
@@ -160,19 +182,34 @@ class TaintTracer(Tracer):
             inputs = inputs[1:]
         if operation.written:  # What the op reads is gone after it.
             inputs = [(key, self._snapshot(each, operation.written)) for key, each in inputs]
-        result = super().run(operation)
+        try:
+            result = super().run(operation)
+        except RuntimeError:  # It may have refused a NaN, as `multinomial` does.
+            bad = next((each for _, each in inputs if not is_finite(each)), None)
+            self.last_inspected = self.last_inspected if bad is None else self.taint_of(bad)
+            raise
         outputs = operation.written or nested.in_operation(result)
         if self._guessed and inputs and all(self._is_guessed(each) for _, each in inputs):
             self.note_guessed(outputs)
+        if self._guessed and any(storage_key(each) in self._after_guess for _, each in inputs):
+            self._after_guess |= {storage_key(each): reserve_storage_key(each) for each in outputs}
         inspecting = not outputs or outputs[0].dtype == torch.bool
-        if inspecting and inputs and storage_key(inputs[0][1]) in self._taints:
+        if inspecting and inputs and not is_finite(inputs[0][1]):
             self.last_inspected = self.taint_of(inputs[0][1])
         for index, output in enumerate(outputs):
-            if not is_finite(output):
+            bounds = extremes(output)
+            if not all(map(math.isfinite, bounds)):
                 self._explain(operation, inputs, output, auxiliary=index > 0)
-            elif self._taints and _fills_its_storage(output):
+                continue
+            operands = [each for _, each in inputs]
+            self._far.note(output, bounds, operands, lambda: self._op_and_place(name))
+            if self._taints and _fills_its_storage(output):
                 self._taints.pop(storage_key(output), None)
         return result
+
+    def _op_and_place(self, name: str) -> tuple[str, Place]:
+        position = self.position()
+        return self.name_of(position.node) if position.node else _op_name(name), position.place
 
     def _snapshot(self, tensor: Tensor, written: list[Tensor]) -> Tensor:
         if not any(tensor is each for each in written) or not tensor.is_floating_point():
@@ -182,6 +219,9 @@ class TaintTracer(Tracer):
             self._set(before, self.taint_of(tensor))
         if self._is_guessed(tensor):
             self.note_guessed([before])
+        self._far.note_copy(tensor, before)
+        if storage_key(tensor) in self._after_guess:
+            self._after_guess[storage_key(before)] = reserve_storage_key(before)
         return before
 
     def _is_guessed(self, tensor: Tensor) -> bool:
@@ -212,6 +252,8 @@ class TaintTracer(Tracer):
             origin = self._new_origin(operation, inputs, output, position, where)
             if not has_nan(output) and (auxiliary or _is_constant(operation, output)):
                 origin.deliberate = True
+            origin.far = origin.far or next(filter(None, (each.far for each in masks)), None)
+            origin.masks = [each for each in masks if each.op is None]
             origin = self._register(origin)
             if self._heal(output, origin) and is_finite(output):
                 return
@@ -249,6 +291,8 @@ class TaintTracer(Tracer):
             return origin
         operands = operands[:_MAX_OPERANDS]
         origin.guessed = any(self._is_guessed(each) for _, each in inputs)
+        origin.after_guess = any(storage_key(each) in self._after_guess for _, each in inputs)
+        origin.far = self._far.behind([each for _, each in operands])
         origin.operands = [describe(each, key) for key, each in operands]
         origin.output = describe(output, "output")
         if output.layout == torch.strided:
@@ -272,11 +316,11 @@ class TaintTracer(Tracer):
             origin.call = (operation.op, *kept)
 
     def _source_origin(self, tensor: Tensor) -> Origin:
-        known = self._sources.get(storage_key(tensor))
-        source = known[1] if known else _Source("", "")
+        source = self._source_of(tensor)
         phase = "input" if source.argument else "weights" if source.name else ""
         low, high = extremes(tensor)
         origin = Origin(phase, argument=source.argument, tensor=source.name or None)
+        origin.storage, origin.moment = storage_key(tensor), self.entry_moment
         origin.only_negative = low == -math.inf and high < math.inf
         origin.deliberate = not math.isnan(low) and _looks_like_a_mask(tensor)
         origin.output = describe(tensor, source.argument or source.name or "tensor")

@@ -235,7 +235,9 @@ class Replay(Receiver):
         for module, name, _, value, _ in entry.buffers:
             self._restore_buffer(buffer_table(module), name, value)
         for module, name, value in entry.attributes:
-            vars(module)[name] = self.sandbox.copy_of(value) if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor):
+                value = self.sandbox.copy_in_place_of(vars(module).get(name), value)
+            vars(module)[name] = value
         self.sandbox.rewind(entry.variables)
         if (root := entry.module) is not None:
             if entry.forward is not None:
@@ -245,6 +247,7 @@ class Replay(Receiver):
                     vars(module)["training"] = entry.training
         if self._tracer is not None:
             self._tracer.entry_place = Place(entry.stack, self._methods.module_at(entry.stack))
+            self._tracer.entry_moment = entry.moment
             self._tracer.entry_generator = entry.kwargs.get("generator")
 
     def _restore_buffer(self, table: dict[str, Tensor | None], name: str, value: Tensor) -> None:
@@ -254,7 +257,7 @@ class Replay(Receiver):
             buffer.data.copy_(value)
             restored = buffer
         else:
-            restored = table[name] = self.sandbox.copy_of(value)
+            restored = table[name] = self.sandbox.copy_in_place_of(buffer, value)
         known = self._names[id(restored)] = self._names.get(id(buffer), name)
         if self._tracer is not None:
             self._tracer.note_source(restored, name=known)

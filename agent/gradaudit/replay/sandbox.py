@@ -36,6 +36,7 @@ class Sandbox:
         self._whole_weights = whole_weights
         # The storage that stands in for each real one.
         self.storage_for: dict[int, int] = {}
+        self._real_storages: dict[int, int] = {}
         self._held: list[object] = []
         self._python = PythonState(())
         self._rewound: list[Variable] = []
@@ -68,9 +69,20 @@ class Sandbox:
         return self.stand_ins[id(real)]
 
     def note_pair(self, storage: int, stand_in: Tensor) -> None:
-        if storage and storage not in self.storage_for:
-            self.storage_for[storage] = storage_key(stand_in)
+        if storage and (key := storage_key(stand_in)):
+            self.storage_for.setdefault(storage, key)
+            self._real_storages[key] = storage
             self._held.append(reserve_storage_key(stand_in))
+
+    def real_storage(self, storage: int) -> int:
+        """The script's storage that one of the replay's stands in for, or is."""
+        return self._real_storages.get(storage, storage)
+
+    def copy_in_place_of(self, stand_in: object, value: Tensor) -> Tensor:
+        copied = self.copy_of(value)
+        if isinstance(stand_in, Tensor):
+            self.note_pair(self.real_storage(storage_key(stand_in)), copied)
+        return copied
 
     def copy_of(self, value: Tensor) -> Tensor:
         copied = value.detach().clone()

@@ -60,6 +60,9 @@ class Tracer(TorchDispatchMode):
         self.deadline = deadline
         self.modules: Mapping[int, str] = {}
         self.entry_place = Place()
+        self.entry_moment = 0
+        # Collectives are answered as if the peers held other data than this rank.
+        self.peers_differ = False
         self.entry_generator: torch.Generator | None = None
         self.creating_graph = False
         self.paused = False
@@ -99,8 +102,8 @@ class Tracer(TorchDispatchMode):
         """A tensor that `torch.tensor` made from Python's numbers."""
         self.own_storages.add(storage_key(tensor))
 
-    def note_guessed(self, tensors: Iterable[Tensor]) -> None:
-        """Values that stand in for the result of a collective."""
+    def note_guessed(self, tensors: Iterable[Tensor], sent: Iterable[Tensor] = ()) -> None:
+        """Values that stand in for the result of a collective, made from what this rank sent."""
 
     def begin_function(self, function: type) -> None:
         number = next_node_number()
@@ -133,9 +136,9 @@ class Tracer(TorchDispatchMode):
             self.number_nodes(operation)
         if operation.facts.collective:
             self.met_collective = True
-            result, filled = answer_locally(operation.facts.name, args, self._protect)
-            self.note_guessed(filled)
-            return result
+            answer = answer_locally(operation.facts.name, args, self._protect, self.peers_differ)
+            self.note_guessed(answer.guessed, answer.sent)
+            return answer.result
         if operation.facts.is_view:
             if operation.facts.name == "lift_fresh" and args[0].untyped_storage().resizable():
                 self.note_literal(args[0])

@@ -32,6 +32,7 @@ _NEEDS = {
         "autograd.graph._engine_run_backward",
         "_C._current_autograd_node",
         "_C._EnableTorchFunction",
+        "_C._is_any_autocast_enabled",
         "_C._len_torch_function_stack",
         "_C._pop_torch_function_stack",
         "_C._push_on_torch_function_stack",

@@ -85,6 +85,11 @@ def forward_without_reducer(ddp: DistributedDataParallel, args: Any, kwargs: Any
     return ddp._run_ddp_forward(*args, **kwargs)
 
 
+def group_rank(boxed_group: Any) -> int:
+    """This rank's place in the group that a c10d op was given."""
+    return int(_C._distributed_c10d.ProcessGroup.unbox(boxed_group).rank())
+
+
 def finished_work(result: Any) -> Any:
     """What a c10d op returns beside its tensors."""
     future: torch.futures.Future[Any] = torch.futures.Future()

@@ -40,3 +40,12 @@ def in_transform() -> bool:
 def in_graph_capture() -> bool:
     """Measurement a value on the host would invalidate the CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def autocast_now() -> dict[str, torch.dtype]:
+    """The dtype of each device type for which autocast is on."""
+    if not _C._is_any_autocast_enabled():
+        return {}
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+    return {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from gradaudit import nested
 
-SET_DATA = "set_data"
+SET_DATA, SET_GRAD = "set_data", "set_grad"
+_SETTERS = {"data": SET_DATA, "grad": SET_GRAD, "requires_grad": "requires_grad_"}
 # These turn a tensor into Python's numbers. With the others, a script looks for a NaN.
 READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
 INSPECTIONS = READS | {"isnan", "isinf", "isfinite", "ne", "__ne__", "__bool__"}
@@ -40,7 +41,7 @@ def name_of(function: Callable[..., Any]) -> str | None:
         attribute: str = getattr(getattr(function, "__self__", None), "__name__", "")
         if name == "__get__":
             return attribute if attribute in _TENSOR_PROPERTIES else None
-        return {"data": SET_DATA, "requires_grad": "requires_grad_"}.get(attribute)
+        return _SETTERS.get(attribute)
     return None if name in _QUERIES else name
 
 

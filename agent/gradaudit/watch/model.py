@@ -11,7 +11,7 @@ from gradaudit.guard import guard
 from gradaudit.host import live
 from gradaudit.report.progress import ModelProgress, Round
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.values import is_finite
+from gradaudit.values import is_finite, real_values
 from gradaudit.watch import measurement
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.measurement import Measurement, NotFinite
@@ -66,6 +66,9 @@ class AuditedModel:
         self._global_step = GlobalStep(network.names, live.optimizers)
         self._samples = b""
         self._first_round = self.round
+        # The step of the latest backward, and whether that left the model finite.
+        self.measured_step = self.step
+        self.measured_healthy = False
         self.update_progress()
 
     @property
@@ -131,6 +134,7 @@ class AuditedModel:
     def finish_round(self, step: MeasuredStep | None) -> None:
         """Ranks are compared by the round, so it advances here even if nothing was measured."""
         finished = self.round
+        self.measured_step, self.measured_healthy = self.step, bool(step and step.healthy)
         try:
             self.backend.finish_round()
             self._samples = step.measured.weight_samples if step else b""
@@ -168,6 +172,21 @@ class AuditedModel:
             self.progress.parameter_digests.append(
                 WeightDigests(round=self.round - 1, parameters=digests)
             )
+
+    def spoilt_gradients(self) -> list[str]:
+        """Read them once more, since the script has written something after backward."""
+        values = [real_values(local_part(each)) for each in self.network.gradients()]
+        finite = is_finite(measurement.joint_norm(values, self.backend.device))
+        return [] if finite else self.bad_gradients()
+
+    def spoilt_weights(self) -> list[str]:
+        """Read now what the scan after an update would show with the next backward."""
+        finite = all(map(is_finite, self.finiteness.pending_scans()))
+        return [] if finite else self.finiteness.bad_names()
+
+    def note_update_undone(self) -> None:
+        self.finiteness.take_scans()
+        self.updates.note_undone()
 
     def bad_gradients(self, among: Iterable[Tensor] | None = None) -> list[str]:
         wanted = self.network.names.keys() if among is None else set(map(id, among))

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradaudit import nested, sites
+from gradaudit import nested, sites, torch_internals
 from gradaudit.sites import Stack
 from gradaudit.torch_internals.engine import next_node_number
+from gradaudit.torch_internals.modes import autocast_now
 from gradaudit.torch_internals.tensors import storage_key
 from gradaudit.watch import calls
 from gradaudit.watch.loss_functions import LossFunctions
@@ -26,6 +27,7 @@ from gradaudit.watch.tape import (
     Entry,
     Tape,
 )
+from gradaudit.watch.trail import AFTER_BACKWARD, OPTIMIZER, Trail
 
 # A script that goes this long without a backward is doing something other than a loss.
 _MAX_OPERATIONS = 8192
@@ -47,6 +49,7 @@ class Write(NamedTuple):
 class Recorder:
     def __init__(self, models: Models) -> None:
         self.tape = Tape(lambda tensor: bool(models.unwrapped_with([tensor])))
+        self.trail = Trail(lambda tensor: any(id(tensor) in m.network.names for m in models))
         self.states = ModuleStates()
         self.device = torch.device("cpu")
         # Between a model's return and backward, where the loss is computed.
@@ -64,6 +67,7 @@ class Recorder:
         self._passed_over: set[AuditedModel] = set()
         # For each model, those that have been called since its last reduction.
         self._ran_since: dict[AuditedModel, set[AuditedModel]] = {}
+        self._records = torch_internals.has(torch_internals.REPLAY)
         self._spent = False
         self._operations = 0
         self._too_many_operations = False
@@ -161,10 +165,15 @@ class Recorder:
             return f"the loss is longer than the {_MAX_OPERATIONS:,} operations that are recorded"
         return self.tape.limit_passed
 
+    def begin_stretch(self, name: str, models: Iterable[AuditedModel]) -> None:
+        """What follows a backward belongs to its step, whether or not that has been counted."""
+        late = name in (AFTER_BACKWARD, OPTIMIZER)
+        if self._records:
+            self.trail.begin(name, {m.key: m.measured_step if late else m.step for m in models})
+
     def begin_operation(
-        self, function: Callable[..., Any], name: str, args: Any, kwargs: Any
+        self, function: Callable[..., Any], name: str, args: Any, kwargs: Any, written: list[Tensor]
     ) -> Callable[[Any], None]:
-        written = calls.written(function, name, args, kwargs)
         entry, first_node = None, next_node_number()
         self._operations += 1
         if self._operations >= _MAX_OPERATIONS:
@@ -256,6 +265,7 @@ class Recorder:
         for others in self._ran_since.values():
             others.discard(model)
         self.steps = deque((each for each in self.steps if each[1] is not model), maxlen=1024)
+        self.trail.clear()
         self.release_modules()
 
     def release_modules(self) -> None:
@@ -279,11 +289,8 @@ class Recorder:
             target,
             stack=sites.current_stack(),
             grad_enabled=torch.is_grad_enabled(),
-            autocast={
-                device: torch.get_autocast_dtype(device)
-                for device in {"cpu", self.device.type}
-                if torch.is_autocast_enabled(device)
-            },
+            autocast=autocast_now(),
+            moment=self.trail.next_number,
             first_node=next_node_number(),
             early=self.listening and self.early,
         )

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradaudit import nested
 from gradaudit.sites import Stack
 from gradaudit.torch_internals.engine import node_number
-from gradaudit.torch_internals.tensors import storage_key, version_of
+from gradaudit.torch_internals.tensors import base_of, storage_key, version_of
 from gradaudit.watch.attributes import Attribute
 from gradaudit.watch.buffers import BufferValues
 from gradaudit.watch.random_state import RandomState
@@ -111,6 +111,8 @@ class Entry:
     variables: list[Variable] = field(default_factory=list)
     first_node: int = 0
     end_node: int = 0
+    # How many operations the trail had by then.
+    moment: int = 0
     number: int = 0
     size: int = 0
 
@@ -160,6 +162,11 @@ class Tape:
             return None
         changed = self._versions.get(id(tensor), -1) not in (-1, version_of(tensor))
         return None if changed else slot
+
+    def producer_of(self, tensor: Tensor) -> Slot | None:
+        """The slot of the entry's result that this tensor is, or is a view of."""
+        slots = (self.slot_of(each) for each in (tensor, base_of(tensor)) if each is not None)
+        return next((slot for slot in slots if type(slot) is Slot), None)
 
     def take_in(self, entry: Entry, value: Any, name: str = "") -> Any:
         """Return `value` with slots for its tensors, which become inputs of `entry`."""

@@ -1,12 +1,13 @@
 """The optimizer steps that a model has had."""
 
+import inspect
 import time
 import weakref
 from dataclasses import dataclass
 
 from torch.optim import Optimizer
 
-from gradaudit.sites import Stack
+from gradaudit.sites import Stack, owner_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,8 @@ class Update:
     # The step whose gradients it applied.
     step: int
     time: float
+    # The optimizer is the script's own code.
+    by_the_script: bool
 
 
 class Updates:
@@ -31,9 +34,18 @@ class Updates:
         if self.last is None or self.last.step != step:
             self.count += 1
             self.dropped += not applied
-        self.last = Update(weakref.ref(optimizer), stack, step, time.time())
+        own = is_the_scripts_own(optimizer)
+        self.last = Update(weakref.ref(optimizer), stack, step, time.time(), own)
+
+    def note_undone(self) -> None:
+        self.dropped += 1
 
     def note_left_out(self, step: int) -> None:
         """A scaler has not called `step()` at all."""
         self.left_out += step != self._last_left_out and (not self.last or self.last.step != step)
         self._last_left_out = step
+
+
+def is_the_scripts_own(optimizer: Optimizer) -> bool:
+    code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
+    return code is not None and owner_of(code.co_filename) == "user"

@@ -5,6 +5,7 @@ from torch import Tensor
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Backward, Detector, Fault, OptimizerStep
 from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
+from gradaudit.detectors.nonfinite.fatal_errors import FatalErrors
 from gradaudit.detectors.nonfinite.faults import Faults
 from gradaudit.detectors.nonfinite.lost_loss import LostLoss
 from gradaudit.watch.model import AuditedModel, MeasuredStep
@@ -16,19 +17,26 @@ class NonFinite(Detector):
         self._diagnoser = Diagnoser(context)
         self._faults = Faults(context, self._diagnoser)
         self._lost_loss = LostLoss(context, self._faults, self._diagnoser)
+        self._fatal_errors = FatalErrors(context, self._faults)
 
     def before_forward(self, model: AuditedModel) -> None:
         self._diagnoser.note_forward(model)
         self._lost_loss.note_forward()
 
     def forward_failed(self, model: AuditedModel, error: BaseException) -> None:
-        self._lost_loss.forward_raised(model, error)
+        if not self._lost_loss.forward_raised(model, error):
+            self._fatal_errors.error_raised(error, [])
+
+    def error_raised(self, error: BaseException, operands: list[Tensor]) -> None:
+        if not self._lost_loss.has_explained():
+            self._fatal_errors.error_raised(error, operands)
 
     def value_inspected(self, name: str, tensor: Tensor) -> None:
         self._lost_loss.value_inspected(name, tensor)
 
     def before_backward(self, backward: Backward) -> None:
         self._faults.note_backward()
+        self._fatal_errors.training_went_on()
         self._lost_loss.backward_began(backward.entry)
 
     def after_backward(self, step: MeasuredStep) -> Fault | None:
@@ -41,6 +49,12 @@ class NonFinite(Detector):
     def gradients_cleared(self, model: AuditedModel) -> None:
         self._faults.note_cleared(model)
 
+    def gradients_spoilt(self, model: AuditedModel, names: list[str]) -> Fault:
+        return self._faults.born_late(model, names, in_weights=False)
+
+    def weights_spoilt(self, model: AuditedModel, names: list[str]) -> Fault:
+        return self._faults.born_late(model, names, in_weights=True)
+
     def after_update(self, update: OptimizerStep) -> None:
         for model, _ in update.models:
             self._faults.after_update(model)
@@ -50,4 +64,6 @@ class NonFinite(Detector):
         self._diagnoser.forget(model)
 
     def before_exit(self) -> None:
+        explained = self._lost_loss.has_explained()
         self._lost_loss.before_exit()
+        self._fatal_errors.before_exit(explained=explained)

@@ -10,6 +10,7 @@ from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Fault
 from gradaudit.detecting.token_bucket import TokenBucket
 from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
+from gradaudit.detectors.nonfinite.late_values import spoilt_gradient_finding
 from gradaudit.detectors.nonfinite.weights import bad_weights_finding
 from gradaudit.detectors.nonfinite.wording import add_last_clean
 from gradaudit.host.deadline import diagnosing
@@ -60,6 +61,9 @@ class Faults:
         history = self._histories[model]
         if history.finding is not None:
             self._set_poisoned(history, False)
+            if history.poisoned:  # The script has gone back to a checkpoint.
+                history.finding.resolved = True
+                self._context.findings.publish(history.finding)
         history.faulty_in_a_row, history.poisoned = 0, False
         history.follows = history.latest = None
         history.last_clean = model.updates.last
@@ -142,6 +146,24 @@ class Faults:
             )
             finding.evidence.loss_scale = step.measured.loss_scale or 0
             findings.publish(finding)
+
+    def born_late(self, model: AuditedModel, names: list[str], *, in_weights: bool) -> Fault:
+        """No reduction follows, so peers need not have the value, and do not wait for this rank."""
+        context, history = self._context, self._histories[model]
+        if history.finding is not None and not history.allowance.take(model.round):
+            context.findings.count_again(history.finding, model)
+            return Fault(True, False, history.finding)
+        with diagnosing():
+            if in_weights:
+                finding = bad_weights_finding(context, model, names, seen_after_update=True)
+                finding.evidence.ClearField("weights_poisoned")
+            else:
+                finding = spoilt_gradient_finding(context, model, names)
+            add_last_clean(finding, history.last_clean, model)
+            finding.evidence.action = context.options.on_nonfinite
+            context.findings.publish_safely(finding)
+        history.finding, history.faulty_in_a_row = finding, 1
+        return Fault(True, False, finding)
 
     def finding_for_weights(self, model: AuditedModel) -> Finding | None:
         """Look at the weights now, where no backward will."""

@@ -1,8 +1,8 @@
 """A non-finite loss that never reaches backward, because the script skips it or raises."""
 
-import re
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradaudit import sites, torch_internals
@@ -11,6 +11,7 @@ from gradaudit.detecting.context import Context
 from gradaudit.detecting.steps import can_replay_alone, step_of, why_no_replay
 from gradaudit.detecting.token_bucket import TokenBucket
 from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
+from gradaudit.detectors.nonfinite.fatal_errors import is_about_nan
 from gradaudit.detectors.nonfinite.faults import Faults
 from gradaudit.detectors.nonfinite.wording import add_last_clean
 from gradaudit.host.barrier import StoreBarrier
@@ -24,7 +25,6 @@ from gradaudit.watch.tape import OP, Entry, Slot, needed_for
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 _FORWARDS_PER_STEP = 8
-_ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit[ey]|finite|invalid values)\b", re.IGNORECASE)
 
 
 class _Held(NamedTuple):
@@ -73,12 +73,18 @@ class LostLoss:
                 if has_nan(value) or (check != "isnan" and not is_finite(value)):
                     self._look_into(slot)
 
-    def forward_raised(self, model: AuditedModel, error: BaseException) -> None:
+    def forward_raised(self, model: AuditedModel, error: BaseException) -> bool:
+        """Return whether this has explained the error."""
         entries = self._context.recorder.tape.entries
-        about_nan = isinstance(error, FloatingPointError) or _ABOUT_NAN.search(str(error))
-        if about_nan and entries and model in entries[-1].models:
+        recorded = entries and model in entries[-1].models and torch.is_grad_enabled()
+        if recorded and is_about_nan(error):
             self._diagnose(needed_for(entries, entries[-1:]), None)
             self._confirm()
+        return self._seen
+
+    def has_explained(self) -> bool:
+        """Whether the forward under way has been seen to give a value that is not finite."""
+        return self._seen
 
     def _look_into(self, slot: Slot) -> None:
         entries = self._context.recorder.tape.entries

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.detectors.nonfinite.late_values import follow_weight
 from gradaudit.operands import describe
 from gradaudit.sites import Place, printable
 from gradaudit.torch_internals.tensors import local_part
@@ -41,6 +42,8 @@ def bad_weights_finding(
         finding.summary = f"the update wrote {what} into {name}, after a finite backward"
         set_place(finding, Place(update.stack))
         _explain_update(finding, update, model.network.parameters[names[0]])
+        if update.by_the_script:
+            follow_weight(context, model, finding, names)
     return finding
 
 

@@ -28,6 +28,8 @@ def write_into(finding: Finding, diagnosis: Diagnosis) -> None:
         finding.summary = "the gradient is not finite when compiled, and finite in eager mode"
         evidence.fix = "Run this part without `torch.compile`, and report it to PyTorch."
     if origin is None:
+        if diagnosis.from_data:
+            finding.cause.phase = "input"
         return
     if diagnosis.parameters:
         name_parameters(finding, diagnosis.parameters)
@@ -36,6 +38,12 @@ def write_into(finding: Finding, diagnosis: Diagnosis) -> None:
     for name, value in (("phase", origin.phase), ("op", origin.op), ("tensor", origin.tensor)):
         if value:
             setattr(finding.cause, name, printable(value))
+    if origin.far is not None and origin.far.tensor:
+        finding.cause.tensor = printable(origin.far.tensor)
+    if (born := origin.steps.get(finding.model, finding.step)) != finding.step:
+        if finding.HasField("global_step"):
+            finding.global_step += born - finding.step
+        finding.step = born
     set_place(finding, origin.place)
     if origin.inside:
         where = "It was made at" if origin.phase else "It was first used at"

@@ -8,6 +8,7 @@ from gradaudit.detecting.detector import Fault, OptimizerStep
 from gradaudit.guard import guard, log
 from gradaudit.host import live
 from gradaudit.host.barrier import StoreBarrier
+from gradaudit.policy.undo import BeforeUpdate
 from gradaudit.stopping import TrainingStopped
 from gradaudit.watch import buffers
 from gradaudit.watch.buffers import BufferValues
@@ -21,7 +22,9 @@ class _Skips:
     # The scaler will skip the coming update by itself.
     left_to_scaler: bool = False
     in_a_row: int = 0
+    # What the latest backward and the latest update came to.
     healthy: bool = True
+    applied: bool = True
     # As they were before the step's first forward.
     buffers: BufferValues | None = None
 
@@ -30,6 +33,7 @@ class Policy:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._skips: dict[AuditedModel, _Skips] = defaultdict(_Skips)
+        self._before_update: BeforeUpdate | None = None
 
     def before_forward(self, model: AuditedModel) -> None:
         if self._context.options.on_nonfinite != "report" and self._skips[model].buffers is None:
@@ -56,7 +60,14 @@ class Policy:
         return backend.updates_in_backward and len(backend.ranks) == 1
 
     def _act(
-        self, model: AuditedModel, step: int, fault: Fault, *, scaled: bool, counted: bool
+        self,
+        model: AuditedModel,
+        step: int,
+        fault: Fault,
+        *,
+        scaled: bool,
+        counted: bool,
+        alone: bool = False,
     ) -> None:
         options, skips = self._context.options, self._skips[model]
         if options.on_nonfinite == "report":
@@ -73,6 +84,8 @@ class Policy:
             reason = "a gradient is not finite, and the optimizer has run inside backward"
         elif options.on_nonfinite == "stop":
             reason = "a gradient is not finite"
+        elif alone:
+            reason = "a value is not finite on only some ranks, after the gradients were reduced"
         elif skips.in_a_row > options.max_skips:
             reason = f"the gradient is still not finite after {options.max_skips} skipped steps"
         else:
@@ -113,7 +126,38 @@ class Policy:
             skips.dropping, skips.buffers = False, None
         skips.left_to_scaler = False
 
-    def before_update(self, update: OptimizerStep) -> None:
+    def gradients_spoilt(self, model: AuditedModel, fault: Fault | None) -> None:
+        """The script has made them non-finite since backward, perhaps on this rank alone."""
+        if self._context.options.on_nonfinite != "report":
+            self._act_late(model, fault or Fault(True, False), "gradients")
+
+    def weights_spoilt(self, model: AuditedModel, fault: Fault | None) -> None:
+        """An optimizer of the script's own has done so, from finite gradients."""
+        if self._context.options.on_nonfinite == "report":
+            return
+        before = self._before_update
+        if before is not None:
+            before.restore()
+            model.note_update_undone()
+        finding = fault.finding if fault else None
+        self._act_late(model, Fault(True, before is None, finding), "weights")
+        self._skips[model].dropping = False
+
+    def _act_late(self, model: AuditedModel, fault: Fault, where: str) -> None:
+        """Peers without the fault have updated already, and skipping would part from them."""
+        skips, ranks = self._skips[model], len(model.backend.ranks)
+        key = f"{self._context.reporter.rank.attempt_id}/{model.key}/{model.round}/{where}"
+        barrier = StoreBarrier(key, ranks)
+        barrier.arrive(diagnosing=False)
+        barrier.wait(0)
+        alone = barrier.add("arrived", 0) < ranks
+        counted, skips.healthy = skips.dropping, False
+        self._act(model, model.measured_step, fault, scaled=False, counted=counted, alone=alone)
+
+    def before_update(self, update: OptimizerStep, *, can_be_wrong: bool) -> None:
+        """With `can_be_wrong`, the optimizer is the script's own, and its update may be undone."""
+        acts = can_be_wrong and self._context.options.on_nonfinite != "report"
+        self._before_update = BeforeUpdate.of(update.optimizer) if acts else None
         if any(self._skips[model].dropping for model, _ in update.models):
             for parameter in live.parameters_of(update.optimizer):
                 parameter.grad = None
@@ -122,10 +166,16 @@ class Policy:
         """Also after one that a scaler left out. Return whether it changed the weights."""
         skips = self._skips[model]
         applied = not (skips.dropping or skips.left_to_scaler)
-        skips.dropping, skips.left_to_scaler, skips.buffers = False, False, None
-        if applied and skips.healthy:
-            skips.in_a_row = 0
+        skips.dropping, skips.left_to_scaler, skips.applied = False, False, applied
         return applied
+
+    def update_ended(self, update: OptimizerStep) -> None:
+        self._before_update = None
+        for model, _ in update.models:
+            skips = self._skips[model]
+            skips.buffers = None
+            if skips.healthy and skips.applied:
+                skips.in_a_row = 0
 
     def forget(self, model: AuditedModel) -> None:
         self._skips.pop(model, None)

@@ -1,0 +1,157 @@
+"""A NaN that reaches no gradient, and ends the job all the same: in `Normal`, `multinomial`..."""
+
+import math
+import re
+import traceback
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from gradaudit import sites
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.steps import can_replay_alone, step_of
+from gradaudit.detectors.nonfinite import late_values, wording
+from gradaudit.detectors.nonfinite.faults import Faults
+from gradaudit.host.deadline import Deadline, diagnosing
+from gradaudit.host.exits import ExitWatch
+from gradaudit.origins import search
+from gradaudit.origins.earlier import Birth
+from gradaudit.origins.search import Diagnosis
+from gradaudit.sites import printable
+from gradaudit.torch_internals.tensors import storage_key
+from gradaudit.values import has_nan, is_finite
+from gradaudit.watch.held_values import is_plain
+from gradaudit.watch.model import AuditedModel
+from gradaudit.watch.tape import needed_for
+from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
+
+_ABOUT_NAN = re.compile(
+    r"(\b|is|_)(nans?|infs?|infinit[ey]|finite|invalid values)\b", re.IGNORECASE
+)
+# A script that catches such errors and goes on pays for this many diagnoses.
+_MAX_DIAGNOSES = 4
+_INSPECTED_FRAMES = 4
+_LATEST_OPERATIONS = 8
+
+
+def is_about_nan(error: BaseException) -> bool:
+    """A bare `assert` says it in its line."""
+    if isinstance(error, FloatingPointError) or _ABOUT_NAN.search(str(error)):
+        return True
+    lines = traceback.extract_tb(error.__traceback__) if isinstance(error, AssertionError) else []
+    return bool(lines and _ABOUT_NAN.search(lines[-1].line or ""))
+
+
+class FatalErrors:
+    """It looks when the error is raised, and speaks only once the job has ended on it."""
+
+    def __init__(self, context: Context, faults: Faults) -> None:
+        self._context = context
+        self._faults = faults
+        self._found: Finding | None = None
+        self._exits = ExitWatch()
+        self._diagnoses = 0
+
+    def error_raised(self, error: BaseException, operands: list[Tensor]) -> None:
+        if self._found is not None or self._diagnoses >= _MAX_DIAGNOSES or not is_about_nan(error):
+            return
+        model = self._latest_model()
+        if model is None or any(map(self._faults.is_poisoned, self._context.models)):
+            return
+        self._diagnoses += 1
+        with diagnosing():
+            if finding := self._faults.finding_for_weights(model):
+                self._context.findings.publish_safely(finding)
+                return
+            self._found = self._diagnose(model, error, operands)
+        if self._found is not None and self._exits.is_interactive():
+            self._confirm()
+        elif self._found is not None:
+            self._exits.begin()
+            self._context.reporter.publish(self._found, hold_seconds=math.inf)
+            self._context.reporter.wait_until_spooled()
+
+    def training_went_on(self) -> None:
+        found, self._found = self._found, None
+        if found is not None:
+            self._exits.end()
+            self._context.reporter.withdraw(found)
+
+    def before_exit(self, *, explained: bool) -> None:
+        """With `explained`, the error that ends the job has its finding already."""
+        error = self._exits.uncaught()
+        if error is not None and not explained:
+            self._diagnoses = 0
+            self.error_raised(error, [])
+        if (error is not None or self._exits.failed) and not explained:
+            self._confirm()
+        self.training_went_on()
+
+    def _confirm(self) -> None:
+        found, self._found = self._found, None
+        self._exits.end()
+        if found is not None:
+            self._context.findings.publish_safely(found)
+
+    def _latest_model(self) -> AuditedModel | None:
+        steps = self._context.recorder.steps
+        return steps[-1][1] if steps else next(iter(self._context.models), None)
+
+    def _diagnose(
+        self, model: AuditedModel, error: BaseException, operands: list[Tensor]
+    ) -> Finding | None:
+        tensors = [each for each in (*operands, *self._tensors_near(error)) if is_plain(each)]
+        culprit = next(filter(has_nan, tensors), None)
+        if culprit is None:
+            culprit = next((each for each in tensors if not is_finite(each)), None)
+        diagnosis = self._diagnosis(model, culprit)
+        if culprit is None and diagnosis.origin is None:
+            return None  # The error is about something else.
+        finding = self._context.findings.new("nonfinite", model)
+        finding.summary = "a value that is not finite ended the job"
+        finding.evidence.weights_poisoned = False
+        wording.add_last_clean(finding, model.updates.last, model)
+        wording.write_into(finding, diagnosis)
+        if diagnosis.origin is None and diagnosis.met_collective:
+            finding.role = ROLE_SUSPECT
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        line = sites.short(sites.user_line(sites.current_stack(frames[-1] if frames else None)))
+        ending = f"It reached no gradient. The job ended on it with {type(error).__name__}"
+        finding.evidence.notes.append(printable(f"{ending}, from {line}."))
+        return finding
+
+    def _tensors_near(self, error: BaseException) -> Iterator[Tensor]:
+        """Those of the frames that raised, and the operands of the last few operations."""
+        records = list(self._context.recorder.trail.records)[-_LATEST_OPERATIONS:]
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        own = [each for each in frames[::-1] if not sites.is_agent(each.f_code.co_filename)]
+        inspected = [each.f_locals.values() for each in own[:_INSPECTED_FRAMES]]
+        in_torch = bool(own) and sites.is_torch_or_agent(own[0].f_code.co_filename)
+        recent = [[value.as_it_was() for value in each.inputs] for each in records[::-1]]
+        for values in [*inspected[:1], *recent] if in_torch else [*recent, *inspected]:
+            yield from (each for each in list(values) if isinstance(each, Tensor))
+
+    def _diagnosis(self, model: AuditedModel, culprit: Tensor | None) -> Diagnosis:
+        context = self._context
+        tape, trail = context.recorder.tape, context.recorder.trail
+        if culprit is not None and (slot := tape.producer_of(culprit)) is not None:
+            entries = needed_for(tape.entries, [e for e in tape.entries if slot in e.outputs])
+            if can_replay_alone(entries):
+                step = step_of(context, model, entries)
+                step.loss = slot
+                deadline = Deadline(context.options.diagnose_seconds)
+                return search.diagnose(step, deadline, judge_clean=False)
+        walk, last = late_values.walk(context, model), trail.records[-1] if trail.records else None
+        birth = Birth()
+        if last is not None and last.raised:
+            birth = walk.birth_inside(last)
+        elif culprit is not None:
+            birth = walk.birth_of(storage_key(culprit))
+        if birth.origin is not None:
+            return late_values.diagnosis_of(birth, "the error")
+        doubt = birth.doubt or ("it is not on record" if trail.began_unheard() else "")
+        how = "came through a collective" if birth.received else "came in as data or a constant"
+        note = f"No line is named: {doubt}." if doubt else f"The value {how}."
+        return Diagnosis(
+            notes=[note], met_collective=birth.received, from_data=not (doubt or birth.received)
+        )

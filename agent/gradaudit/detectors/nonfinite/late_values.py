@@ -1,0 +1,63 @@
+"""A value that is born after a finite backward: in the script's own code, or in its optimizer."""
+
+from torch import Tensor
+
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.findings import name_parameters
+from gradaudit.detectors.nonfinite import wording
+from gradaudit.host.deadline import Deadline
+from gradaudit.origins.earlier import Birth, Walk
+from gradaudit.origins.search import Diagnosis
+from gradaudit.sites import printable
+from gradaudit.torch_internals.tensors import local_part, storage_key
+from gradaudit.watch.model import AuditedModel
+from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
+
+
+def spoilt_gradient_finding(context: Context, model: AuditedModel, names: list[str]) -> Finding:
+    finding = context.findings.new("nonfinite", model, model.measured_step)
+    name = printable(names[0])
+    finding.summary = f"the gradient of {name} was finite after backward, and not at the update"
+    finding.verdict, finding.cause.phase = "inconclusive", "after_backward"
+    finding.evidence.fix = "Check the code that changes gradients between backward and the update."
+    gradient = model.network.parameters[names[0]].grad
+    if gradient is not None:
+        _follow(context, model, finding, gradient, names)
+    return finding
+
+
+def follow_weight(
+    context: Context, model: AuditedModel, finding: Finding, names: list[str]
+) -> None:
+    """Name the line inside an optimizer of the script's own, if the trail has it."""
+    _follow(context, model, finding, model.network.parameters[names[0]], names)
+
+
+def _follow(
+    context: Context, model: AuditedModel, finding: Finding, tensor: Tensor, names: list[str]
+) -> None:
+    name_parameters(finding, names)
+    trail = context.recorder.trail
+    birth = walk(context, model).birth_of(storage_key(local_part(tensor)))
+    if birth.origin is not None and birth.origin.op is not None:
+        del finding.evidence.operands[:]
+        finding.evidence.ClearField("optimizer_state")
+        wording.write_into(finding, diagnosis_of(birth, names[0]))
+        finding.cause.tensor = printable(names[0])
+    elif birth.received:
+        finding.role = ROLE_SUSPECT
+        finding.evidence.notes.append("The value came to this rank through a collective.")
+    elif birth.doubt or trail.stretch.cut_short:
+        doubt = birth.doubt or "the operations there are too many to record in every step"
+        finding.evidence.notes.append(printable(f"No line is named: {doubt}."))
+        trail.budget.lift()
+
+
+def walk(context: Context, model: AuditedModel) -> Walk:
+    backends = [each.backend for each in context.models]
+    deadline = Deadline(context.options.diagnose_seconds)
+    return Walk(context.recorder.trail, backends, model.backend.device, deadline)
+
+
+def diagnosis_of(birth: Birth, end: str) -> Diagnosis:
+    return Diagnosis("reproduced", birth.origin, (*birth.path, end))

@@ -1,0 +1,23 @@
+"""The hooks that run before an optimizer's step."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+
+def has_later_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether there is one besides the agent's global hook."""
+    shared = vars(sys.modules[Optimizer.__module__]).get("_global_optimizer_pre_hooks", ())
+    return len(shared) > 1 or bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
+def put_step_hook_last(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
+    """A global hook may call it: the optimizer's own hooks are read only after the global ones."""
+    hooks = optimizer._optimizer_step_pre_hooks
+    key = next((key for key, each in hooks.items() if each is hook), None)
+    if key is None:
+        optimizer.register_step_pre_hook(hook)
+    else:
+        hooks[key] = hooks.pop(key)
