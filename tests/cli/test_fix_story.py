@@ -87,9 +87,8 @@ def test_the_whole_story(first, second, tmp_path):
     edit(second, "model.py", "clamp_min(0)", "clamp_mn(1)")
     assert replay(second, "fault.zip")[0] == 4
     edit(second, "model.py", "clamp_mn(1)", "clamp_min(1)")
-    fixed = gradaudit(second, "replay", "fault.zip")
-    assert (fixed.returncode, fixed.stderr) == (3, "")
-    assert fixed.stdout == f"gone: step 23 is finite now\nRan model.py in {second}.\n"
+    gone = f"gone: step 23 is finite now\nRan model.py in {second}.\n"
+    assert replay(second, "fault.zip") == (3, gone)
 
     folder = shutil.copytree(first / ".gradaudit", tmp_path / "copy/.gradaudit").parent
     (run,) = query(folder, "clean")
