@@ -52,6 +52,7 @@ class Attachment:
         self.automatic = self.has_wrapper = False
         self._overrides = {}
         ROUTE.receiver = self._asleep = Receiver()
+        ROUTE.hearing = False
 
     def take_options(self, overrides: Mapping[str, Any]) -> None:
         """Raises `OptionError`. Options that were given earlier hold until they are named again."""

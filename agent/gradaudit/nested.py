@@ -42,7 +42,7 @@ def limit_passed(value: Any) -> str:
     seen = len(find(value))
     if len(find(value, longest=ANY_LENGTH)) > seen:
         return f"a list or dict is longer than the {LONGEST:,} items that are recorded"
-    if len(find(value, depth=_MAX_DEPTH + 2)) > seen:
+    if len(find(value, depth=_MAX_DEPTH + 4)) > seen:
         return f"a tensor is nested deeper than the {_MAX_DEPTH} levels that are recorded"
     return ""
 

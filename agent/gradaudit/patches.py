@@ -28,7 +28,7 @@ def install(*, automatic: bool) -> None:
         except Exception:
             uninstall()
             raise
-    if automatic:
+    if automatic and not ATTACHMENT.automatic:
         ATTACHMENT.audit_everything(until_awake=WakeOnTraining())
 
 

@@ -7,10 +7,25 @@ from gradaudit.host import live
 from gradaudit.host.events import ROUTE, Reaction, Receiver
 from gradaudit.options import disabled
 from gradaudit.torch_internals.distributed import is_one_of_several_ranks
+from gradaudit.watch.roots import is_training
+
+# So many calls of modules are looked at. After them, a process that only infers pays nothing.
+_MODULE_CALLS = 16
 
 
 class WakeOnTraining(Receiver):
-    """It hears the process until an optimizer is built or a backward runs."""
+    """It hears the process until an optimizer is built, or a module or a backward trains."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+        ROUTE.hearing = True
+
+    def module_call(self, args: Any, kwargs: Any) -> Reaction:
+        if is_training(args[0]) and self._wake():
+            return ROUTE.receiver.module_call(args, kwargs)
+        self._calls += 1
+        ROUTE.hearing = self._calls < _MODULE_CALLS
+        return None
 
     def optimizer_changed(self, optimizer: Any) -> None:
         self._wake()

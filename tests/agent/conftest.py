@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from cli.harness import GRADAUDIT, PATIENCE_SECONDS, environment
 from gradaudit import patches
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.guard import ERRORS
+from gradaudit.host import live
 from gradaudit.watch.user_steps import USER_STEPS
 
 
@@ -34,6 +36,9 @@ class Solo:
 
     def wrap(self, net, ddp=None, **options):
         return self.attach(DistributedDataParallel(net, **(ddp or {})), **options)
+
+    def unaudited(self, net):
+        return DistributedDataParallel(net)
 
     def attach(self, model, **options):
         options.setdefault("deep_every", 0)
@@ -60,8 +65,19 @@ class Alone(Solo):
     def __init__(self, folder, monkeypatch):
         super().__init__(folder)
         self._setenv = monkeypatch.setenv
+        # Those that earlier tests have left alive would be audited too.
+        monkeypatch.setattr(live, "_optimizers", weakref.WeakValueDictionary())
         self.set_options(dir=folder, deep_every=0)
+        self.start()
+
+    def start(self):
+        self._setenv("GRADAUDIT_DISABLE", "0")
         patches.install(automatic=True)
+
+    def unaudited(self, net):
+        self._setenv("GRADAUDIT_DISABLE", "1")
+        ATTACHMENT.reset()
+        return net
 
     def set_options(self, **options):
         for name, value in options.items():
@@ -69,15 +85,17 @@ class Alone(Solo):
 
     def wrap(self, net, ddp=None, **options):
         self.set_options(**options)
+        self.start()
         return net
 
     def close(self):
-        ATTACHMENT.close()
+        super().close()
+        patches.uninstall()
 
 
 @pytest.fixture
-def solo(group_of_one, tmp_path, monkeypatch):
-    yield from audited(Alone(tmp_path, monkeypatch) if os.environ.get("X") else Solo(tmp_path))
+def solo(group_of_one, tmp_path):
+    yield from audited(Solo(tmp_path))
 
 
 @pytest.fixture

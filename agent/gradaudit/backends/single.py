@@ -1,7 +1,7 @@
 """Training in one process, with no wrapper. A step is an update, and nothing is reduced."""
 
 import weakref
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,10 @@ from gradaudit.values import real_values
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.measurement import Scan, joint_norm
 from gradaudit.watch.network import Network
+from gradaudit.watch.roots import root_of_each
 
-# More optimizers than this are taken for one to a layer or to a parameter, and share a model.
-_MAX_MODELS = 8
+# With more optimizers than this, as one to each parameter, those of one module share a model.
+_FEW_OPTIMIZERS = 8
 
 # For each root module, by the name of a parameter: its step when its last audit ended.
 _steps_so_far: "weakref.WeakKeyDictionary[nn.Module, dict[str, int]]" = weakref.WeakKeyDictionary()
@@ -40,6 +41,7 @@ class SingleProcess(Backend):
         )
         # A weight's version after the latest backward, until an update has been heard.
         self._version: int | None = None
+        self._hears_updates = False
 
     def is_dropped(self) -> bool:
         return self._had_roots and not self.network.roots
@@ -88,6 +90,7 @@ class SingleProcess(Backend):
 
     def has_unmeasured_gradients(self, optimizer: Optimizer) -> bool:
         """The script has set them itself, as from `torch.autograd.grad`."""
+        self._hears_updates, self._version = True, None
         _, measured_before = self._updates.get(optimizer, (0, 0))
         return measured_before == self._rounds and bool(self.network.gradients())
 
@@ -108,14 +111,14 @@ class SingleProcess(Backend):
         self._rounds += 1
         if self.updates_in_backward:
             self.step += 1
-        elif not self._updates:
+        elif not self._hears_updates:
             self._version = version_of(self._trained_weight())
 
     def note_update(self, optimizer: Optimizer) -> None:
         """Optimizers that share parameters share a model, whose step is the furthest one's."""
         shared = [count for count, at in self._updates.values() if at == self._rounds]
         count, at = self._updates.get(optimizer, (self.step - bool(shared), 0))
-        self._version = None
+        self._hears_updates, self._version = True, None
         if at != self._rounds:
             self._updates[optimizer] = (count + 1, self._rounds)
             self.step = max(self.step, count + 1)
@@ -123,20 +126,27 @@ class SingleProcess(Backend):
 
 def optimizer_groups(optimizers: Sequence[Optimizer], taken: Set[int]) -> list[dict[int, Tensor]]:
     """The parameters of each model, by id. Optimizers that share one share a model."""
-    groups: list[dict[int, Tensor]] = []
+    crowded = len(optimizers) > _FEW_OPTIMIZERS
+    roots = root_of_each(p for each in optimizers for p in live.parameters_of(each) if crowded)
+    # By the id of each parameter, and in a crowd of its root too: the group that it is in.
+    group_of: dict[int, dict[int, Tensor]] = {}
     for optimizer in optimizers:
         own = [each for each in live.parameters_of(optimizer) if id(each) not in taken]
         for odd in {type(each) for each in own if each.requires_grad and not readable(each)}:
             decline(f"with no wrapper, the values of a {odd.__name__} cannot be audited")
-        group = {id(each): each for each in own if readable(each)}
-        if len(optimizers) > _MAX_MODELS:
-            groups = [groups[0] | group] if groups else [group]
-            continue
-        for other in [each for each in groups if not each.keys().isdisjoint(group)]:
-            groups = [each for each in groups if each is not other]
-            group = other | group
-        groups.append(group)
-    return [group for group in groups if group]
+        parameters = {id(each): each for each in own if readable(each)}
+        keys = {*parameters, *(id(roots.get(key)) for key in parameters if crowded)}
+        group, *others = _distinct(group_of[key] for key in keys if key in group_of) or [{}]
+        for other in others:
+            group |= other
+            keys |= {key for key, each in group_of.items() if each is other}
+        group |= parameters
+        group_of |= dict.fromkeys(keys, group)
+    return _distinct(group_of.values())
+
+
+def _distinct(groups: Iterable[dict[int, Tensor]]) -> list[dict[int, Tensor]]:
+    return list({id(group): group for group in groups}.values())
 
 
 def readable(tensor: Tensor) -> bool:

@@ -81,6 +81,9 @@ class Receiver:
     def distribution_built(self, args: Any, kwargs: Any) -> Reaction:
         """The constructor that all distributions share, which refuses a NaN."""
 
+    def parameter_built(self) -> None:
+        """Any module may be building it, or none."""
+
     def optimizer_changed(self, optimizer: Any) -> None:
         """It has been built, or has got more parameters."""
 

@@ -30,10 +30,11 @@ class Listener(TorchFunctionMode):
         self._on_operation = on_operation
 
     def switch(self, on: bool) -> None:
-        self._leaving &= self.handling and not on
-        if on != self.on and not self.handling:
-            self.on = on
-            set_function_mode(self, on)
+        if not self.handling:
+            self._leaving = False
+            if on != self.on:
+                self.on = on
+                set_function_mode(self, on)
 
     def switch_off_soon(self) -> None:
         """For use while it handles a call, after which torch puts it back on the stack.
@@ -56,8 +57,8 @@ class Listener(TorchFunctionMode):
             sys.setprofile(at_next_call)
 
     def abandon(self) -> None:
-        """Another thread cannot take it off this thread's stack, only make it deaf."""
-        self.on = False
+        """Another thread cannot take it off this thread's stack, so it leaves at its next call."""
+        self._on_operation = lambda *_: self.switch_off_soon()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -145,6 +145,7 @@ def _noting_module(original: Callable[..., None]) -> Callable[..., None]:
 def _parameter_init(self: torch.nn.Parameter, *args: Any, **kwargs: Any) -> None:
     if not is_dynamo_compiling():
         guard(built.note, self)
+        handle(ROUTE.receiver.parameter_built)
 
 
 def _compile(original: Callable[..., Any]) -> Callable[..., Any]:

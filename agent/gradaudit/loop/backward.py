@@ -16,6 +16,8 @@ from gradaudit.torch_internals.tensors import scale_of
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.trail import AFTER_BACKWARD
 
+_FEW_MODELS = 8
+
 
 class Backwards(Receiver):
     def __init__(self, parts: Parts) -> None:
@@ -59,17 +61,25 @@ class Backwards(Receiver):
         roots = nested.in_operation(args[0] if args else kwargs.get("tensors"))
         options = dict(zip(("retain_graph", "create_graph"), args[2:], strict=False)) | kwargs
         keeps_graph = bool(options.get("retain_graph") or options.get("create_graph"))
-        for model in self._models:
+        candidates = self._candidates()
+        for model in candidates:
             guard(model.backend.before_backward)
         begun = self._recorder.unreduced or (self._models.unwrapped and self._recorder.listening)
         recorded = self._records and begun
         entry = guard(self._recorder.note_backward, args, kwargs) if recorded else None
         backward = Backward(roots, keeps_graph, entry)
         self._tell(Detector.before_backward, backward)
-        return listening.during_backward(lambda _result, error: self._after(backward, error))
+        return listening.during_backward(lambda _, error: self._after(backward, candidates, error))
 
-    def _after(self, backward: Backward, error: BaseException | None) -> None:
-        reached = [model for model in self._models if model.backend.has_gradients_to_measure()]
+    def _candidates(self) -> list[AuditedModel]:
+        """A sweep may keep all of its models alive, and must not pay for each in every step."""
+        begun = self._recorder.unreduced
+        return list(begun if begun and len(self._models.unwrapped) > _FEW_MODELS else self._models)
+
+    def _after(
+        self, backward: Backward, candidates: list[AuditedModel], error: BaseException | None
+    ) -> None:
+        reached = [model for model in candidates if model.backend.has_gradients_to_measure()]
         reached += guard(self._discovery.after_backward, backward.roots, bool(reached)) or []
         try:
             if error is None:

@@ -97,6 +97,7 @@ class Calls(Receiver):
             return self._listening.unheard()
         compiled |= isinstance(module, torch.jit.ScriptModule)
         if self._may_begin_forward():
+            self._discovery.notice_module(module)
             if models := self._models.unwrapped_in(module):
                 return self._forward(models, [module], module, args[1:], kwargs, compiled)
             if not self._listening.on and not torch.is_grad_enabled():
@@ -104,7 +105,7 @@ class Calls(Receiver):
         return self._whole(module, args[1:], kwargs, quiet=compiled)
 
     def _may_begin_forward(self) -> bool:
-        """Whether the script's own loop makes this call, and some model has no wrapper."""
+        """Whether the script's own loop makes this call, and a model may have no wrapper."""
         listening = self._listening
         if not self._discovery.active or not listening.outside_models() or in_backward():
             return False
@@ -113,7 +114,7 @@ class Calls(Receiver):
         if not (listening.hears() or (torch.is_grad_enabled() and self._discovery.claim_thread())):
             return False
         self._discovery.refresh()
-        return bool(self._models.unwrapped)
+        return True
 
     def _forward(
         self,
@@ -158,7 +159,7 @@ class Calls(Receiver):
     def compiled_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
         """A compiled function may hold the call of the model, the loss, or the whole step."""
         wanted = self._records and torch.is_grad_enabled() and function not in self._without_models
-        if wanted and self._may_begin_forward():
+        if wanted and self._may_begin_forward() and self._models.unwrapped:
             return self._compiled_without_wrapper(function, args, kwargs)
         listening = self._listening
         in_a_step = self._recorder.listening or self._deep.running
@@ -230,6 +231,10 @@ class Calls(Receiver):
                 report(None, error)
 
         return finish
+
+    def parameter_built(self) -> None:
+        if self._listening.hears():
+            self._discovery.drop_untrained()
 
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
         return self._listening.unheard()

@@ -18,10 +18,11 @@ from gradaudit.torch_internals.distributed import is_one_of_several_ranks
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.network import Network
-from gradaudit.watch.roots import roots_of
+from gradaudit.watch.roots import is_training, roots_of
 
 # After this many backwards in a row that reach no known model, graphs are no longer searched.
 _MAX_SEARCHES = 16
+_MAX_CALLS_WITHOUT_BACKWARD = 256
 # For so many backwards the loop is heard from its start, to learn whether it needs to be.
 _FIRST_BACKWARDS = 2
 
@@ -44,7 +45,7 @@ class Discovery:
         self._optimized: list[AuditedModel] = []
         self._without_optimizer: list[AuditedModel] = []
         self._watched: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._searches = 0
+        self._searches = self._backwards = self._calls = 0
 
     @property
     def active(self) -> bool:
@@ -111,13 +112,14 @@ class Discovery:
         attached = {key for each in self._models if each not in found for key in each.network.names}
         groups = optimizer_groups(live.optimizers(), attached)
         optimized = {key for group in groups for key in group}
-        for model in found:
-            same = [group for group in groups if group.keys() == model.network.names.keys()]
-            if same and model in self._optimized:
-                groups = [group for group in groups if group is not same[0]]
-            elif model in self._optimized or not optimized.isdisjoint(model.network.names):
+        new = {frozenset(group): group for group in groups}
+        for model in list(self._optimized):
+            if new.pop(frozenset(model.network.names), None) is None:
                 self._remove(model)
-        for group in groups:
+        for model in list(self._without_optimizer):
+            if not optimized.isdisjoint(model.network.names):
+                self._remove(model)
+        for group in new.values():
             model = self._audit(group.values())
             self._optimized.append(model)
 
@@ -130,10 +132,34 @@ class Discovery:
             if model not in self._optimized:
                 self._remove(model)
 
+    def notice_module(self, module: nn.Module) -> None:
+        """Until a first backward, a module that is called as if to train is taken for a model."""
+        if not self._automatic or self._backwards or self._optimized:
+            return
+        self._calls += 1
+        if self._calls > _MAX_CALLS_WITHOUT_BACKWARD:
+            self.drop_untrained()
+        elif not self._models.unwrapped_in(module) and is_training(module):
+            roots = roots_of(module.parameters())
+            known = {key for model in self._models for key in model.network.names}
+            held = {id(p): p for root in roots for p in root.parameters() if id(p) not in known}
+            if parameters := list(filter(readable, held.values())):
+                model = self._audit(parameters)
+                self._without_optimizer.append(model)
+
+    def drop_untrained(self) -> None:
+        """The script was only inferring, and may want the memory of those modules back."""
+        if self._without_optimizer and not self._backwards and self._listening.idle():
+            for model in list(self._without_optimizer):
+                self._remove(model)
+
     def after_backward(self, roots: list[Tensor], reached_a_model: bool) -> list[AuditedModel]:
         """Return the model that this backward has brought to light, if there is one."""
         self._searches = 0 if reached_a_model else self._searches + 1
-        if reached_a_model or not self._automatic:
+        self._backwards += 1
+        # A model that is updated by hand may first show in a backward that reaches another too.
+        first = self._backwards <= _MAX_SEARCHES and not self._optimized
+        if not self._automatic or (reached_a_model and not first):
             return []
         optimizers = live.optimizers()
         if self._searches > _MAX_SEARCHES:
@@ -144,7 +170,7 @@ class Discovery:
         leaves = graph.leaves_of(graph.nodes_behind(roots))
         leaves = [each for each in leaves if id(each) not in known and readable(each)]
         weights = [each for each in leaves if isinstance(each, nn.Parameter)]
-        if not (parameters := weights or ([] if optimizers else leaves)):
+        if not (parameters := weights or ([] if optimizers or reached_a_model else leaves)):
             return []
         for model in [each for each in self._without_optimizer if not each.network.roots]:
             self._remove(model)

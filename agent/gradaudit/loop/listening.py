@@ -1,6 +1,7 @@
 """When the function mode is on, and which thread it hears."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ class Listening:
         self._deep = deep
         self._on_operation = on_operation
         self._listener = Listener(on_operation)
+        # Those left behind in threads that have trained before.
+        self._abandoned: weakref.WeakKeyDictionary[threading.Thread, Listener] = weakref.WeakKeyDictionary()
         self._thread = threading.current_thread()
         self._thread_id = threading.get_ident()
         self._thread_has_trained = False
@@ -75,7 +78,9 @@ class Listening:
             if taken or self._recorder.open is not None or self.in_backward:
                 return False
             self._listener.abandon()
+            self._abandoned[self._thread] = self._listener
             self._listener = Listener(self._on_operation)
+            self._switch_off_own()
             self._thread, self._thread_id = threading.current_thread(), threading.get_ident()
         self._thread_has_trained = True
         return True
@@ -110,7 +115,12 @@ class Listening:
         self._quiet += 1
         self.refresh()
         self._listener.abandon()
+        self._switch_off_own()
         ROUTE.hearing = False
+
+    def _switch_off_own(self) -> None:
+        if listener := self._abandoned.pop(threading.current_thread(), None):
+            listener.switch(False)
 
     def until_return(
         self, *, quiet: bool, entry: Entry | None = None, then: Finish | None = None

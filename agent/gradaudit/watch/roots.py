@@ -3,15 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from gradaudit.host import live
 from gradaudit.torch_internals.compiler import compiled_inside
+from gradaudit.torch_internals.modes import in_transform
 from gradaudit.torch_internals.modules import child_table, parameter_table
 
 
 def roots_of(parameters: Iterable[Tensor]) -> list[nn.Module]:
     """The fewest outermost modules that cover them, oldest first."""
+    chosen = set(map(id, root_of_each(parameters).values()))
+    return [module for module in live.modules() if id(module) in chosen] if chosen else []
+
+
+def root_of_each(parameters: Iterable[Tensor]) -> dict[int, nn.Module]:
+    """By the id of each parameter that some module holds."""
     wanted = {id(each) for each in parameters if isinstance(each, nn.Parameter)}
     modules = [each for each in live.modules() if not is_mere_wrapper(each)] if wanted else []
     parents = defaultdict(list)
@@ -30,12 +38,10 @@ def roots_of(parameters: Iterable[Tensor]) -> list[nn.Module]:
                 pending += parents[id(each)]
                 if not parents[id(each)]:
                     covered[id(each)] |= own
-    chosen = set()
+    roots: dict[int, nn.Module] = {}
     for module in sorted(modules, key=lambda each: -len(covered[id(each)])):
-        if covered[id(module)] & wanted:
-            wanted -= covered[id(module)]
-            chosen.add(id(module))
-    return [module for module in modules if id(module) in chosen]
+        roots |= dict.fromkeys(covered[id(module)] - roots.keys(), module)
+    return roots
 
 
 def is_mere_wrapper(module: nn.Module) -> bool:
@@ -49,3 +55,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
     if inner is None and children:
         inner = compiled_inside(module)
     return module if inner is None else unwrapped(inner)
+
+
+def is_training(module: nn.Module) -> bool:
+    """Whether a call of it now looks like a forward that a backward will follow."""
+    if not (module.training and torch.is_grad_enabled()) or in_transform():
+        return False
+    return any(each.requires_grad for each in module.parameters())

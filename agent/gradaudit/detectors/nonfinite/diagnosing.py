@@ -1,5 +1,6 @@
 """A new fault: its origins replay the step, while their peers wait so that none exits first."""
 
+import dataclasses
 import math
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Step
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
 from gradaudit.values import is_finite
+from gradaudit.watch.measurement import NotFinite
 from gradaudit.watch.model import AuditedModel, MeasuredStep
 from gradaudit.watch.updates import Update
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT, Finding
@@ -45,6 +47,10 @@ class Diagnoser:
     def new_fault(self, step: MeasuredStep, last_clean: Update | None, follows: bool) -> Fault:
         """The fault is real if it is so on any rank. With `follows`, the step before was faulty."""
         context, model = self._context, step.model
+        overflowed = step.measured.suspects or step.not_finite.gradient
+        if model.backend.updates_in_backward and model.measured_healthy and overflowed:
+            # The weights were finite when this backward began, so its gradients have spoilt them.
+            step = dataclasses.replace(step, bad_weights=[], not_finite=NotFinite(gradient=True))
         replays = bool(step.measured.suspects) and not step.not_finite.weights
         finding = self._first_finding(step, last_clean, replays)
         barrier = self._barrier(step)

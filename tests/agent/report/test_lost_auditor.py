@@ -8,7 +8,7 @@ import pytest
 
 from cli.harness import GRADAUDIT, TWO_RANKS, auditor, background, query, wait_until
 
-SCRIPT = Path(__file__).parent / "jobs" / "steady.py"
+SCRIPT = Path(__file__).parents[1] / "jobs" / "steady.py"
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

@@ -10,7 +10,7 @@ import pytest
 
 from cli.harness import GRADAUDIT, TWO_RANKS, background, gradaudit, query, wait_until
 
-RANKS_SCRIPT = Path(__file__).parent / "jobs" / "ranks.py"
+RANKS_SCRIPT = Path(__file__).parents[1] / "jobs" / "ranks.py"
 
 
 def read(folder, name="report.json"):

@@ -10,7 +10,7 @@ import pytest
 
 from cli.harness import gradaudit
 
-SCRIPT = Path(__file__).parent / "jobs" / "frameworks.py"
+SCRIPT = Path(__file__).parents[1] / "jobs" / "frameworks.py"
 slow = pytest.mark.skipif(not os.environ.get("EVERY_STACK"), reason="set EVERY_STACK=1")
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from agent.findings import Around, batch, source_of, train
@@ -88,7 +87,7 @@ WRITES = [
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("where", ["model", "loss"])
 @pytest.mark.parametrize("deep_every", [0, 1])
-def test_a_conflict_names_the_write_and_keeps_the_exception(solo, where, write, deep_every):
+def test_a_conflict_names_the_write_and_keeps_the_exception(either, where, write, deep_every):
     def run(wrap):
         with pytest.raises(RuntimeError) as raised:
             if where == "model":
@@ -97,9 +96,9 @@ def test_a_conflict_names_the_write_and_keeps_the_exception(solo, where, write, 
                 train(wrap(Around()), lambda out, x: write(out, x).sum())
         return raised.value
 
-    expected = run(DistributedDataParallel)
-    error = run(lambda net: solo.wrap(net, deep_every=deep_every))
-    finding = solo.only_finding()
+    expected = run(either.unaudited)
+    error = run(lambda net: either.wrap(net, deep_every=deep_every))
+    finding = either.only_finding()
     names_both_lines(finding, "version_conflict")
     assert finding.cause.HasField("module") == (where == "model")
     assert finding.evidence.current_version > finding.evidence.saved_version
@@ -108,13 +107,13 @@ def test_a_conflict_names_the_write_and_keeps_the_exception(solo, where, write, 
     assert f"test_writes.py:{finding.cause.site.line}" in shown
 
 
-def test_a_label_that_the_loop_refills(solo):
-    model, labels = solo.wrap(Around()), torch.zeros(6, dtype=torch.long)
+def test_a_label_that_the_loop_refills(either):
+    model, labels = either.wrap(Around()), torch.zeros(6, dtype=torch.long)
     loss = nn.CrossEntropyLoss()(model(batch(0)), labels)  # save
     labels.fill_(1)  # write
     with pytest.raises(RuntimeError):
         loss.backward()
-    names_both_lines(solo.only_finding(), "version_conflict")
+    names_both_lines(either.only_finding(), "version_conflict")
 
 
 class Named(Around):
@@ -123,15 +122,15 @@ class Named(Around):
         return self.last(hidden)  # save
 
 
-def test_a_manual_update_before_a_second_backward(solo):
-    model = solo.wrap(net := Named())
+def test_a_manual_update_before_a_second_backward(either):
+    model = either.wrap(net := Named())
     loss = model(batch(0)).sum()
     loss.backward(retain_graph=True)
     with torch.no_grad():
         net.last.weight -= 0.1 * net.last.weight.grad  # write
     with pytest.raises(RuntimeError):
         loss.backward()
-    finding = solo.only_finding()
+    finding = either.only_finding()
     names_both_lines(finding, "version_conflict")
     assert (finding.cause.tensor, finding.step) == ("last.weight", 0)
 
@@ -149,7 +148,7 @@ def test_a_loss_kept_from_an_earlier_step(solo):
     assert finding.step == 3
 
 
-def test_a_loader_that_refills_the_batch_before_backward(solo):
+def test_a_loader_that_refills_the_batch_before_backward(either):
     staging = torch.ones(6, 4)
 
     def refill(_):
@@ -160,11 +159,11 @@ def test_a_loader_that_refills_the_batch_before_backward(solo):
             return self.last(x) + self.first.bias * self.first.weight.sum()  # save
 
     batches = iter(torch.utils.data.DataLoader(range(2), collate_fn=refill))
-    loss = solo.wrap(First())(next(batches)).sum()
+    loss = either.wrap(First())(next(batches)).sum()
     next(batches)
     with pytest.raises(RuntimeError):
         loss.backward()
-    names_both_lines(solo.only_finding(), "version_conflict")
+    names_both_lines(either.only_finding(), "version_conflict")
 
 
 def test_a_state_that_the_next_step_writes(solo):
@@ -185,12 +184,12 @@ def test_a_state_that_the_next_step_writes(solo):
     names_both_lines(solo.only_finding(), "version_conflict")
 
 
-def test_a_conflict_under_autograd_grad(solo):
+def test_a_conflict_under_autograd_grad(either):
     x = batch(0).requires_grad_()
-    out = solo.wrap(Around(plain))(x)
+    out = either.wrap(Around(plain))(x)
     with pytest.raises(RuntimeError):
         torch.autograd.grad(out.sum(), x, create_graph=True)
-    names_both_lines(solo.only_finding(), "version_conflict")
+    names_both_lines(either.only_finding(), "version_conflict")
 
 
 def through_data(h, x):
@@ -218,16 +217,16 @@ def under_saving_hooks(h, x):
 @pytest.mark.parametrize(
     "write", [through_data, by_rebinding_data, in_a_checkpoint, under_saving_hooks]
 )
-def test_a_silent_write_on_every_step_is_one_finding_with_a_count(solo, write):
-    train(solo.wrap(Around(write), deep_every=1))
-    finding = solo.only_finding()
+def test_a_silent_write_on_every_step_is_one_finding_with_a_count(either, write):
+    train(either.wrap(Around(write), deep_every=1))
+    finding = either.only_finding()
     names_both_lines(finding, "silent_mutation")
     assert (finding.step, finding.count, finding.severity) == (0, 4, "warning")
 
 
-def test_the_first_two_steps_and_every_nth_are_audited(solo):
-    train(solo.wrap(Around(through_data), deep_every=5), steps=12)
-    assert solo.only_finding().count == len([0, 1, 5, 10])
+def test_the_first_two_steps_and_every_nth_are_audited(either):
+    train(either.wrap(Around(through_data), deep_every=5), steps=12)
+    assert either.only_finding().count == len([0, 1, 5, 10])
 
 
 def test_a_write_through_numpy_is_placed_between_two_lines(solo):

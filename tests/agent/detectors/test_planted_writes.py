@@ -84,14 +84,15 @@ def gradients(model, x):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PLANTINGS", 150))))
-def test_a_planted_write(solo, seed):
+def test_a_planted_write(request, seed):
+    audit = request.getfixturevalue("solo" if seed % 2 else "alone")
     torch.manual_seed(seed)
     net, x = Net(random.Random(seed)), torch.randn(5, 6)
     twin, unaudited = copy.deepcopy(net), copy.deepcopy(net)
     twin.out_of_place = True
-    right, actual = gradients(twin, x), gradients(unaudited, x)
-    audited = gradients(solo.wrap(net, deep_every=1), x)
-    findings = solo.findings()
+    right, actual = (gradients(audit.unaudited(each), x) for each in (twin, unaudited))
+    audited = gradients(audit.wrap(net, deep_every=1), x)
+    findings = audit.findings()
     if actual is None:
         assert audited is None
         expected = ["version_conflict"]

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import gradaudit
 from agent.findings import Around, batch, train
@@ -60,14 +59,14 @@ def run_stateful(wrap, skip_by_hand, capsys):
 
 
 @pytest.mark.parametrize("action", ["report", "skip"])
-def test_a_diagnosed_run_equals_one_that_does_the_same_by_hand(solo, action, capsys):
-    by_hand = run_stateful(DistributedDataParallel, action == "skip", capsys)
+def test_a_diagnosed_run_equals_one_that_does_the_same_by_hand(either, action, capsys):
+    by_hand = run_stateful(either.unaudited, action == "skip", capsys)
     audited = run_stateful(
-        lambda net: solo.wrap(net, on_nonfinite=action, deep_every=1), False, capsys
+        lambda net: either.wrap(net, on_nonfinite=action, deep_every=1), False, capsys
     )
     torch.testing.assert_close(audited[0], by_hand[0], rtol=0, atol=0, equal_nan=True)
     assert audited[1] == by_hand[1]
-    finding = solo.only_finding()
+    finding = either.only_finding()
     assert (finding.cause.op, finding.evidence.weights_poisoned) == ("div", action == "report")
 
 
@@ -75,8 +74,8 @@ def divide(h, x):
     return h * x / x.sum(1, keepdim=True)
 
 
-def test_skip_drops_the_later_micro_batches_of_the_step_too(solo):
-    model = solo.wrap(net := Around(divide), on_nonfinite="skip")
+def test_skip_drops_the_later_micro_batches_of_the_step_too(either):
+    model = either.wrap(net := Around(divide), on_nonfinite="skip")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     before = net.last.weight.clone()
     for step in (2, 0):
@@ -99,7 +98,7 @@ def test_skip_spares_the_other_parameters_of_the_step(solo):
     torch.testing.assert_close(everything.state_dict(), before, rtol=0, atol=0)
 
 
-def test_skip_stops_after_too_many_in_a_row(solo):
+def test_skip_stops_after_too_many_in_a_row(either):
     seen = []
 
     def batches(step):
@@ -108,10 +107,10 @@ def test_skip_stops_after_too_many_in_a_row(solo):
 
     with pytest.raises(gradaudit.TrainingStopped, match="after 5 skipped steps") as stopped:
         train(
-            solo.wrap(Around(divide), on_nonfinite="skip", max_skips=5), steps=99, batches=batches
+            either.wrap(Around(divide), on_nonfinite="skip", max_skips=5), steps=99, batches=batches
         )
     assert (stopped.value.code, seen[-1]) == (86, 6)
-    assert sum(finding.count for finding in solo.findings()) == 6
+    assert sum(finding.count for finding in either.findings()) == 6
 
 
 def test_stop_leaves_the_weights_clean(solo):
@@ -152,14 +151,14 @@ def test_routine_overflow_is_one_info_finding_with_a_count(solo, action):
 
 
 @pytest.mark.parametrize("action", ["report", "skip", "stop"])
-def test_a_real_fault_among_the_overflows_is_an_error(solo, action):
-    model = solo.wrap(Around(lambda h, x: (h * x).abs().sqrt()), on_nonfinite=action)
+def test_a_real_fault_among_the_overflows_is_an_error(either, action):
+    model = either.wrap(Around(lambda h, x: (h * x).abs().sqrt()), on_nonfinite=action)
     stops = (
         pytest.raises(gradaudit.TrainingStopped) if action == "stop" else contextlib.nullcontext()
     )
     with stops:
         train_scaled(model, 20, lambda step: batch(step, zero_at=3), 2.0**28)
-    finding = solo.only_finding()
+    finding = either.only_finding()
     assert (finding.step, finding.count, finding.cause.op) == (3, 1, "SqrtBackward0")
 
 
@@ -173,7 +172,7 @@ def test_a_gradient_penalty_that_overflows_with_the_scale_is_routine(solo):
     assert [finding.kind for finding in solo.findings()] == ["scaler_overflow"]
 
 
-def test_a_scale_that_collapses_is_an_error(solo):
+def test_a_scale_that_collapses_is_an_error(either):
     class Scaled(torch.autograd.Function):
         """Overflows in training at any scale, and never in a replay."""
 
@@ -185,8 +184,8 @@ def test_a_scale_that_collapses_is_an_error(solo):
         def backward(ctx, gradient):
             return gradient if torch._C._len_torch_dispatch_stack() else gradient * math.inf
 
-    train_scaled(solo.wrap(Around(lambda h, x: Scaled.apply(h))), 30, batch, 2.0**8)
-    findings = [each for each in solo.findings() if each.severity == "error"]
+    train_scaled(either.wrap(Around(lambda h, x: Scaled.apply(h))), 30, batch, 2.0**8)
+    findings = [each for each in either.findings() if each.severity == "error"]
     assert findings[0].step == 9
     assert "collapsed" in findings[0].summary
 

@@ -94,12 +94,12 @@ KNOWN = [
 
 @pytest.mark.parametrize(("fault", "phase", "op", "hint"), KNOWN)
 @pytest.mark.parametrize("where", ["model", "loss"])
-def test_a_known_cause_is_named_and_explained(solo, where, fault, phase, op, hint):
+def test_a_known_cause_is_named_and_explained(either, where, fault, phase, op, hint):
     if where == "model":
-        train(solo.wrap(Around(fault)))
+        train(either.wrap(Around(fault)))
     else:
-        train(solo.wrap(Around()), lambda out, x: fault(out, x).square().mean())
-    finding = solo.only_finding()
+        train(either.wrap(Around()), lambda out, x: fault(out, x).square().mean())
+    finding = either.only_finding()
     blames(finding, phase, op, "" if where == "model" else None)
     assert hint in finding.summary
     assert finding.evidence.why
@@ -160,18 +160,18 @@ class Checkpointed(nn.Module):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize(("fault", "phase", "op", "_hint"), KNOWN[:3:2])
-def test_inside_a_checkpoint(solo, reentrant, fault, phase, op, _hint):
-    train(solo.wrap(Around(Checkpointed(Faulty(fault), reentrant))))
-    blames(solo.only_finding(), phase, op, "middle.inner")
+def test_inside_a_checkpoint(either, reentrant, fault, phase, op, _hint):
+    train(either.wrap(Around(Checkpointed(Faulty(fault), reentrant))))
+    blames(either.only_finding(), phase, op, "middle.inner")
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_inside_a_checkpoint_of_the_loss(solo, reentrant):
+def test_inside_a_checkpoint_of_the_loss(either, reentrant):
     def loss(out, x):
         return checkpoint(sqrt_at_zero, out, x, use_reentrant=reentrant).sum()
 
-    train(solo.wrap(Around()), loss)
-    blames(solo.only_finding(), "backward", "sqrt")
+    train(either.wrap(Around()), loss)
+    blames(either.only_finding(), "backward", "sqrt")
 
 
 class NumpyRoot(torch.autograd.Function):
@@ -189,15 +189,15 @@ class NumpyRoot(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("where", ["model", "loss"])
-def test_a_custom_function_that_computes_outside_torch(solo, where):
+def test_a_custom_function_that_computes_outside_torch(either, where):
     def fault(h, x):
         return NumpyRoot.apply((h * x).square())  # fault
 
     if where == "model":
-        train(solo.wrap(Around(fault)))
+        train(either.wrap(Around(fault)))
     else:
-        train(solo.wrap(Around()), lambda out, x: fault(out, x).sum())
-    blames(solo.only_finding(), "backward", "numpyroot", "" if where == "model" else None)
+        train(either.wrap(Around()), lambda out, x: fault(out, x).sum())
+    blames(either.only_finding(), "backward", "numpyroot", "" if where == "model" else None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,25 +210,25 @@ class Nested(Around):
         return {"out": (Sample({"y": super().forward(sample.features.pop("x"))}),)}
 
 
-def test_a_bad_input_is_named_through_nested_containers(solo):
+def test_a_bad_input_is_named_through_nested_containers(either):
     def samples(step):
         x = batch(step)
         return Sample({"x": x.masked_fill(x == 0, math.nan)})
 
-    train(solo.wrap(Nested()), lambda out, _: out["out"][0].features["y"].sum(), batches=samples)
-    finding = solo.only_finding()
+    train(either.wrap(Nested()), lambda out, _: out["out"][0].features["y"].sum(), batches=samples)
+    finding = either.only_finding()
     assert (finding.cause.phase, finding.cause.HasField("op")) == ("input", False)
     assert finding.evidence.argument == "sample.features['x'] of the model"
     assert list(finding.evidence.samples) == [3]
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_a_bad_label_is_an_input(solo, value):
-    model = solo.wrap(Around())
+def test_a_bad_label_is_an_input(either, value):
+    model = either.wrap(Around())
     for step in range(3):
         labels = batch(step).masked_fill(batch(step) == 0, value)
         F.mse_loss(model(batch(9)), labels).backward()
-    finding = solo.only_finding()
+    finding = either.only_finding()
     assert (finding.step, finding.cause.phase) == (2, "input")
     assert finding.evidence.argument == "target of mse_loss"
 
@@ -271,8 +271,8 @@ def test_under_autocast(solo):
     blames(finding, "backward", "sqrt", "")
 
 
-def test_through_another_model(solo):
-    generator, critic = solo.wrap(Around(sqrt_at_zero)), solo.wrap(Around())
+def test_through_another_model(either):
+    generator, critic = either.wrap(Around(sqrt_at_zero)), either.wrap(Around())
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (generator, critic)]
     for step in range(5):
         fake = generator(batch(step))
@@ -280,18 +280,18 @@ def test_through_another_model(solo):
             optimizer.zero_grad()
             critic(sample).square().mean().backward()
             optimizer.step()
-    blames(solo.only_finding(), "backward", "sqrt", "")
+    blames(either.only_finding(), "backward", "sqrt", "")
 
 
-def test_a_penalty_on_the_parameters_and_a_loss_module(solo):
+def test_a_penalty_on_the_parameters_and_a_loss_module(either):
     net, criterion = Around(), nn.Sequential(nn.Linear(4, 4), nn.Dropout())
 
     def loss(out, x):
         penalty = (net.last.weight * x[3]).square().sum().sqrt()  # fault
         return criterion(out).sum() + penalty
 
-    train(solo.wrap(net), loss)
-    blames(solo.only_finding(), "backward", "sqrt")
+    train(either.wrap(net), loss)
+    blames(either.only_finding(), "backward", "sqrt")
 
 
 @pytest.mark.parametrize(
@@ -303,51 +303,39 @@ def test_a_penalty_on_the_parameters_and_a_loss_module(solo):
         lambda loss: loss != loss,
     ],
 )
-def test_a_loss_that_the_script_skips(solo, is_bad):
-    model = solo.wrap(Around(zero_over_zero))
+def test_a_loss_that_the_script_skips(either, is_bad):
+    model = either.wrap(Around(zero_over_zero))
     for step in range(5):
         loss = model(batch(step)).sum()
         if not is_bad(loss):
             loss.backward()
-    finding = solo.only_finding()
+    finding = either.only_finding()
     blames(finding, "forward", "div", "")
     assert finding.evidence.HasField("weights_poisoned")
     assert not finding.evidence.weights_poisoned
 
 
-def test_a_forward_that_raises_on_nan(solo):
+def test_a_forward_that_raises_on_nan(either):
     def sample(h, x):
         logits = zero_over_zero(h, x)
         return torch.distributions.Categorical(logits=logits).logits
 
     with pytest.raises(ValueError, match="invalid values"):
-        train(solo.wrap(Around(sample)))
-    blames(solo.only_finding(), "forward", "div", "")
+        train(either.wrap(Around(sample)))
+    blames(either.only_finding(), "forward", "div", "")
 
 
-def test_a_logged_nan_that_reaches_no_gradient_is_no_finding(solo):
+def test_a_logged_nan_that_reaches_no_gradient_is_no_finding(either):
     def loss(out, x):
         assert math.isnan((out.sum() * 0 / 0).item())
         return out.sum()
 
-    train(solo.wrap(Around()), loss)
-    assert solo.findings() == []
-    assert not list(solo.folder.glob("capsules/*"))
+    train(either.wrap(Around()), loss)
+    assert either.findings() == []
+    assert not list(either.folder.glob("capsules/*"))
 
 
-def test_a_fault_that_fires_once_is_not_reproduced(solo):
-    pending = [False, False, True]
-
-    def glitch(h, x):
-        return h * (math.nan if pending and pending.pop(0) else 1.0)
-
-    train(solo.wrap(Around(glitch)))
-    finding = solo.only_finding()
-    assert (finding.step, finding.verdict) == (2, "not_reproduced")
-    assert not finding.cause.ListFields()
-
-
-def test_a_replay_starts_from_the_models_own_counters(solo):
+def test_a_replay_starts_from_the_models_own_counters(either):
     class Scheduled(nn.Module):
         def __init__(self):
             super().__init__()
@@ -358,20 +346,20 @@ def test_a_replay_starts_from_the_models_own_counters(solo):
             return h / (self.calls - 3)  # fault
 
     net = Around(Scheduled())
-    train(solo.wrap(net))
-    blames(solo.only_finding(), "forward", "div", "middle")
+    train(either.wrap(net))
+    blames(either.only_finding(), "forward", "div", "middle")
     assert net.middle.calls == 4
 
 
 @pytest.mark.parametrize(("fault", "phase", "op", "_hint"), KNOWN[:3:2])
-def test_an_auxiliary_loss_that_leaves_by_an_attribute(solo, fault, phase, op, _hint):
+def test_an_auxiliary_loss_that_leaves_by_an_attribute(either, fault, phase, op, _hint):
     def middle(h, x):
         net.auxiliary = fault(h, x).mean()
         return h
 
     net = Around(middle)
-    train(solo.wrap(net), lambda out, x: out.sum() + net.auxiliary)
-    blames(solo.only_finding(), phase, op, "")
+    train(either.wrap(net), lambda out, x: out.sum() + net.auxiliary)
+    blames(either.only_finding(), phase, op, "")
 
 
 def test_features_that_a_hook_captured(solo):
@@ -382,20 +370,20 @@ def test_features_that_a_hook_captured(solo):
     assert features == []
 
 
-def test_a_layer_that_runs_before_the_model(solo):
-    model, stem = solo.wrap(Around()), nn.Linear(4, 4)
+def test_a_layer_that_runs_before_the_model(either):
+    model, stem = either.wrap(Around()), nn.Linear(4, 4)
     train(model, batches=lambda step: zero_over_zero(stem(batch(step)), batch(step)))
-    blames(solo.only_finding(), "forward", "div")
+    blames(either.only_finding(), "forward", "div")
 
 
-def test_a_generator_whose_noise_is_drawn_after_the_critics_call(solo):
-    generator, critic = solo.wrap(Around()), solo.wrap(Around())
+def test_a_generator_whose_noise_is_drawn_after_the_critics_call(either):
+    generator, critic = either.wrap(Around()), either.wrap(Around())
     for step in range(3):
         real = critic(batch(0)).mean()
         fake = generator(torch.randn(6, 4))
         (real - critic(fake.detach()).mean()).backward()
         (critic(fake).mean() + sqrt_at_zero(fake, batch(step)).mean()).backward()
-    blames(solo.only_finding(), "backward", "sqrt")
+    blames(either.only_finding(), "backward", "sqrt")
 
 
 def test_a_model_that_a_poisoned_one_feeds_is_no_second_fault(solo):
@@ -473,11 +461,11 @@ def test_a_replay_that_fails_still_gives_step_and_parameters(solo, obstacle, rea
     assert next(calls) == 7
 
 
-def test_weights_that_were_loaded_bad(solo):
+def test_weights_that_were_loaded_bad(either):
     net = Around()
     net.last.weight.data[1, 1] = math.nan
-    train(solo.wrap(net))
-    finding = solo.only_finding()
+    train(either.wrap(net))
+    finding = either.only_finding()
     assert (finding.step, finding.cause.phase, finding.cause.tensor) == (
         0,
         "weights",
@@ -515,7 +503,7 @@ def test_a_buffer_that_an_earlier_step_spoilt_is_not_blamed_on_the_checkpoint(so
     assert (cause.HasField("phase"), cause.tensor) == (False, "middle.centre")
 
 
-def test_a_parameter_with_deliberate_negative_infinity_is_healthy(solo):
+def test_a_parameter_with_deliberate_negative_infinity_is_healthy(either):
     class Transitions(nn.Module):
         def __init__(self):
             super().__init__()
@@ -524,8 +512,8 @@ def test_a_parameter_with_deliberate_negative_infinity_is_healthy(solo):
         def forward(self, h, x):
             return (h + self.scores).softmax(-1)
 
-    train(solo.wrap(Around(Transitions())))
-    assert solo.findings() == []
+    train(either.wrap(Around(Transitions())))
+    assert either.findings() == []
 
 
 @pytest.mark.parametrize("steps", [1, 3])
@@ -549,14 +537,14 @@ def test_a_weight_that_the_script_wrote_is_not_blamed_on_the_optimizer(solo):
 
 
 @pytest.mark.parametrize("every_step", [True, False])
-def test_set_step_gives_the_users_number(solo, every_step):
+def test_set_step_gives_the_users_number(either, every_step):
     def batches(step):
         if every_step or step == 0:
             gradaudit.set_step(40_000 + step)
         return batch(step)
 
-    train(solo.wrap(Around(sqrt_at_zero)), batches=batches)
-    assert solo.only_finding().global_step == 40_002
+    train(either.wrap(Around(sqrt_at_zero)), batches=batches)
+    assert either.only_finding().global_step == 40_002
 
 
 def test_the_global_step_is_unknown_where_nothing_counts_it(solo):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn.parallel import DistributedDataParallel
 
 from agent.findings import Around, batch, source_of
 from gradaudit import patches
@@ -67,19 +66,19 @@ def run(arrangement, wrap, zero_at):
 
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
-def test_the_same_graphs_and_weights(solo, arrangement):
-    plain = run(arrangement, DistributedDataParallel, -1)
-    patches.install(automatic=False)
-    assert run(arrangement, lambda net: solo.wrap(net, deep_every=1000), -1) == plain
-    assert solo.findings() == []
+def test_the_same_graphs_and_weights(either, arrangement):
+    plain = run(arrangement, either.unaudited, -1)
+    patches.install(automatic=False)  # Before anything is compiled.
+    assert run(arrangement, lambda net: either.wrap(net, deep_every=1000), -1) == plain
+    assert either.findings() == []
 
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
-def test_a_fault_is_named_and_skipped_with_no_new_graph(solo, arrangement):
-    graphs, _ = run(arrangement, DistributedDataParallel, -1)
-    patches.install(automatic=False)
-    audited, weights = run(arrangement, lambda net: solo.wrap(net, on_nonfinite="skip"), 2)
-    finding = solo.only_finding()
+def test_a_fault_is_named_and_skipped_with_no_new_graph(either, arrangement):
+    graphs, _ = run(arrangement, either.unaudited, -1)
+    patches.install(automatic=False)  # Before anything is compiled.
+    audited, weights = run(arrangement, lambda net: either.wrap(net, on_nonfinite="skip"), 2)
+    finding = either.only_finding()
     assert (finding.step, finding.cause.op) == (2, "SqrtBackward0"), finding
     assert "# fault" in source_of(finding.cause.site)
     assert (audited, "nan" in str(weights)) == (graphs, False)

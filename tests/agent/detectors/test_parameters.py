@@ -39,9 +39,9 @@ def through_python(h, x):
 @pytest.mark.parametrize(
     "cut", [detached, through_data, by_argmax, by_rounding, through_numpy, through_python]
 )
-def test_the_line_that_cuts_the_gradient_is_named(solo, cut):
-    train(solo.wrap(Around(cut), UNUSED, deep_every=1))
-    finding = solo.only_finding()
+def test_the_line_that_cuts_the_gradient_is_named(either, cut):
+    train(either.wrap(Around(cut), UNUSED, deep_every=1))
+    finding = either.only_finding()
     assert (finding.kind, finding.step, finding.count) == ("missing_gradient", 0, 4)
     assert (finding.cause.tensor, finding.cause.module) == ("first.weight", "")
     assert "# cut" in source_of(finding.cause.site)
