@@ -96,7 +96,7 @@ class Backwards(Receiver):
             self._recorder.end_backward(reached, backward.keeps_graph and self._records)
             self._deep.after_backward(reached, backward.keeps_graph)
             self._recorder.begin_stretch(AFTER_BACKWARD, self._models)
-            self._discovery.between_backwards()
+            self._discovery.between_backwards(backward.keeps_graph)
 
     def measure(self, models: Sequence[AuditedModel], loss_scale: Tensor | None) -> None:
         """Each model's round ends before the policy can stop the job or drop a gradient."""

@@ -178,10 +178,9 @@ class Discovery:
         self._without_optimizer.append(model)
         return [model]
 
-    def between_backwards(self) -> None:
-        if (
-            self._without_optimizer
-        ):  # No optimizer's end will say when the script is done with them.
+    def between_backwards(self, keeps_graph: bool) -> None:
+        # With no optimizer, nothing else will say when the script is done with a model.
+        if self._without_optimizer and not keeps_graph:
             self._recorder.release_modules()
         accumulating = any(model.backend.accumulating for model in self._recorder.unreduced)
         if accumulating or self._models.unwrapped:

@@ -28,7 +28,9 @@ class Listening:
         self._on_operation = on_operation
         self._listener = Listener(on_operation)
         # Those left behind in threads that have trained before.
-        self._abandoned: weakref.WeakKeyDictionary[threading.Thread, Listener] = weakref.WeakKeyDictionary()
+        self._abandoned: weakref.WeakKeyDictionary[threading.Thread, Listener] = (
+            weakref.WeakKeyDictionary()
+        )
         self._thread = threading.current_thread()
         self._thread_id = threading.get_ident()
         self._thread_has_trained = False

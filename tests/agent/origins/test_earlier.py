@@ -274,7 +274,7 @@ def test_skip_and_stop_come_before_weights_or_state_change(either, action, kind,
 
 
 def normal(model, x):
-    return torch.distributions.Normal(model(normalised(x)), 1.0).sample()
+    return torch.distributions.Normal(model(normalised(x)), 1.0, validate_args=True).sample()
 
 
 def multinomial(model, x):
@@ -307,7 +307,7 @@ def test_a_nan_that_ends_the_job_in_a_rollout(either, act, monkeypatch):
 
 def test_a_nan_that_ends_the_job_inside_the_model(either, monkeypatch):
     def middle(h, x):
-        return torch.distributions.Categorical(logits=normalised(h * x)).logits
+        return torch.distributions.Categorical(logits=normalised(h * x), validate_args=True).logits
 
     model = either.wrap(Around(middle))
     with pytest.raises(ValueError):

@@ -127,15 +127,10 @@ def test_a_sharded_modules_counters_are_rewound(solo):
     )
 
 
-def root_of_zero(value, step):
-    return (value.square().sum() * (step != 1)).sqrt()  # fault
-
-
 def test_thousands_of_layers_and_of_terms_are_no_limit(solo):
     net = nn.Sequential(*(nn.PReLU() for _ in range(2100)))
     model = solo.wrap(net, capsule_mb=0)
-    for step in range(2):
-        root_of_zero(torch.stack([model(-batch(0)).sum()] * 2100), step).backward()
+    (torch.stack([model(-batch(0)).sum()] * 2100) * 0).square().sum().sqrt().backward()  # fault
     assert "# fault" in source_of(solo.only_finding().cause.site)
 
 
