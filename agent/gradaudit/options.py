@@ -14,6 +14,7 @@ from typing import Any
 from gradaudit_protos.kinds import DECLARED
 
 ACTIONS = ("report", "skip", "stop")
+SPIKE_ACTIONS = ("report", "skip")
 _WITHOUT_NAMES = tuple(name for name, kind in DECLARED.items() if kind.ignore == "whole")
 SILENCEABLE = tuple(name for name, kind in DECLARED.items() if kind.ignore != "never")
 
@@ -57,6 +58,7 @@ class Options:
     run_id: str = ""
     dir: Path = Path(".gradaudit")
     on_nonfinite: str = "report"
+    on_spike: str = "report"
     max_skips: int = 10
     deep_every: int = 1000
     stall_seconds: float = 300.0
@@ -70,6 +72,10 @@ class Options:
         if self.on_nonfinite not in ACTIONS:
             raise OptionError(
                 f"on-nonfinite must be one of {', '.join(ACTIONS)}, not {self.on_nonfinite!r}"
+            )
+        if self.on_spike not in SPIKE_ACTIONS:
+            raise OptionError(
+                f"on-spike must be one of {', '.join(SPIKE_ACTIONS)}, not {self.on_spike!r}"
             )
         sizes = ("capsule_mb", "capsules_total_mb")
         for name in ("max_skips", "deep_every", *sizes, "diagnose_seconds", "stall_seconds"):
@@ -212,6 +218,7 @@ _SIZE = (_megabytes, "a number of megabytes, or a size such as 2GB")
 # How a value is read and what an error calls it, by the option's name or else by its type.
 _READERS: dict[object, tuple[Callable[[str], object], str]] = {
     "on_nonfinite": (lambda text: parse_word(text, ACTIONS), ""),
+    "on_spike": (lambda text: parse_word(text, SPIKE_ACTIONS), ""),
     "stall_seconds": _DURATION,
     "diagnose_seconds": _DURATION,
     "capsule_mb": _SIZE,

@@ -9,7 +9,7 @@ from gradaudit_protos.v1.ingest_pb2 import Evidence, Operand, Site
 
 Document = dict[str, Any]
 
-_CAUSE = dict.fromkeys(("phase", "op", "module", "tensor", "writer", "site", "saved_site"))
+_CAUSE = dict.fromkeys(("phase", "op", "module", "tensor", "writer", "site", "saved_site", "rows"))
 _RECURRENCE: Document = {
     "step": None,
     "global_step": None,
@@ -21,6 +21,7 @@ _INCIDENT = {
     **dict.fromkeys(("id", "run", "kind", "severity", "time", "summary", "run_id", "attempt"), ""),
     **dict.fromkeys(("step", "global_step", "last_step", "last_global_step")),
     **dict.fromkeys(("verdict", "model", "world_size", "attempt_number", "repeat_of")),
+    **dict.fromkeys(("onset", "checkpoint")),
     **dict.fromkeys(("resolved", "diagnosing"), False),
     **dict.fromkeys(("received_count", "recurrence_count"), 0),
     "count": 1,
@@ -32,6 +33,7 @@ _INCIDENT_LISTS = (
     "recurrences",
     "repeated_in",
     "poisoned_by",
+    "later_checkpoints",
 )
 _RUN = dict.fromkeys(
     "id name state ranks world_size attempt attempts step global_step started updated exit_status"

@@ -30,7 +30,13 @@ DECLARED = {
         Kind("missing_gradient", "warning", "the gradient is cut here", splits_ranks=True),
         Kind("unregistered_parameter", "warning", "built here"),
         Kind("replica_drift", "error", compares_ranks=True, splits_ranks=True),
-        Kind("gradient_spike", "warning", compares_ranks=True, ignore="whole"),
+        Kind(
+            "gradient_spike",
+            "warning",
+            "the spike comes from here",
+            compares_ranks=True,
+            ignore="whole",
+        ),
         Kind("rank_stall", "error", "the rank is here", compares_ranks=True, ignore="never"),
     )
 }

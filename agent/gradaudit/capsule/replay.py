@@ -25,6 +25,7 @@ from gradaudit.host.deadline import Deadline
 from gradaudit.origins import hints, search
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Step
+from gradaudit.origins.trials import TrialFailed, gradient_norm
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import BACKWARD
 
@@ -94,11 +95,13 @@ class _Trial:
         try:
             step = capsule.step()
             self._overridden = apply_overrides(step, self._overrides)
+            if spike := capsule.contents.get("spike"):
+                return self._judge_spike(step, *spike)
             with self._calls:
                 diagnosis = self._diagnose(step)
         except NotInCapsule as error:
             return self._operation_alone(str(error))
-        except CapsuleError as error:
+        except (CapsuleError, TrialFailed) as error:
             return self._cannot_run(str(error))
         except (Exception, SystemExit) as error:  # The user's code has run.
             return self._cannot_run(capsule.scripts.describe(error))
@@ -115,6 +118,25 @@ class _Trial:
         return self._still_failing(diagnosis, step, coverage)
 
     # The verdicts
+
+    def _judge_spike(self, step: Step, then: float, usual: float) -> ReplayResult:
+        capsule = self._capsule
+        with self._calls:
+            norm = gradient_norm(step, Deadline(math.inf))
+        coverage = capsule.edits.coverage(
+            self._calls.called, capsule.scripts.skipped_lines, capsule.overruled
+        )
+        untested = [each for each in coverage.untested if not self._stands_in(each)]
+        facts = f"the gradient norm of {self._step_name} is {norm:.3g}, and usually {usual:.3g}"
+        if norm < min(math.sqrt(then * usual), 10 * usual):
+            if capsule.edits.known and not coverage.tested and not self._overridden:
+                return self._result(CANNOT_REPLAY, f"cannot judge: {facts}, with no code changed")
+            return self._result(GONE, f"gone: {facts}")
+        if untested or capsule.edited_lines:
+            return self._result(
+                CANNOT_REPLAY, f"cannot judge the edit, which a replay does not run: {facts}"
+            )
+        return self._result(REPRODUCED, f"reproduced: {facts}")
 
     def _finite(self, coverage: Coverage) -> ReplayResult:
         if doubt := self._doubt_about_finite(coverage):

@@ -92,7 +92,7 @@ def _label(rank: Rank, finding: Finding) -> Label:
 def _contents(
     finding: Finding, step: Step, diagnosis: Diagnosis, limit: int
 ) -> dict[str, Any] | None:
-    origin = diagnosis.origin
+    origin, is_spike = diagnosis.origin, finding.kind == "gradient_spike"
     operation = whole = None
     if origin is not None and origin.call is not None:
         encoder = Encoder({})
@@ -116,6 +116,7 @@ def _contents(
         "verdict": finding.verdict,
         "code": guard(describe_code, origin.place.stack if origin else (), _files_of(step)),
         "variables": guard(_encode_variables, step),
+        "spike": (finding.evidence.norm, finding.evidence.usual_norm) if is_spike else None,
         "step": whole,
         "operation": operation,
     }

@@ -32,7 +32,7 @@ class OptimizerStep(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """What a detector tells the policy about a step that is not finite."""
+    """What a detector tells the policy about a step that is not finite, or is and spikes."""
 
     # False for an overflow that a scaler deals with.
     real: bool

@@ -40,6 +40,14 @@ class StoreBarrier:
             time.sleep(pause)
             pause = min(2 * pause, 0.05 + self._size / 10_000)
 
+    def settle(self, proposal: bool) -> bool:
+        """The first rank's proposal, so that one which gave up waiting binds those that follow."""
+        try:
+            store: Any = default_store()
+            return bool(store.compare_set(f"{self._key}/outcome", "", str(proposal)) == b"True")
+        except (RuntimeError, ValueError):
+            return False
+
     def add(self, counter: str, amount: int = 1) -> int:
         if self._alone is not None:
             self._alone[counter] += amount

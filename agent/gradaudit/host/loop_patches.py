@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 from gradaudit import torch_internals
 from gradaudit.guard import guard
 from gradaudit.host import built, live, warning_lines
+from gradaudit.host.batches import BATCHES
 from gradaudit.host.events import ROUTE, Reaction, call_through, handle
 from gradaudit.host.listener import Listener
 from gradaudit.host.patching import (
@@ -87,6 +88,7 @@ def _patch_modules() -> None:
 
 def _patch_for_replays() -> None:
     wrap(torch_internals.NEXT_BATCH, routed("next_batch"))
+    BATCHES.install()
     wrap(f"{_SAVING_HOOKS}.__enter__", routed("enter_saving_hooks"))
     wrap("distributions.Distribution.__init__", routed("distribution_built"))
     function = torch.autograd.Function

@@ -1,13 +1,14 @@
-"""`--on-nonfinite skip` and `stop`. Every rank of a group comes to the same decision alone."""
+"""`--on-nonfinite` and `--on-spike`. Every rank of a group comes to the same decision."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Fault, OptimizerStep
 from gradaudit.guard import guard, log
 from gradaudit.host import live
 from gradaudit.host.barrier import StoreBarrier
+from gradaudit.policy.spikes import SpikeVote
 from gradaudit.policy.undo import BeforeUpdate
 from gradaudit.stopping import TrainingStopped
 from gradaudit.watch import buffers
@@ -27,6 +28,9 @@ class _Skips:
     applied: bool = True
     # As they were before the step's first forward.
     buffers: BufferValues | None = None
+    # The coming update is dropped only as it begins, since a scaler must find gradients.
+    spiked: bool = False
+    vote: SpikeVote = field(default_factory=SpikeVote)
 
 
 class Policy:
@@ -36,7 +40,9 @@ class Policy:
         self._before_update: BeforeUpdate | None = None
 
     def before_forward(self, model: AuditedModel) -> None:
-        if self._context.options.on_nonfinite != "report" and self._skips[model].buffers is None:
+        options = self._context.options
+        acts = options.on_nonfinite != "report" or options.on_spike != "report"
+        if acts and self._skips[model].buffers is None:
             states = map(self._context.recorder.states.buffers, model.network.roots)
             self._skips[model].buffers = [v for each in states for v in each.copy(everything=True)]
 
@@ -48,6 +54,8 @@ class Policy:
         if step.healthy:
             if skips.dropping:
                 self._drop_gradients(model)
+            elif self._context.options.on_spike == "skip":
+                skips.spiked |= skips.vote.drops(step, fault, self._context.reporter.rank)
             return
         fault = fault or Fault(not step.scaler_may_explain, step.not_finite.weights)
         counted, skips.left_to_scaler = skips.dropping or skips.left_to_scaler, scaled
@@ -124,7 +132,7 @@ class Policy:
     def gradients_cleared(self, model: AuditedModel) -> None:
         if (skips := self._skips[model]).dropping:
             skips.dropping, skips.buffers = False, None
-        skips.left_to_scaler = False
+        skips.left_to_scaler = skips.spiked = False
 
     def gradients_spoilt(self, model: AuditedModel, fault: Fault | None) -> None:
         """The script has made them non-finite since backward, perhaps on this rank alone."""
@@ -158,6 +166,10 @@ class Policy:
         """With `can_be_wrong`, the optimizer is the script's own, and its update may be undone."""
         acts = can_be_wrong and self._context.options.on_nonfinite != "report"
         self._before_update = BeforeUpdate.of(update.optimizer) if acts else None
+        for model, _ in update.models:
+            if (skips := self._skips[model]).spiked:
+                skips.spiked = False
+                self._drop_gradients(model)
         if any(self._skips[model].dropping for model, _ in update.models):
             for parameter in live.parameters_of(update.optimizer):
                 parameter.grad = None

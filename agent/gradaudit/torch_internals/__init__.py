@@ -16,7 +16,14 @@ WATCH = "checking gradients"
 REPLAY = "naming the operation and line"
 DEEP = "deep audits"
 DISTRIBUTED = "auditing several ranks"
+ROWS = "naming the rows of the data set"
 _NEEDS = {
+    ROWS: (
+        "utils.data.dataloader._BaseDataLoaderIter._next_index",
+        "utils.data.dataloader._SingleProcessDataLoaderIter._next_data",
+        "utils.data.dataloader._MultiProcessingDataLoaderIter._next_data",
+        "utils.data.dataloader._MultiProcessingDataLoaderIter._process_data",
+    ),
     WATCH: (
         "_foreach_norm",
         "jit._builtins._register_builtin",

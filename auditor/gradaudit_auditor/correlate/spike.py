@@ -1,22 +1,29 @@
 """Decides which of the ranks that left their own history of gradient norms are an incident."""
 
 from gradaudit_auditor.correlate.facts import Episode, Facts, Report, furthest
-from gradaudit_auditor.correlate.incident import Incident, name_ranks
+from gradaudit_auditor.correlate.incident import Incident, name_ranks, steps_skipped
 from gradaudit_auditor.correlate.nonfinite import INCIDENTS_PER_CAUSE
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN
 
 # A rank stands out when its norm is this many times its peers' median.
 PEER_RATIO = 20
+# The same for a rank that has judged the step against its own spread.
+DECIDED_PEER_RATIO = 2
 # All ranks together stand out when each is this many times its own usual norm.
 SHARED_RATIO = 1000
+# A spike's update upsets every rank for about this long.
+AFTERMATH_ROUNDS = 10
+# Each set of rows is a fault of its own, up to this many.
+INCIDENTS_WITH_ROWS = 20
 
 
 def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
     incidents: list[Incident] = []
-    by_ranks: dict[tuple[int, ...], Incident] = {}
+    by_fault: dict[object, Incident] = {}
     # The rounds that each incident has counted, so that two models' spikes count once.
     counted: set[tuple[tuple[object, ...], int]] = set()
+    latest: Incident | None = None
     for episode in facts.episodes("gradient_spike"):
         spikes, peer_norm = _spikes(facts, episode, patience)
         if not spikes:
@@ -25,28 +32,59 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
         lead = min(spikes, key=Report.precedence)
         count = max(report.count for report in spikes)
         last = furthest(spikes)
-        incident = by_ranks.get(ranks)
-        if incident is None and peer_norm is not None and len(incidents) >= INCIDENTS_PER_CAUSE:
-            incident = incidents[0]
+        rows = tuple(sorted({row for each in spikes for row in each.finding().cause.rows}))
+        severity = "info" if all(each.severity == "info" for each in spikes) else "warning"
+        fault = (severity, rows and (rows,), None if rows else lead.place or ranks)
+        incident = by_fault.get(fault)
+        if incident is None and latest is not None and latest.severity == severity:
+            aftermath = episode.round <= latest.last_round + AFTERMATH_ROUNDS
+            full = len(incidents) >= (INCIDENTS_WITH_ROWS if rows else INCIDENTS_PER_CAUSE)
+            if lead.role == ROLE_ORIGIN and (full or (aftermath and _may_follow(lead, latest))):
+                incident = latest
+            elif full and peer_norm is not None:
+                incident = incidents[0]
         if incident is None:
-            incident = by_ranks[ranks] = Incident.led_by(
+            incident = by_fault[fault] = Incident.led_by(
                 lead,
                 (episode.model, episode.round),
-                severity="warning",
+                severity=severity,
                 origin_ranks=ranks,
                 count=count,
                 last_round=last.last_round,
                 last=last.last,
             )
-            if len(facts.group(episode.model)) == 1:
+            incident.finding.cause.rows[:] = rows
+            if lead.role == ROLE_ORIGIN or len(facts.group(episode.model)) == 1:
                 _explain_alone(incident, lead)
             else:
                 _explain(incident, lead, peer_norm)
             incidents.append(incident)
         elif (incident.key, episode.round) not in counted:
             incident.recur(lead, ranks, count, last)
+        else:
+            continue
+        incident.skipped_steps += steps_skipped(lead.action, count)
         counted.add((incident.key, episode.round))
+        latest = incident
     return incidents
+
+
+def _may_follow(report: Report, earlier: Incident) -> bool:
+    """Whether it can be the effect of that spike's update. A dropped step has none."""
+    cause = report.finding().cause
+    applied = not earlier.skipped_steps or earlier.finding.cause.phase == "optimizer"
+    return applied and not cause.rows and cause.phase in ("", "optimizer")
+
+
+def _decided(facts: Facts, episode: Episode, reports: list[Report]) -> list[Report]:
+    """The ranks have judged the step themselves. Peers can only show that one is no origin."""
+    explained = [each for each in reports if each.has_cause or each.action == "skip"]
+    if len(reports) > 1:
+        largest = max(each.norm for each in reports)
+        return [each for each in reports if each in explained or each.norm * PEER_RATIO > largest]
+    peers = facts.observations.peer_norms.get((episode.model, episode.round))
+    ordinary = peers is not None and reports[0].norm < DECIDED_PEER_RATIO * peers.median
+    return explained if ordinary else reports
 
 
 def _spikes(
@@ -54,9 +92,12 @@ def _spikes(
 ) -> tuple[list[Report], float | None]:
     """The reports that stand out, and the peers' norm unless all ranks stand out together."""
     group_size = len(facts.group(episode.model))
-    decided = [report for report in episode.reports.values() if report.role == ROLE_ORIGIN]
-    if decided and group_size == 1:
-        return decided, None
+    if decided := [report for report in episode.reports.values() if report.role == ROLE_ORIGIN]:
+        peers = facts.observations.peer_norms.get((episode.model, episode.round))
+        heard = len(decided) >= group_size or (peers is not None and peers.complete)
+        if not heard and patience.waits(episode.first_received(), facts.settle_seconds):
+            return [], None
+        return _decided(facts, episode, decided), None
     reports = [report for report in episode.reports.values() if report.norm > 0]
     if len({report.rank for report in reports}) >= group_size:
         if all(report.norm >= SHARED_RATIO * report.usual_norm for report in reports):
@@ -73,7 +114,7 @@ def _spikes(
 
 
 def _explain_alone(incident: Incident, lead: Report) -> None:
-    """With nobody to compare it with, the agent's own words stand wherever it has any."""
+    """The agent's own words stand wherever it has any."""
     finding, evidence = incident.finding, incident.finding.evidence
     finding.summary = finding.summary or (
         f"the gradient norm jumped from {lead.usual_norm:.3g} to {lead.norm:.3g}"

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from gradaudit.launch import default_run_id, default_run_name
-from gradaudit.options import ACTIONS, OptionError, Options, disabled
+from gradaudit.options import ACTIONS, SPIKE_ACTIONS, OptionError, Options, disabled
 from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.wrapper.job import become, exit_like
@@ -35,6 +35,10 @@ _AGENT_HELP = {
         "|".join(ACTIONS),
         "`report` changes nothing, `skip` drops the step on all ranks, and `stop` ends the job"
         " before the weights change.",
+    ),
+    "on_spike": (
+        "|".join(SPIKE_ACTIONS),
+        "`skip` drops a step whose gradient spikes on all ranks, before the weights change.",
     ),
     "max_skips": ("N", "Under `skip`, stop the job after this many skipped steps in a row."),
     "deep_every": ("N", "Deep-audit the first two steps and every Nth. 1: every step. 0: none."),

@@ -105,6 +105,7 @@ def _cause_rows(incident: Document) -> Iterator[Row]:
         "" if evidence["micro_batch"] is None else f"micro-batch {evidence['micro_batch']}",
     ]
     yield "batch", [", ".join(filter(None, batch))]
+    yield "rows", [", ".join(f"dataset[{row}]" for row in incident["cause"]["rows"] or ())]
     if evidence["optimizer_state"]:
         yield "state", [f"the optimizer's {evidence['optimizer_state']}"]
     saved, current = evidence["saved_version"], evidence["current_version"]

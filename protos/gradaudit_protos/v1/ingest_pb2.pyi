@@ -436,6 +436,9 @@ class Finding(google.protobuf.message.Message):
     RESOLVED_FIELD_NUMBER: builtins.int
     LAST_STEP_FIELD_NUMBER: builtins.int
     LAST_GLOBAL_STEP_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    LATER_CHECKPOINTS_FIELD_NUMBER: builtins.int
+    ONSET_FIELD_NUMBER: builtins.int
     id: builtins.str
     revision: builtins.int
     kind: builtins.str
@@ -469,6 +472,16 @@ class Finding(google.protobuf.message.Message):
     def cause(self) -> global___Cause: ...
     @property
     def evidence(self) -> global___Evidence: ...
+    @property
+    def checkpoint(self) -> global___Checkpoint:
+        """The newest checkpoint from before the fault that was still there unchanged at this revision."""
+
+    @property
+    def later_checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Checkpoint]:
+        """The first checkpoints written after it."""
+
+    @property
+    def onset(self) -> global___Onset: ...
     def __init__(
         self,
         *,
@@ -492,9 +505,12 @@ class Finding(google.protobuf.message.Message):
         resolved: builtins.bool = ...,
         last_step: builtins.int | None = ...,
         last_global_step: builtins.int | None = ...,
+        checkpoint: global___Checkpoint | None = ...,
+        later_checkpoints: collections.abc.Iterable[global___Checkpoint] | None = ...,
+        onset: global___Onset | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "model", b"model", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "onset", b"onset", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "later_checkpoints", b"later_checkpoints", "model", b"model", "onset", b"onset", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
@@ -507,6 +523,53 @@ class Finding(google.protobuf.message.Message):
 global___Finding = Finding
 
 @typing.final
+class Checkpoint(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    step: builtins.int
+    """How many steps the model had completed."""
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path", "step", b"step"]) -> None: ...
+
+global___Checkpoint = Checkpoint
+
+@typing.final
+class Onset(google.protobuf.message.Message):
+    """The layer that left its own trend first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODULE_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    MEASURE_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    module: builtins.str
+    step: builtins.int
+    measure: builtins.str
+    @property
+    def checkpoint(self) -> global___Checkpoint: ...
+    def __init__(
+        self,
+        *,
+        module: builtins.str = ...,
+        step: builtins.int = ...,
+        measure: builtins.str = ...,
+        checkpoint: global___Checkpoint | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "measure", b"measure", "module", b"module", "step", b"step"]) -> None: ...
+
+global___Onset = Onset
+
+@typing.final
 class Cause(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -517,6 +580,7 @@ class Cause(google.protobuf.message.Message):
     WRITER_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
     SAVED_SITE_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
     phase: builtins.str
     op: builtins.str
     module: builtins.str
@@ -526,6 +590,10 @@ class Cause(google.protobuf.message.Message):
     def site(self) -> global___Site: ...
     @property
     def saved_site(self) -> global___Site: ...
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Sorted indices into the loader's data set of the samples to blame."""
+
     def __init__(
         self,
         *,
@@ -536,9 +604,10 @@ class Cause(google.protobuf.message.Message):
         writer: builtins.str | None = ...,
         site: global___Site | None = ...,
         saved_site: global___Site | None = ...,
+        rows: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_module", b"_module", "_op", b"_op", "_phase", b"_phase", "_tensor", b"_tensor", "_writer", b"_writer", "module", b"module", "op", b"op", "phase", b"phase", "saved_site", b"saved_site", "site", b"site", "tensor", b"tensor", "writer", b"writer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_module", b"_module", "_op", b"_op", "_phase", b"_phase", "_tensor", b"_tensor", "_writer", b"_writer", "module", b"module", "op", b"op", "phase", b"phase", "saved_site", b"saved_site", "site", b"site", "tensor", b"tensor", "writer", b"writer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_module", b"_module", "_op", b"_op", "_phase", b"_phase", "_tensor", b"_tensor", "_writer", b"_writer", "module", b"module", "op", b"op", "phase", b"phase", "rows", b"rows", "saved_site", b"saved_site", "site", b"site", "tensor", b"tensor", "writer", b"writer"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_module", b"_module"]) -> typing.Literal["module"] | None: ...
     @typing.overload

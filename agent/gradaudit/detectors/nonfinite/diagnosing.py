@@ -15,6 +15,7 @@ from gradaudit.guard import guard
 from gradaudit.host.barrier import StoreBarrier
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins import search
+from gradaudit.origins.rows import name_rows
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Step
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
@@ -133,6 +134,8 @@ class Diagnoser:
         if 0 < finding.evidence.loss_scale < 1:
             finding.summary = f"the loss scale collapsed: {finding.summary}"
         is_origin = finding.role == ROLE_ORIGIN
+        if isinstance(step, Step) and is_origin:
+            guard(name_rows, finding, step, diagnosis, deadline)
         if isinstance(step, Step) and is_origin and barrier.add("capsules") <= _CAPSULES_PER_FAULT:
             saving.publish_with_capsule(context, finding, step, diagnosis, deadline)
         else:

@@ -1,0 +1,81 @@
+"""Explaining a spike in the step that had it, within a share of the run's time."""
+
+import time
+
+from gradaudit.capsule import saving
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.steps import step_behind_gradient
+from gradaudit.detectors.gradient_spike import wording
+from gradaudit.detectors.gradient_spike.cause import find_cause
+from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps
+from gradaudit.detectors.gradient_spike.updates import UpdateLog
+from gradaudit.host.deadline import Deadline, diagnosing
+from gradaudit.origins.rows import find_rows
+from gradaudit.origins.search import Diagnosis
+from gradaudit.watch.model import AuditedModel
+from gradaudit_protos.v1.ingest_pb2 import Finding
+
+_SHARE = 0.01
+# So many are diagnosed however young the run is, if together they fit in one deadline.
+_IN_ADVANCE = 8
+
+
+class Diagnoser:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._began = time.monotonic()
+        self._spent = 0.0
+        self._count = 0
+
+    def _seconds(self) -> float:
+        """How long the next diagnosis may take."""
+        limit = self._context.options.diagnose_seconds
+        earned = _SHARE * (time.monotonic() - self._began)
+        advance = limit if self._count < _IN_ADVANCE else 0.0
+        left = min(limit, max(earned, advance) - self._spent)
+        return left if left > self._spent / max(1, self._count) else 0.0
+
+    def explain(
+        self, finding: Finding, model: AuditedModel, ordinary: OrdinarySteps, updates: UpdateLog
+    ) -> None:
+        if not (seconds := self._seconds()):
+            finding.evidence.notes.append("No replay ran: the time for diagnoses is used up.")
+            return
+        began = time.monotonic()
+        try:
+            with diagnosing():
+                self._explain(finding, model, ordinary, updates, Deadline(seconds))
+        finally:
+            self._spent += time.monotonic() - began
+            self._count += 1
+
+    def _explain(
+        self,
+        finding: Finding,
+        model: AuditedModel,
+        ordinary: OrdinarySteps,
+        updates: UpdateLog,
+        deadline: Deadline,
+    ) -> None:
+        context, evidence = self._context, finding.evidence
+        if not model.backend.holds_whole_model:
+            evidence.notes.append("No replay ran: this rank holds only a part of the model.")
+            return
+        step = step_behind_gradient(context, model, {}, follows_a_fault=False)
+        if isinstance(step, str):
+            evidence.notes.append(step)
+            return
+        cause = find_cause(step, evidence.norm, evidence.usual_norm, ordinary, deadline)
+        change = updates.change()
+        if cause.step is not None and not cause.any_batch:
+            # Rows are blamed only if the rest of the batch is ordinary.
+            bound = min(cause.bound, 10 * evidence.usual_norm)
+            rows = find_rows(cause.step, bound, deadline, batch_is_to_blame=bool(cause.phase))
+            rows.write_into(finding)
+        if change and not (cause.op or cause.argument or evidence.samples):
+            cause.phase = ""  # The control may have been lucky with those weights.
+        wording.write_cause(finding, cause)
+        if cause.any_batch and change:
+            wording.write_update(finding, change)
+        if cause.step is not None:
+            saving.publish_with_capsule(context, finding, cause.step, Diagnosis(), deadline)

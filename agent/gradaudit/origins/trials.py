@@ -1,0 +1,71 @@
+"""Replays of a step with something changed, each of which gives the norm of its gradient."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradaudit.host.deadline import Deadline
+from gradaudit.origins.step import Step
+from gradaudit.replay.rerun import Replay
+from gradaudit.replay.tracer import Tracer
+from gradaudit.values import real_values
+from gradaudit.watch.tape import BACKWARD, Entry, ExternalTensor, needed_for
+
+# What a trial uses in place of the step's own tensors.
+Changes = Mapping[ExternalTensor, Tensor]
+
+
+class TrialFailed(Exception):
+    """The replay did not get to its end, or cannot stand for the step."""
+
+
+def batch_of(entries: Sequence[Entry]) -> list[ExternalTensor]:
+    """What the step was handed, other than weights, in the order of first use."""
+    slots = dict.fromkeys(slot for entry in entries for slot in entry.inputs)
+    return [each for each in slots if isinstance(each, ExternalTensor) and not each.is_weight]
+
+
+def micro_batches(step: Step) -> list[Step]:
+    ends = [entry for entry in step.entries if entry.kind == BACKWARD]
+    return [replace(step, entries=needed_for(list(step.entries), [end])) for end in ends]
+
+
+def gradient_norm(
+    step: Step, deadline: Deadline, changes: Changes | None = None, tracer: Tracer | None = None
+) -> float:
+    """At a loss scale of 1."""
+    tracer, norms = tracer or Tracer(deadline), []
+    replay = Replay(step.entries, step.models, step.device, deadline, tracer, step.whole_weights)
+    replay.watch_gradients(step.model, lambda _name, _gradient: None)
+    replay.on_gradient = lambda gradient: norms.append(_norm(gradient))
+    with _changed(changes or {}):
+        replay.run()
+    if replay.failure:
+        raise TrialFailed(replay.failure)
+    if tracer.met_collective:
+        raise TrialFailed("the step has a collective, whose result a replay lacks")
+    if not norms:
+        raise TrialFailed("no gradient reached the model")
+    return math.hypot(*norms)
+
+
+def _norm(gradient: Tensor) -> float:
+    values = real_values(gradient)
+    wide = torch.float64 if values.dtype == torch.float64 else torch.float32
+    return float(torch.linalg.vector_norm(values, dtype=wide))
+
+
+@contextmanager
+def _changed(changes: Changes) -> Iterator[None]:
+    before = [(slot, slot.value, slot.copied) for slot in changes]
+    for slot, value in changes.items():
+        slot.value, slot.copied = value, True
+    try:
+        yield
+    finally:
+        for slot, value, copied in before:
+            slot.value, slot.copied = value, copied

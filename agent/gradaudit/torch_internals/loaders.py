@@ -1,0 +1,48 @@
+"""Which indices of its data set a DataLoader's iterator has put into a batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+_MODULE = "utils.data.dataloader"
+NEXT_INDEX = f"{_MODULE}._BaseDataLoaderIter._next_index"
+FETCH_HERE = f"{_MODULE}._SingleProcessDataLoaderIter._next_data"
+FETCH_FROM_WORKERS = f"{_MODULE}._MultiProcessingDataLoaderIter._next_data"
+WORKER_DELIVERED = f"{_MODULE}._MultiProcessingDataLoaderIter._process_data"
+
+
+class Source(NamedTuple):
+    dataset: Any
+    collate: Callable[..., Any]
+    is_stream: bool
+    workers: int
+
+
+def source_of(iterator: Any) -> Source | None:
+    """None where the data set makes whole batches itself."""
+    if not iterator._auto_collation:
+        return None
+    dataset = iterator._dataset
+    streams = isinstance(dataset, IterableDataset)
+    return Source(dataset, iterator._collate_fn, streams, iterator._num_workers)
+
+
+def batch_being_ordered(iterator: Any) -> int:
+    """The number, within its epoch, of the batch whose indices the sampler is giving."""
+    return int(iterator._send_idx if iterator._num_workers else iterator._num_yielded)
+
+
+def batch_just_fetched(iterator: Any) -> int | None:
+    if not iterator._num_workers:
+        return int(iterator._num_yielded)
+    return int(iterator._rcvd_idx) - 1 if getattr(iterator, "_in_order", True) else None
+
+
+def is_first_batch(iterator: Any) -> bool:
+    return not iterator._num_yielded
+
+
+def set_collate(iterator: Any, collate: Callable[..., Any]) -> None:
+    """Of an iterator with no workers."""
+    iterator._dataset_fetcher.collate_fn = collate

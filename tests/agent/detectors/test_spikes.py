@@ -1,0 +1,157 @@
+"""Spikes: which steps are one, what caused them, and dropping them."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from agent.findings import source_of
+from gradaudit.capsule.replay import REPRODUCED, replay_capsule
+from gradaudit.detectors.gradient_spike.spread import Spread
+
+AT = 30
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.zeros(4))
+        self.body = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+
+    def forward(self, x):
+        return self.body(torch.sqrt(x - 1e-9 * self.offset + (self.offset - self.offset.detach())))
+
+
+def data(step, size=32):
+    generator = torch.Generator().manual_seed(step)
+    return torch.rand(size, 4, generator=generator) + 0.5, torch.rand(size, 1) * 0 + 3
+
+
+def train(model, spoil=lambda step, x, y, optimizer: None, steps=AT + 3, left_out=(), size=None):
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+    for step in range(steps):
+        x, y = data(step, size(step) if size else 32)
+        weight = spoil(step, x, y, optimizer) or 1
+        optimizer.zero_grad()
+        (weight * ((model(x) - y).square() / y).sum()).backward()  # The loss.
+        if step not in left_out:
+            optimizer.step()  # The update.
+    return optimizer
+
+
+def spikes_in(norms):
+    spread, found = Spread(), []
+    for step, norm in enumerate(norms):
+        if spread.is_spike(norm):
+            found.append(step)
+        else:
+            spread.add(norm)
+    return found
+
+
+@pytest.mark.parametrize("deviation", [0.02, 0.3, 1, 2])
+def test_noise_of_any_width_has_no_spikes_and_hides_no_huge_one(deviation):
+    rng = random.Random(0)
+    norms = [rng.lognormvariate(0, deviation) for _ in range(20_000)]
+    assert spikes_in([*norms, 1e7]) == [20_000]
+
+
+def test_five_times_a_steady_norm_is_a_spike_although_the_run_began_higher():
+    rng = random.Random(0)
+    norms = [(1 + 50 * 0.8**step) * rng.uniform(0.98, 1.02) for step in range(200)]
+    assert spikes_in([*norms, 5]) == [200]
+
+
+def test_a_sentinel_is_blamed_on_its_input_and_its_capsule_replays(either):
+    def spoil(step, x, y, optimizer):
+        if step == AT:
+            x[3] = 1e8
+
+    train(either.wrap(Net()), spoil)
+    finding = either.only_finding()
+    assert (finding.step, finding.cause.phase, finding.cause.op) == (AT, "input", "")
+    assert finding.evidence.argument == "x of the model"
+    assert replay_capsule(Path(finding.evidence.capsule), debug=False).status == REPRODUCED
+
+
+@pytest.mark.parametrize(
+    ("index", "phase", "op", "line"),
+    [(0, "backward", "SqrtBackward0", "torch.sqrt"), (1, "forward", "div", "The loss")],
+)
+def test_an_operation_that_amplifies_is_named(either, index, phase, op, line):
+    def spoil(step, x, y, optimizer):
+        if step == AT:
+            (x, y)[index][3] = (1e-11 + 1e-9 * abs(net.offset).max().item()) * 10**index
+
+    net = Net()
+    train(either.wrap(net), spoil, steps=AT + 1)
+    finding = either.only_finding()
+    assert (finding.cause.phase, finding.cause.op) == (phase, op)
+    assert line in source_of(finding.cause.site)
+    assert any("in an ordinary step" in note for note in finding.evidence.notes)
+
+
+@pytest.mark.parametrize("what", ["learning rate", "second moment"])
+def test_an_update_is_named_with_what_changed(either, what):
+    def spoil(step, x, y, optimizer):
+        if step == AT and what == "learning rate":
+            optimizer.param_groups[0]["lr"] = 3.0
+        elif step == AT:
+            for state in optimizer.state.values():
+                state["exp_avg"] *= 3e4
+
+    net = Net()
+    net.offset.requires_grad_(False)
+    train(either.wrap(net), spoil, steps=AT + 2)
+    finding = either.only_finding()
+    assert (finding.step, finding.cause.phase) == (AT + 1, "optimizer")
+    assert "The update" in source_of(finding.cause.site)
+    assert what in finding.evidence.why
+
+
+def test_weights_that_the_script_wrote_are_not_blamed_on_an_update(either):
+    def spoil(step, x, y, optimizer):
+        if step == AT:
+            net.body[2].bias.data += 1e4
+
+    net = Net()
+    train(either.wrap(net), spoil, steps=AT + 1)
+    finding = either.only_finding()
+    assert not finding.cause.HasField("phase")
+    assert "not this step's batch" in finding.evidence.why
+
+
+def test_a_large_batch_under_a_summed_loss_is_no_spike(either):
+    train(either.wrap(Net()), size=lambda step: 3200 if step == AT else 32)
+    assert either.findings() == []
+
+
+def test_a_rare_task_is_taken_back_once_it_recurs(alone):
+    train(alone.wrap(Net()), lambda step, *_: 25 if step % 40 == 39 else 1, steps=170)
+    assert [(each.step, each.severity) for each in alone.findings()] == [
+        (step, "info") for step in (39, 79, 119)
+    ]
+
+
+def test_skip_ends_as_a_script_that_leaves_those_steps_out(either):
+    def spoil(step, x, y, optimizer):
+        if step in (AT, AT + 4):
+            x[3] = 1e8
+
+    results = []
+    for audited in (False, True):
+        torch.manual_seed(0)
+        net = Net()
+        model = either.wrap(net, on_spike="skip") if audited else either.unaudited(net)
+        optimizer = train(model, spoil, AT + 8, left_out=() if audited else (AT, AT + 4))
+        results.append((net.state_dict(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert [each.evidence.action for each in either.findings()] == ["skip", "skip"]
+
+
+def test_skip_does_not_starve_a_run_whose_level_has_moved(either):
+    model = either.wrap(Net(), on_spike="skip", capsule_mb=0)
+    optimizer = train(model, lambda step, *_: 1e4 if step >= AT else 1, steps=AT + 20)
+    assert {int(each["step"]) for each in optimizer.state.values()} == {AT + 20 - 5}

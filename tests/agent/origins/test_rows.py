@@ -1,0 +1,91 @@
+"""The rows of the data set behind a spike or a NaN."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, IterableDataset
+
+NAN = float("nan")
+
+
+def table(spoilt, size=320, varied=False):
+    generator = torch.Generator().manual_seed(0)
+    lengths = [5 + index % 4 * varied for index in range(size)]
+    samples = [{"x": torch.rand(each, 4, generator=generator), "y": 3.0} for each in lengths]
+    for index, value in spoilt.items():
+        samples[index]["x"][1] = value
+    return samples
+
+
+def sorted_and_time_major(samples):
+    samples.sort(key=lambda each: -len(each["x"]))
+    frames = pad_sequence([each["x"] for each in samples])
+    return {"x": frames, "y": torch.tensor([each["y"] for each in samples])}
+
+
+def train(running, batches, prepare=lambda x: x, time_axis=1):
+    model = running.wrap(nn.Linear(4, 1), on_nonfinite="skip", capsule_mb=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for batch in batches:
+        optimizer.zero_grad()
+        out = model(prepare(batch["x"])).mean(time_axis).flatten()
+        (out - batch["y"].float()).square().mean().backward()
+        optimizer.step()
+    return running.only_finding()
+
+
+def shuffled(dataset, **options):
+    """The rows at the end of the table come last."""
+    order = [*torch.randperm(len(dataset) - 64).tolist(), *(len(dataset) - 1 - torch.randperm(64))]
+    return DataLoader(dataset, 8, sampler=list(map(int, order)), **options)
+
+
+@pytest.mark.parametrize("value", [NAN, 1e5])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_row_is_named_through_a_collate_function_that_pads_and_sorts(alone, value, workers):
+    dataset = table({301: value}, varied=True)
+    loader = shuffled(dataset, collate_fn=sorted_and_time_major, num_workers=workers)
+    assert train(alone, loader, time_axis=0).cause.rows == [301]
+
+
+@pytest.mark.parametrize("value", [NAN, 1e5])
+@pytest.mark.parametrize(
+    "prepare", [lambda x: x.clone(), lambda x: x / 2 - 1, lambda x: x[:, 1:].contiguous()]
+)
+def test_a_row_is_named_through_prefetching_and_copies(either, value, prepare):
+    def one_ahead(loader):
+        batches = iter(loader)
+        ready = next(batches)
+        for following in batches:
+            yield ready
+            ready = following
+        yield ready
+
+    assert train(either, one_ahead(shuffled(table({301: value}))), prepare).cause.rows == [301]
+
+
+def test_two_rows_of_one_batch_are_both_named(alone):
+    assert train(alone, DataLoader(table({297: NAN, 302: NAN}), 8)).cause.rows == [297, 302]
+
+
+def test_no_row_is_named_when_the_whole_batch_is_out_of_range(alone):
+    finding = train(alone, DataLoader(table(dict.fromkeys(range(296, 304), 1e5)), 8))
+    assert (finding.cause.phase, finding.cause.rows) == ("input", [])
+
+
+def test_no_row_is_named_when_the_script_reorders_the_batch(alone):
+    finding = train(alone, DataLoader(table({301: NAN}), 8), lambda x: x.flip(0))
+    assert (finding.cause.phase, finding.cause.rows) == ("input", [])
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info().id
+        return iter(table({21: NAN} if worker else {}, size=32))
+
+
+def test_an_iterable_data_set_gives_the_worker_and_the_position(alone):
+    finding = train(alone, DataLoader(Stream(), 8, num_workers=2))
+    assert finding.cause.rows == []
+    assert "In the stream of worker 1, counted from 0, it is at 21." in finding.evidence.notes
