@@ -44,7 +44,12 @@ def guard(function: Callable[..., T], *args: Any) -> T | None:
     try:
         return function(*args)
     except Exception as error:
-        if from_signal_handler(error):
-            raise
-        ERRORS.absorb()
+        absorb(error)
         return None
+
+
+def absorb(error: Exception) -> None:
+    """Call it while the error is being handled."""
+    if from_signal_handler(error):
+        raise error
+    ERRORS.absorb()

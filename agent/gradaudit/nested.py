@@ -27,6 +27,8 @@ def find(
     value: Any, kind: Any = torch.Tensor, depth: int = _MAX_DEPTH, longest: int = LONGEST
 ) -> list[Any]:
     """Every instance of `kind` in `value`, in an order that depends only on its structure."""
+    if isinstance(value, kind):
+        return [value]
     found: list[Any] = []
     _collect(value, kind, found, depth, longest)
     return found
@@ -34,7 +36,13 @@ def find(
 
 def in_operation(value: Any) -> list[torch.Tensor]:
     """The tensors among the arguments or results of one operation, however many they are."""
-    return [value] if isinstance(value, torch.Tensor) else find(value, longest=ANY_LENGTH)
+    if isinstance(value, torch.Tensor):
+        return [value]
+    found: list[torch.Tensor] = []
+    for each in value if type(value) is tuple else (value,):
+        if type(each) not in _ATOMS:
+            _collect(each, torch.Tensor, found, _MAX_DEPTH, ANY_LENGTH)
+    return found
 
 
 def limit_passed(value: Any) -> str:
@@ -86,6 +94,22 @@ def replace(
         return _rebuild(value, children) if children else value
     except Exception:  # A container that refuses to be copied is used as it is.
         return value
+
+
+def replace_in_arguments(
+    arguments: Any, substitute: Callable[[Any, str], Any], name: str, longest: int
+) -> Any:
+    """`replace` for tensors, made quick for a call's arguments. With no name, no paths."""
+
+    def replaced(key: Any, value: Any) -> Any:
+        path = name and f"{name}[{key!r}]"
+        if isinstance(value, torch.Tensor):
+            return substitute(value, path)
+        return replace(value, torch.Tensor, substitute, path, _MAX_DEPTH - 1, longest)
+
+    if type(arguments) is tuple:
+        return tuple([v if type(v) in _ATOMS else replaced(k, v) for k, v in enumerate(arguments)])
+    return {k: v if type(v) in _ATOMS else replaced(k, v) for k, v in arguments.items()}
 
 
 def _rebuild(value: Any, children: dict[Any, Any]) -> Any:

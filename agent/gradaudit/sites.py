@@ -108,9 +108,11 @@ def current_stack(start: FrameType | None = None, *, until_user: bool = False) -
     lines = []
     frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
-        if owner_of(frame.f_code.co_filename) != "hidden" and (line := line_of(frame)):
-            lines.append(line)
-            if until_user and not line.library:
+        code = frame.f_code
+        if (owner := owner_of(code.co_filename)) != "hidden":
+            fields = (code.co_filename, frame.f_lineno or 0, code.co_name, owner == "library")
+            lines.append(tuple.__new__(Line, fields))
+            if until_user and owner == "user":
                 break
         frame = frame.f_back
     return tuple(lines)

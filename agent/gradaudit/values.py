@@ -11,6 +11,9 @@ from gradaudit.torch_internals.tensors import sparse_values
 
 def real_values(tensor: Tensor) -> Tensor:
     """The numbers in a sparse, complex or ordinary tensor, as an ordinary real one."""
+    ordinary = tensor.dtype is torch.float32 and tensor.layout is torch.strided
+    if ordinary and not (tensor.requires_grad or tensor.is_nested):
+        return tensor
     tensor = tensor.detach()
     if tensor.is_sparse:
         tensor = sparse_values(tensor)

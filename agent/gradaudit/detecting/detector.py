@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit.detecting.context import Context
-from gradaudit.guard import ERRORS, from_signal_handler
+from gradaudit.guard import absorb
 from gradaudit.host.notices import decline
 from gradaudit.watch.model import AuditedModel, MeasuredStep
 from gradaudit.watch.models import Stepped
@@ -50,20 +50,19 @@ class Detector:
         self.switched_off = False
 
     def guarded(self, function: Callable[..., T], *args: Any) -> T | None:
-        """Events are called this way. So must be a hook that the detector gives to torch."""
+        """For a hook that the detector gives to torch."""
         if self.switched_off:
             return None
         try:
             return function(*args)
         except Exception as error:
-            if from_signal_handler(error):
-                raise
-            self.switched_off = True
-            ERRORS.absorb()
-            decline(
-                f"the {type(self).__name__} detector failed, and is off for the rest of the run"
-            )
+            self.switch_off(error)
             return None
+
+    def switch_off(self, error: Exception) -> None:
+        absorb(error)
+        self.switched_off = True
+        decline(f"the {type(self).__name__} detector failed, and is off for the rest of the run")
 
     def before_forward(self, model: AuditedModel) -> None:
         """The model, or a part of it, is called with gradients on."""

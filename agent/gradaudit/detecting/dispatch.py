@@ -13,7 +13,7 @@ T = TypeVar("T")
 class Detectors:
     def __init__(self, kinds: Iterable[type[Detector]], context: Context) -> None:
         self._all = [kind(context) for kind in kinds]
-        self._listeners: dict[object, list[tuple[Callable[..., Any], Callable[..., Any]]]] = {}
+        self._listeners: dict[object, list[tuple[Detector, Callable[..., Any]]]] = {}
 
     def tell(
         self, event: Callable[Concatenate[Any, P], T | None], *args: P.args, **kwargs: P.kwargs
@@ -22,12 +22,16 @@ class Detectors:
         if (listeners := self._listeners.get(event)) is None:
             name = event.__name__
             listeners = self._listeners[event] = [
-                (each.guarded, getattr(each, name))
+                (each, getattr(each, name))
                 for each in self._all
                 if getattr(type(each), name, event) is not event
             ]
         first: T | None = None
-        for guarded, method in listeners:
-            answer = guarded(method, *args)
-            first = answer if first is None else first
+        for detector, method in listeners:
+            try:
+                answer = None if detector.switched_off else method(*args)
+            except Exception as error:
+                detector.switch_off(error)
+            else:
+                first = answer if first is None else first
         return first

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from gradaudit.guard import guard
+from gradaudit.guard import absorb
 from gradaudit.torch_internals.modes import no_function_modes
 
 T = TypeVar("T")
@@ -120,7 +120,11 @@ ROUTE = Route()
 def handle(handler: Callable[..., T], *args: Any) -> T | None:
     """Run the agent's code unseen by modes and tensor subclasses, and absorb its errors."""
     with no_function_modes():
-        return guard(handler, *args)
+        try:
+            return handler(*args)
+        except Exception as error:
+            absorb(error)
+            return None
 
 
 def call_through(reaction: Reaction, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -11,8 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from gradaudit import sites
 from gradaudit.host.events import Reaction, call_through, handle
+from gradaudit.host.queries import is_query
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import set_function_mode
+
+OnOperation = Callable[[Callable[..., Any], Any, Any], Reaction]
 
 # How many calls and returns it waits for a moment at which it can leave the stack.
 _PATIENCE = 2000
@@ -21,7 +24,7 @@ _PATIENCE = 2000
 class Listener(TorchFunctionMode):
     """It is on the mode stack only while it is wanted: its mere presence changes some kernels."""
 
-    def __init__(self, on_operation: Callable[[Callable[..., Any], Any, Any], Reaction]) -> None:
+    def __init__(self, on_operation: OnOperation) -> None:
         super().__init__()
         self.on = False
         # Torch takes a mode off the stack while it handles a call, and puts it back after.
@@ -64,7 +67,7 @@ class Listener(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or not self.on or self.handling:
+        if is_dynamo_compiling() or not self.on or self.handling or is_query(func):
             return func(*args, **kwargs)
         self.handling = True
         try:

@@ -26,6 +26,7 @@ from gradaudit.host.patching import (
     when_heard,
     wrap,
 )
+from gradaudit.host.queries import is_query
 from gradaudit.torch_internals.compiler import keep_scriptable, never_compile
 from gradaudit.torch_internals.saved import has_raw_saved_tensors, note_saving_hooks
 
@@ -45,7 +46,7 @@ def install() -> None:
 
 
 def _keep_from_compiler() -> None:
-    for own in (guard, handle):
+    for own in (guard, handle, is_query):
         never_compile(own, nor_callees=True)
     # These call the script's code, which must be compiled as if they were not there.
     wrappers = (around(print, print), when_heard(print, ""), _step_hook(""))

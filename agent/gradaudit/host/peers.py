@@ -1,8 +1,6 @@
 """Where a rank stands with the peers that train the same model."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 class PeerState:
@@ -21,10 +19,3 @@ class PeerState:
 
     def end_waiting(self) -> None:
         self.waiting_since = None
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """If the collective fails, the rank goes on counting as waiting in it."""
-        self.begin_waiting()
-        yield
-        self.end_waiting()

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Set
-from typing import Any
+from collections.abc import Set
 
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Detector
@@ -11,7 +10,7 @@ from gradaudit.detecting.dispatch import Detectors
 from gradaudit.detecting.findings import Findings
 from gradaudit.detectors import DETECTORS
 from gradaudit.guard import guard
-from gradaudit.host.events import Reaction, combined
+from gradaudit.host.events import combined
 from gradaudit.host.identity import RunIdentity
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.calls import Calls
@@ -45,17 +44,15 @@ class Agent:
         self._detectors = Detectors(DETECTORS, self._context)
         self._policy = Policy(self._context)
         self._deep = DeepAudits(self._context, self._detectors)
-        self.listening = Listening(self.recorder, self._deep, self._operation)
+        self.listening = Listening(self.recorder, self._deep)
         self.discovery = Discovery(self._context, self.listening, self.add, self.remove)
         parts = Parts(
             self._context, self._detectors, self._policy, self._deep, self.listening, self.discovery
         )
         forwards, backwards = Forwards(parts), Backwards(parts)
-        self._calls = Calls(parts, forwards)
-        self.receiver = combined(forwards, self._calls, backwards, Updates(parts, backwards))
-
-    def _operation(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        return self._calls.operation(function, args, kwargs)
+        calls = Calls(parts, forwards)
+        self.listening.tell_operations_to(calls.operation)
+        self.receiver = combined(forwards, calls, backwards, Updates(parts, backwards))
 
     def add(self, backend: Backend) -> AuditedModel:
         self.discovery.remove_dropped()

@@ -39,11 +39,7 @@ class Calls(Receiver):
         if not (taping or trailing or audited or listening.loading):
             listening.leave_operations()
             return None
-        if name is None:
-            if trailing and not taping:
-                self._trail.note_query()
-            return None
-        if not listening.on_training_thread() or in_transform():
+        if name is None or not listening.on_training_thread() or in_transform():
             return None
         if name == calls.SET_GRAD:
             self._trail.note_write()

@@ -2,11 +2,10 @@
 
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from gradaudit.host.events import ROUTE, Finish, Reaction
-from gradaudit.host.listener import Listener
+from gradaudit.host.listener import Listener, OnOperation
 from gradaudit.loop.deep_audits import DeepAudits
 from gradaudit.watch.recorder import Recorder
 from gradaudit.watch.tape import Entry
@@ -14,19 +13,14 @@ from gradaudit.watch.trail import OPTIMIZER
 
 
 class Listening:
-    def __init__(
-        self,
-        recorder: Recorder,
-        deep: DeepAudits,
-        on_operation: Callable[[Callable[..., Any], Any, Any], Reaction],
-    ) -> None:
+    def __init__(self, recorder: Recorder, deep: DeepAudits) -> None:
         self.in_backward = False
         # How many batches are being fetched. Only their writes matter.
         self.loading = 0
         self._recorder = recorder
         self._deep = deep
-        self._on_operation = on_operation
-        self._listener = Listener(on_operation)
+        self._on_operation: OnOperation = lambda *_: None
+        self._listener = Listener(self._on_operation)
         # Those left behind in threads that have trained before.
         self._abandoned: weakref.WeakKeyDictionary[threading.Thread, Listener] = (
             weakref.WeakKeyDictionary()
@@ -39,6 +33,10 @@ class Listening:
         self._in_trailed_call = 0
         self._updating = False
         self._hears_modules = False
+
+    def tell_operations_to(self, on_operation: OnOperation) -> None:
+        self._on_operation = on_operation
+        self._listener = Listener(on_operation)
 
     @property
     def updating(self) -> bool:
@@ -103,15 +101,20 @@ class Listening:
             self.refresh()
 
     def refresh(self) -> None:
-        if self.on_training_thread() and not ROUTE.receiver.replaying:
-            wanted = self.taping() or self._deep.running or self.loading > 0
-            if self._updating:
-                wanted = self.trailing() and self._recorder.trail.stretch.name == OPTIMIZER
-            elif not wanted:
-                wanted = self.trailing()
-            self._listener.switch(wanted and not self._quiet)
-            outside = self._recorder.open is None and not self._quiet
-            ROUTE.hearing = self._listener.on or (self._hears_modules and outside)
+        """It runs a dozen times in each step, so it spells out `taping` and `trailing`."""
+        if threading.get_ident() != self._thread_id or ROUTE.receiver.replaying:
+            return
+        recorder, listener = self._recorder, self._listener
+        outside = recorder.open is None and not self._quiet
+        trailing = outside and recorder.trail.on and not self._in_trailed_call
+        if self._updating:
+            wanted = trailing and recorder.trail.stretch.name == OPTIMIZER
+        else:
+            anywhere = (self._deep.running or self.loading > 0) and not self._quiet
+            wanted = trailing or anywhere or (outside and recorder.listening)
+        if wanted or listener.on:
+            listener.switch(wanted)
+        ROUTE.hearing = listener.on or (self._hears_modules and outside)
 
     def close(self) -> None:
         self._quiet += 1
@@ -133,7 +136,7 @@ class Listening:
 
         def finish(result: Any, error: BaseException | None) -> None:
             try:
-                if self.on_training_thread():
+                if self._listener.on and self.on_training_thread():
                     self._listener.switch(False)
                 if entry is not None:
                     self._recorder.end_call(entry, result)

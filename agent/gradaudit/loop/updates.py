@@ -118,8 +118,9 @@ class Updates(Receiver):
         self._listening.enter_update()
         update = self._step_of(optimizer)
         unseen = [m for m, _ in update.models if m.backend.has_unmeasured_gradients(optimizer)]
-        self._backwards.measure(unseen, None)
-        self._recorder.note_measured(unseen)
+        if unseen:
+            self._backwards.measure(unseen, None)
+            self._recorder.end_backward(unseen, keeps_graph=False)
         stretch = self._recorder.trail.stretch
         if stretch.name == AFTER_BACKWARD and (stretch.writes or stretch.cut_short):
             self._check_gradients([model for model, _ in update.models if model not in unseen])

@@ -33,6 +33,7 @@ _NEEDS = {
         "_C._current_autograd_node",
         "_C._EnableTorchFunction",
         "_C._is_any_autocast_enabled",
+        "_C._get_function_stack_at",
         "_C._len_torch_function_stack",
         "_C._pop_torch_function_stack",
         "_C._push_on_torch_function_stack",

@@ -13,7 +13,14 @@ _C: Any = torch._C
 
 def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
     """Put `mode` under the script's modes, or take it out, so that theirs unwind as before."""
-    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    count = _C._len_torch_function_stack()
+    if on and not count:
+        _C._push_on_torch_function_stack(mode)
+        return
+    if count == 1 and not on and _C._get_function_stack_at(0) is mode:
+        _C._pop_torch_function_stack()
+        return
+    stack = [_C._pop_torch_function_stack() for _ in range(count)]
     stack = [each for each in reversed(stack) if each is not mode]
     if on:  # `set_default_device` insists on the very bottom.
         device = getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
@@ -34,7 +41,7 @@ def with_function_modes() -> AbstractContextManager[None]:
 def in_transform() -> bool:
     """Under `torch.func`, a trace or an export, tensors are not what they seem."""
     traced = _C._are_functorch_transforms_active() or _C._get_tracing_state()
-    return bool(traced or torch.compiler.is_compiling())
+    return bool(traced or getattr(torch.compiler, "_is_compiling_flag", False))
 
 
 def in_graph_capture() -> bool:

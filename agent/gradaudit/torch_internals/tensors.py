@@ -1,10 +1,11 @@
 """Version counters, storages and hooks of tensors."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _C: Any = torch._C
@@ -35,6 +36,9 @@ def storage_key(tensor: Tensor) -> int:
         return int(tensor.untyped_storage()._cdata)
     except (RuntimeError, NotImplementedError, ValueError):
         return 0
+
+
+key_of_storage: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 
 
 def reserve_storage_key(tensor: Tensor) -> object:

@@ -14,11 +14,6 @@ _SETTERS = {"data": SET_DATA, "grad": SET_GRAD, "requires_grad": "requires_grad_
 READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
 INSPECTIONS = READS | {"isnan", "isinf", "isfinite", "ne", "__ne__", "__bool__"}
 WITHOUT_GRADIENT = INSPECTIONS | {"data", "detach", "requires_grad_", SET_DATA}
-_TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
-_QUERIES = frozenset(
-    "size dim ndimension numel nelement stride __len__ __hash__ data_ptr element_size"
-    " get_device is_floating_point is_complex is_contiguous storage_offset untyped_storage".split()
-)
 _WRITING_OPERATORS = frozenset(
     f"__i{name}__"
     for name in "add sub mul div truediv floordiv pow mod and or xor lshift rshift".split()
@@ -35,22 +30,23 @@ _RANDOM = (
 
 
 def name_of(function: Callable[..., Any]) -> str | None:
-    """None for a call that only asks about a tensor's shape, type or place."""
+    """None for a call that sets an attribute of no interest."""
     name: str = getattr(function, "__name__", "")
     if name == "__get__" or name == "__set__":
         attribute: str = getattr(getattr(function, "__self__", None), "__name__", "")
         if name == "__get__":
-            return attribute if attribute in _TENSOR_PROPERTIES else None
+            return attribute
         return _SETTERS.get(attribute)
-    return None if name in _QUERIES else name
+    return name
 
 
 def written(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that the call changes in place."""
-    if kwargs.get("out") is not None:
+    if kwargs and kwargs.get("out") is not None:
         return nested.in_operation(kwargs["out"])
-    in_place = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
-    if in_place or kwargs.get("inplace") or is_collective(function, name):
+    in_place = (name[-1:] == "_" and name[-2:] != "__") or name in _WRITING_OPERATORS
+    shared = name in _WRITING_COLLECTIVES and is_collective(function, name)
+    if in_place or shared or (kwargs and kwargs.get("inplace")):
         return nested.in_operation(args[0] if args else next(iter(kwargs.values()), None))
     return []
 

@@ -23,7 +23,10 @@ class LossFunctions:
         self._latest: tuple[tuple[int, int], FunctionCall] | None = None
 
     def note_loop(self) -> None:
-        self._loop, self._latest = {id(frame): frame.f_code for frame in sites.frames()}, None
+        self._loop, self._latest = {}, None
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            self._loop[id(frame)], frame = frame.f_code, frame.f_back
 
     def forget_loop(self) -> None:
         self._loop = {}

@@ -48,7 +48,7 @@ class Measurement:
 
 def norm_of(values: Tensor) -> Tensor:
     if values.dtype == torch.float32 and values.is_contiguous() and values.numel() < 1 << 31:
-        flat = values.view(-1)
+        flat = values if values.ndim == 1 else values.view(-1)
         return torch.dot(flat, flat).sqrt_()  # The fastest of torch's reductions on a CPU.
     wide = torch.float32 if values.dtype == torch.half else None
     norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
@@ -79,6 +79,12 @@ def gather(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
         return torch.stack([each.to(device, widest) for each in scalars])
 
 
+def _joined(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
+    if len(pieces) == 1:
+        return pieces[0]
+    return torch.cat([piece.to(device).view(torch.uint8) for piece in pieces])
+
+
 def read(
     scans: Sequence[Scan],
     reduced_norms: Sequence[Tensor],
@@ -93,7 +99,7 @@ def read(
     if loss_scale is not None:
         scalars.append(loss_scale.reshape(()))
     pieces = [gather(scalars, device), *samples]
-    data = host_bytes(torch.cat([piece.to(device).view(torch.uint8) for piece in pieces]))
+    data = host_bytes(_joined(pieces, device))
     numbers = struct.unpack_from(f"{len(scalars)}{'d' if pieces[0].itemsize == 8 else 'f'}", data)
     count = len(scans)
     norms, magnitudes, rest = numbers[:count], numbers[count : 2 * count], numbers[2 * count :]

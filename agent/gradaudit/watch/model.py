@@ -24,7 +24,7 @@ _NORM_HISTORY = 32
 _DIGEST_ROUNDS = 100
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class MeasuredStep:
     """What one backward left in one model."""
 
@@ -108,10 +108,11 @@ class AuditedModel:
         weights = guard(self.finiteness.take_scans) or []
         compares = backend.replicas_agree and not backend.updates_in_backward
         samples = (guard(self._fingerprint.sample) if compares else None) or []
-        with backend.peers.waiting():
-            reduced = backend.reduced_norms(scans, weights)
-            arguments = (scans, reduced, weights, loss_scale, samples, backend.device)
-            measured = guard(measurement.read, *arguments)
+        backend.peers.begin_waiting()
+        reduced = backend.reduced_norms(scans, weights)
+        arguments = (scans, reduced, weights, loss_scale, samples, backend.device)
+        measured = guard(measurement.read, *arguments)
+        backend.peers.end_waiting()
         if measured is None:
             backend.agree(NotFinite(), None)
             return None

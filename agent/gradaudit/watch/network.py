@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.modules import plain_name
-from gradaudit.torch_internals.tensors import local_part
 
 
 class Network:
@@ -35,7 +34,7 @@ class Network:
 
     @property
     def device(self) -> torch.device:
-        return local_part(next(iter(self.parameters.values()))).device
+        return next(iter(self.parameters.values())).device
 
     def modules(self) -> Iterator[nn.Module]:
         return (module for root in self.roots for module in root.modules())

@@ -77,7 +77,7 @@ class Recorder:
 
     def begin_call(self, kind: str, target: Any, args: Any, kwargs: Any) -> Entry:
         entry = self.open = self._entry(kind, target, args, kwargs)
-        entry.random = RandomState.capture(self.device)
+        entry.random = RandomState.capture(self.device, quickly=True)
         if (module := entry.module) is not None:
             entry.training, entry.forward = module.training, vars(module).get("forward")
         self.tape.add(entry)
@@ -140,11 +140,6 @@ class Recorder:
     def note_unrecorded(self, models: Sequence[AuditedModel]) -> None:
         for others in self._ran_since.values():
             others.update(models)
-
-    def note_measured(self, models: Sequence[AuditedModel]) -> None:
-        """No backward gave them their gradients, but their step is over all the same."""
-        if models:
-            self.end_backward(models, keeps_graph=False)
 
     def _note_model(self, entry: Entry, model: AuditedModel) -> None:
         entry.models[model] = model.updates.count
@@ -210,7 +205,7 @@ class Recorder:
         if isinstance(generator := entry.kwargs.get("generator"), torch.Generator):
             entry.generator_state = generator.get_state()
         elif calls.is_random(name):
-            entry.random = RandomState.capture(self.device)
+            entry.random = RandomState.capture(self.device, quickly=True)
         if name == "register_hook":
             entry.written = entry.inputs[:1]
         elif written:

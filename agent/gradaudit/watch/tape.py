@@ -31,6 +31,7 @@ _FIRST_SWEEP_BYTES = 16 << 20
 _FIRST_SWEEP_ENTRIES = 256
 # What an entry with a random state costs in memory.
 _CALL_BYTES = 32 << 10
+_NO_VALUE = Tensor()
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +49,7 @@ class Slot:
 class ExternalTensor(Slot):
     """A tensor that came from outside the tape: a batch, a label, a parameter."""
 
-    value: Tensor = field(default_factory=Tensor)
+    value: Tensor = _NO_VALUE
     name: str = ""
     copied: bool = False
     # A parameter, or a bare tensor that is trained. A replay shares its memory.
@@ -143,7 +144,7 @@ class Tape:
         self._sweep_at = (_FIRST_SWEEP_ENTRIES, _FIRST_SWEEP_BYTES)
 
     def is_weight(self, tensor: Tensor) -> bool:
-        if isinstance(tensor, nn.Parameter):
+        if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
             return True
         return tensor.requires_grad and tensor.is_leaf and self._is_trained(tensor)
 
@@ -176,7 +177,9 @@ class Tape:
             entry.inputs.append(slot)
             return slot
 
-        return nested.replace(value, Tensor, to_slot, name, longest=entry.longest)
+        if not name:
+            return nested.replace(value, Tensor, to_slot)
+        return nested.replace_in_arguments(value, to_slot, name, entry.longest)
 
     def _add_external(self, entry: Entry, tensor: Tensor, name: str) -> ExternalTensor:
         external = ExternalTensor(value=tensor, name=name, requires_grad=tensor.requires_grad)
@@ -185,7 +188,7 @@ class Tape:
             size = tensor.numel() * tensor.element_size()
             if type(tensor) is Tensor:  # A subclass is held as it is: its code must not run.
                 external.copied = self._copied + size <= COPIED_BYTES
-                external.value = tensor.detach().clone() if external.copied else tensor.detach()
+                external.value = _copy(tensor) if external.copied else tensor.detach()
             external.tensor = weakref.ref(tensor)
             external.storage = storage_key(tensor)
             if (node := tensor.grad_fn) is not None:
@@ -229,9 +232,14 @@ class Tape:
         self._versions.clear()
 
     def drop_before(self, number: int) -> None:
-        later = [entry for entry in self.entries if entry.number >= number]
-        self._keep(needed_for(self.entries, later) if later else [])
-        self.limit_passed = self.limit_passed if later else ""
+        if self.entries and self.entries[-1].number >= number:
+            self._keep(needed_for(self.entries, [e for e in self.entries if e.number >= number]))
+            return
+        for entry in self.entries:
+            _drop(entry)
+        self.entries, self._slots, self._versions = [], {}, {}
+        self._bytes = self._copied = 0
+        self._sweep_at, self.limit_passed = (_FIRST_SWEEP_ENTRIES, _FIRST_SWEEP_BYTES), ""
 
     def _sweep(self) -> None:
         """Drop what no backward can need any more, and then the oldest if it is still too much."""
@@ -250,9 +258,7 @@ class Tape:
 
     def _keep(self, kept: list[Entry]) -> None:
         for entry in set(self.entries).difference(kept):
-            for slot in filter(None, entry.outputs):
-                slot.recorded = False
-            entry.inputs = []  # A later entry may still name it as a source.
+            _drop(entry)
         used = {slot for entry in kept for slot in (*entry.inputs, *entry.outputs)}
         self.entries = kept
         self._slots = {key: slot for key, slot in self._slots.items() if slot in used}
@@ -265,6 +271,16 @@ class Tape:
             _FIRST_SWEEP_ENTRIES + 2 * len(kept),
             _FIRST_SWEEP_BYTES + 3 * self._bytes // 2,
         )
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return (tensor.detach() if tensor.requires_grad else tensor).clone()
+
+
+def _drop(entry: Entry) -> None:
+    for slot in filter(None, entry.outputs):
+        slot.recorded = False
+    entry.inputs = []  # A later entry may still name it as a source.
 
 
 def _dense_copy(external: ExternalTensor) -> bool:

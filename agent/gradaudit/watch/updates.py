@@ -1,17 +1,18 @@
 """The optimizer steps that a model has had."""
 
+import functools
 import inspect
 import time
 import weakref
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from gradaudit.sites import Stack, owner_of
 
 
-@dataclass(frozen=True, slots=True)
-class Update:
+class Update(NamedTuple):
     optimizer: "weakref.ref[Optimizer]"
     stack: Stack
     # The step whose gradients it applied.
@@ -47,5 +48,10 @@ class Updates:
 
 
 def is_the_scripts_own(optimizer: Optimizer) -> bool:
-    code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
+    return _is_users_function(type(optimizer).step)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_users_function(function: Callable[..., Any]) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
     return code is not None and owner_of(code.co_filename) == "user"

@@ -20,6 +20,7 @@ _SHORTEST_SAMPLE = 8
 # the cost of a call would exceed that of its work.
 _SMALL = 1 << 13
 _PACK = 1 << 18
+_CPU = torch.device("cpu")
 
 
 class Finiteness:
@@ -29,7 +30,7 @@ class Finiteness:
         self._parameters = parameters
         # Parameters that began with -inf, as the forbidden transitions of a CRF do.
         self._masks: set[int] = set()
-        self._scans: dict[int, Tensor] = {}
+        self._scans: dict[int, list[Tensor]] = {}
         self._plans: dict[int, tuple[Sequence[Tensor], list[list[Tensor]]]] = {}
         self._sharded = any(map(is_dtensor, parameters.values()))
         self._started = False
@@ -41,16 +42,14 @@ class Finiteness:
         if plan is None or plan[0] is not parameters:
             wanted = [each for each in parameters if self._is_scanned(each)]
             plan = self._plans[key] = (parameters, _packs(wanted))
-        device = local_part(parameters[0]).device
+        packs = [[*map(local_part, pack)] for pack in plan[1]] if self._sharded else plan[1]
         with torch.no_grad():
-            if device.type != "cpu":  # A few fused kernels there, for any number of tensors.
-                local = [local_part(each) for pack in plan[1] for each in pack]
-                self._scans[key] = joint_norm(local, device)
-                return
-            packs = ([*map(local_part, pack)] if self._sharded else pack for pack in plan[1])
-            joined = (pack[0] if len(pack) == 1 else torch.cat(pack) for pack in packs)
-            norms = [norm_of(each) for each in joined]
-            self._scans[key] = norm_of(gather(norms, device))
+            if packs and not packs[0][0].is_cpu:  # A few fused kernels, for any number of tensors.
+                tensors = [each for pack in packs for each in pack]
+                self._scans[key] = [joint_norm(tensors, tensors[0].device)]
+            else:
+                totals = [_total(pack[0] if len(pack) == 1 else torch.cat(pack)) for pack in packs]
+                self._scans[key] = totals if len(totals) < 4 else [gather(totals, _CPU).sum()]
 
     def _is_scanned(self, parameter: Tensor) -> bool:
         """A table with sparse gradients is far larger than the work that a step does on it."""
@@ -62,7 +61,7 @@ class Finiteness:
         )
 
     def pending_scans(self) -> list[Tensor]:
-        return list(self._scans.values())
+        return [each for scan in self._scans.values() for each in scan]
 
     def take_scans(self) -> list[Tensor]:
         if not self._started and not self._scans:
@@ -92,6 +91,11 @@ class Finiteness:
                 names.append(name)
         self._started = True
         return names
+
+
+def _total(values: Tensor) -> Tensor:
+    """A number that is finite if they all are, or else calls for an exact look."""
+    return values.sum() if values.dtype in (torch.float32, torch.bfloat16) else norm_of(values)
 
 
 def _packs(parameters: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -24,7 +24,7 @@ def test_a_warning_names_the_line_that_it_would_without_the_agent(either):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("default")
             train(wrap(Around()), loss)
-        return [(each.filename, each.lineno, str(each.message)[:20]) for each in caught]
+        return {(each.filename, each.lineno, str(each.message)[:20]) for each in caught}
 
     plain = run(either.unaudited)
     assert len(plain) >= 4

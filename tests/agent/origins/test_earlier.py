@@ -156,14 +156,14 @@ def test_a_simulator_is_left_alone_and_a_birth_behind_it_is_named_when_it_recurs
     modes = []
 
     def batches(step):
-        modes.append(simulate(7_000))
+        modes.append(simulate(8_000))
         return normalised(batch(step, zero_at=step if step in (4, 6) else -1))
 
     train(either.wrap(Around(), on_nonfinite="skip"), steps=7, batches=batches)
-    assert modes[2:5] == [0, 0, 0]
+    assert modes[3:5] == [0, 0]
     first, second = either.findings()
     assert (first.step, first.verdict, first.cause.ListFields()) == (4, "inconclusive", [])
-    assert "128 operations" in first.evidence.notes[0]
+    assert "32 operations" in first.evidence.notes[0]
     blames(second, "forward", "div", step=6)
 
 
