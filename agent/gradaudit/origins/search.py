@@ -190,7 +190,7 @@ def _look_earlier(
             diagnosis.origin, diagnosis.verdict = birth.origin, "reproduced"
             diagnosis.path = (*birth.path, *diagnosis.path)
             return
-        if origin.op is not None or origin.phase == "weights":
+        if not birth.received and (origin.op is not None or origin.phase == "weights"):
             continue
         unheard = trail.began_unheard() and not trail.was_delivered(storage)
         if birth.received:

@@ -13,7 +13,7 @@ from gradaudit.options import ACTIONS, OptionError, Options, disabled
 from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.wrapper.job import become, exit_like
-from gradaudit_cli.wrapper.torchrun import find_script, guess_script, torchrun_command
+from gradaudit_cli.wrapper.torchrun import ONE_PROCESS, find_script, guess_script, torchrun_command
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -105,7 +105,9 @@ def run(arguments: tuple[str, ...], **flags: Any) -> None:
     if not arguments:
         raise Failure("give torchrun's arguments and a script; see --help", USAGE_STATUS)
     script = find_script(arguments, [f"--{name.replace('_', '-')}" for name in flags])
-    _wrap([*torchrun_command(), *arguments], script, **flags)
+    # With no arguments torchrun takes one fixed port, which a second job on the machine would want.
+    alone = ONE_PROCESS if arguments[0] == script and "MASTER_ADDR" not in os.environ else ()
+    _wrap([*torchrun_command(), *alone, *arguments], script, **flags)
 
 
 @click.command(

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 
+ONE_PROCESS = ("--standalone", "--local-addr", "127.0.0.1")
+
 
 def torchrun_command() -> list[str]:
     if _torchrun_source() is not None:

@@ -83,6 +83,9 @@ class Diagnoser:
         fatal = step.not_finite.weights or bool(barrier.add("fatal", 0))
         return Fault(real, fatal, finding if real else None)
 
+    def let_peers_go_on(self, step: MeasuredStep) -> None:
+        self._barrier(step).arrive(diagnosing=False)
+
     def _first_finding(
         self, step: MeasuredStep, last_clean: Update | None, replays: bool
     ) -> Finding:

@@ -33,6 +33,8 @@ class _History:
     poisoned: bool = False
     # The poisoned model that makes this one's gradients non-finite.
     follows: "_History | None" = None
+    # The fault was born after the reduction, perhaps on this rank alone.
+    peers_unaware: bool = False
     last_clean: Update | None = None
     # The step of the latest backward and what it came to, if that was not finite.
     latest: tuple[int, Fault] | None = None
@@ -64,7 +66,7 @@ class Faults:
             if history.poisoned:  # The script has gone back to a checkpoint.
                 history.finding.resolved = True
                 self._context.findings.publish(history.finding)
-        history.faulty_in_a_row, history.poisoned = 0, False
+        history.faulty_in_a_row, history.poisoned, history.peers_unaware = 0, False, False
         history.follows = history.latest = None
         history.last_clean = model.updates.last
 
@@ -74,6 +76,9 @@ class Faults:
             if cause.finding is not None:
                 self._context.findings.count_again(cause.finding, model)
             history.follows = None if cause is history else cause
+            if history.peers_unaware:  # To them this step is a new fault.
+                history.peers_unaware = False
+                self._diagnoser.let_peers_go_on(step)
             return None
         if history.latest and history.latest[0] == step.number and not step.not_finite.weights:
             return history.latest[1]  # The gradient has accumulated since, and still holds it.
@@ -162,7 +167,7 @@ class Faults:
             add_last_clean(finding, history.last_clean, model)
             finding.evidence.action = context.options.on_nonfinite
             context.findings.publish_safely(finding)
-        history.finding, history.faulty_in_a_row = finding, 1
+        history.finding, history.faulty_in_a_row, history.peers_unaware = finding, 1, True
         return Fault(True, False, finding)
 
     def finding_for_weights(self, model: AuditedModel) -> Finding | None:
