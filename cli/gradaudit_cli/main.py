@@ -14,6 +14,7 @@ from gradaudit_cli.commands.clean import clean
 from gradaudit_cli.commands.deliver import deliver
 from gradaudit_cli.commands.doctor import doctor
 from gradaudit_cli.commands.incident import export, keep, replay, show
+from gradaudit_cli.commands.layers import layers
 from gradaudit_cli.commands.lists import hosts, incidents, runs
 from gradaudit_cli.commands.run import exec_, run
 from gradaudit_cli.commands.serve import serve
@@ -23,7 +24,7 @@ from gradaudit_cli.render.text import say
 
 @click.group(
     commands=[
-        *(run, exec_, serve, runs, incidents, show, hosts),
+        *(run, exec_, serve, runs, incidents, show, layers, hosts),
         *(export, replay, keep, clean, deliver, doctor),
     ],
     invoke_without_command=True,

@@ -46,6 +46,7 @@ def publish_with_capsule(
     hold_seconds: float | None = None,
 ) -> None:
     """The cause goes out first, since the weights can take seconds to write."""
+    context.findings.annotate(finding)
     context.reporter.publish(finding, hold_seconds=hold_seconds)
     folder = CapsuleFolder(context.options.dir)
     limit = min(context.options.capsule_mb, context.options.capsules_total_mb) << 20

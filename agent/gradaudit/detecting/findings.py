@@ -1,6 +1,6 @@
 """Making findings and sending them. A fault that recurs is one finding with a count."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from gradaudit import sites
 from gradaudit.report.link import Link
@@ -17,6 +17,8 @@ class Findings:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._known: dict[str, dict[Hashable, Finding]] = {}
+        # Each adds what it knows to a finding that is about to be sent.
+        self.annotators: list[Callable[[Finding], object]] = []
 
     def new(self, kind: str, model: AuditedModel, step: int | None = None) -> Finding:
         """A finding born in the step under way, or in an earlier `step`."""
@@ -60,8 +62,14 @@ class Findings:
                 finding.last_global_step = global_step
             self.publish(finding, at_once=False)
 
+    def annotate(self, finding: Finding) -> None:
+        for annotator in self.annotators:
+            annotator(finding)
+
     def publish(self, finding: Finding, *, at_once: bool = True) -> None:
         """Publishing a finding again revises it."""
+        if at_once:
+            self.annotate(finding)
         self._link.reporter.publish(finding, at_once=at_once)
 
     def publish_safely(self, finding: Finding) -> None:

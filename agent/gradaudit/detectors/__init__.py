@@ -1,7 +1,9 @@
 """One file or folder for each kind of fault. None imports another."""
 
 from gradaudit.detecting.detector import Detector
+from gradaudit.detectors.checkpoints import Checkpoints
 from gradaudit.detectors.gradient_spike import GradientSpike
+from gradaudit.detectors.layer_history import LayerHistories
 from gradaudit.detectors.missing_gradient import MissingGradient
 from gradaudit.detectors.nonfinite import NonFinite
 from gradaudit.detectors.silent_mutation import SilentMutation
@@ -10,6 +12,9 @@ from gradaudit.detectors.unregistered_parameter import UnregisteredParameter
 from gradaudit.detectors.version_conflict import VersionConflict
 
 DETECTORS: list[type[Detector]] = [
+    # In this order: an onset has its own checkpoint.
+    LayerHistories,
+    Checkpoints,
     SilentMutation,
     MissingGradient,
     UnregisteredParameter,

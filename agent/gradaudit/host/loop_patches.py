@@ -28,6 +28,7 @@ from gradaudit.host.patching import (
     wrap,
 )
 from gradaudit.host.queries import is_query
+from gradaudit.host.saves import SAVES
 from gradaudit.torch_internals.compiler import keep_scriptable, never_compile
 from gradaudit.torch_internals.saved import has_raw_saved_tensors, note_saving_hooks
 
@@ -42,6 +43,7 @@ def install() -> None:
     _patch_backward()
     _patch_optimizers()
     _patch_modules()
+    SAVES.install()
     if torch_internals.has(torch_internals.REPLAY):
         _patch_for_replays()
 

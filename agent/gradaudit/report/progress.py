@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from gradaudit.host.peers import PeerState
-from gradaudit_protos.v1.ingest_pb2 import Model, Progress, WeightDigests
+from gradaudit_protos.v1.ingest_pb2 import LayerHistory, Model, Progress, WeightDigests
 
 _MAX_ROUNDS = 4096
 
@@ -31,6 +31,7 @@ class ModelProgress:
         self.round_began = time.monotonic()
         self.overwritten = 0
         self.parameter_digests: deque[WeightDigests] = deque(maxlen=16)
+        self.layers: deque[LayerHistory] = deque(maxlen=1)
         self._rounds: deque[Round] = deque(maxlen=_MAX_ROUNDS)
 
     def add(self, finished: Round) -> None:
@@ -42,7 +43,7 @@ class ModelProgress:
         self.round_began = time.monotonic()
 
     def has_news(self) -> bool:
-        return bool(self._rounds or self.parameter_digests)
+        return bool(self._rounds or self.parameter_digests or self.layers)
 
     def drain(self) -> Progress:
         rounds = [self._rounds.popleft() for _ in range(len(self._rounds))]
@@ -57,6 +58,7 @@ class ModelProgress:
             reduced_norms=[each.reduced_norm for each in rounds],
             weight_digests=[each.weight_digest for each in rounds],
             parameter_digests=digests,
+            layers=self.layers.popleft() if self.layers else None,
             loss_scale=self.loss_scale,
             joined=self.peers.joined,
             in_collective=self.peers.waiting_since is not None,

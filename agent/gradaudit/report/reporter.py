@@ -29,6 +29,7 @@ EXIT_SECONDS = 1.5
 _SMALL_WORLD = 256
 _FINDINGS_PER_BATCH = 16
 _MAX_BACKLOG = 4
+_MOST_WITH_LAYERS = 3 << 20
 _REMOVED_MODELS = 8
 _MAX_RETRY_SECONDS = 30.0
 
@@ -195,6 +196,8 @@ class Reporter:
         if with_progress:
             batch.progress.extend(each.drain() for each in self._current_models())
             for progress in batch.progress:
+                if progress.HasField("layers") and batch.ByteSize() > _MOST_WITH_LAYERS:
+                    progress.ClearField("layers")  # An auditor would refuse the whole batch.
                 self.stalls.add_whereabouts(progress, self.training_thread)
         if stream.backlog >= _MAX_BACKLOG:
             self._dropped["auditor_slow"] += sum(len(each.rounds) for each in batch.progress)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gradaudit_auditor.correlate.checkpoints import borrow_checkpoint
 from gradaudit_auditor.correlate.facts import SEVERITIES, Episode, Facts, Moment, Report, furthest
 from gradaudit_auditor.correlate.incident import Incident, name_ranks, shown_time, steps_skipped
 from gradaudit_auditor.correlate.patience import Patience
@@ -207,6 +208,8 @@ def _incident(facts: Facts, episode: Episode, reading: _Reading) -> Incident:
         last=reading.last.last,
         diagnosing=reading.diagnosing,
     )
+    if not incident.finding.HasField("checkpoint"):
+        borrow_checkpoint(incident.finding, episode)
     if reading.source != "origin":
         _explain(facts, incident.finding, reading)
     return incident

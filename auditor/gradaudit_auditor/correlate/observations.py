@@ -7,6 +7,7 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from gradaudit_auditor.correlate.layers import Layers
 from gradaudit_auditor.stored_json import from_fields
 
 
@@ -124,6 +125,7 @@ class Observations:
     peer_norms: dict[tuple[str, int], PeerNorms] = field(default_factory=dict)
     blames: dict[tuple[str, int], Blame] = field(default_factory=dict)
     samples: dict[tuple[str, int], DigestSample] = field(default_factory=dict)
+    layers: dict[tuple[str, int], Layers] = field(default_factory=dict)
 
     def keys(self) -> list[tuple[str, str, int]]:
         return [
@@ -151,4 +153,5 @@ _TYPES: dict[str, Any] = {
     "peer_norms": PeerNorms,
     "blames": Blame,
     "samples": DigestSample,
+    "layers": Layers,
 }

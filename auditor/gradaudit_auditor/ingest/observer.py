@@ -3,6 +3,7 @@
 from typing import Any
 
 from gradaudit_auditor.correlate.facts import Facts
+from gradaudit_auditor.correlate.layers import Layers
 from gradaudit_auditor.correlate.stall import waited_in_full
 from gradaudit_auditor.ingest.blame import find_blame
 from gradaudit_auditor.ingest.ledger import Ledger
@@ -13,6 +14,7 @@ MODELS_PER_RANK = 8
 _SMALL_WORLD_PLACES = 512
 _IDLE_MODEL_SECONDS = 5
 _SAMPLE_SECONDS = 10
+_MODELS_WITH_LAYERS = 16
 
 
 class Observer:
@@ -21,8 +23,14 @@ class Observer:
         self._facts = facts
         self._sampled = 0.0
         self._unsampled = False
+        self._layers: dict[tuple[str, int], Layers] = {}
 
     def add(self, rank: int, progress: Progress, now: float) -> None:
+        if progress.HasField("layers") and progress.model in self._facts.models:
+            key, known = (progress.model, 0), {*self._layers, *self._facts.observations.layers}
+            room = key in known or len(known) < _MODELS_WITH_LAYERS
+            if room and (layers := Layers.of(progress.layers)):
+                self._layers[key] = layers
         ledger = self.ledgers.get(progress.model) or self._open(progress.model, now)
         if ledger is not None:
             ledger.add(rank, progress, now)
@@ -54,6 +62,8 @@ class Observer:
         for model, ledger in self.ledgers.items():
             if ledger.drift_changed:
                 note("drifts", (model, 0), ledger.drift(now), merge=True)
+        while self._layers:
+            note("layers", *self._layers.popitem(), merge=False)
         for episode in facts.episodes("gradient_spike"):
             key = (episode.model, episode.round)
             peers = known.peer_norms.get(key)

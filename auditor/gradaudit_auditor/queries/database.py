@@ -22,6 +22,7 @@ from gradaudit_auditor.queries.interface import (
     Queries,
     name_matches,
 )
+from gradaudit_auditor.queries.layers import layer_documents
 from gradaudit_auditor.queries.links import link
 from gradaudit_auditor.store import schema
 from gradaudit_auditor.store.database import Database
@@ -88,6 +89,18 @@ class DatabaseQueries(Queries):
 
     def hosts(self) -> list[Document]:
         return documents.host_documents(self.host_faults())
+
+    def layers(self, run_id: str) -> list[Document]:
+        return layer_documents(self.attempts_of([run_id]).get(run_id, []), self.layer_rows(run_id))
+
+    def layer_rows(self, run_id: str) -> list[tuple[str, str, str]]:
+        """The attempt, the model and the body of each history."""
+        table = schema.observations
+        query = select(table.c.attempt_id, table.c.model, table.c.body).where(
+            table.c.run_id == clean_name(run_id), table.c.subject == "layers"
+        )
+        with self._reading() as connection:
+            return [(row.attempt_id, row.model, row.body) for row in connection.execute(query)]
 
     def close(self) -> None:
         self._database.close()

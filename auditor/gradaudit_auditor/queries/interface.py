@@ -69,6 +69,14 @@ class Queries(ABC):
         objects with device and faults.
         """
 
+    def layers(self, run_id: str) -> list[Document]:
+        """The history of each layer in a run's latest attempt that has any, most unusual first.
+
+        Keys: module, model, and lists of one length: steps, gradient_norm, weight_norm,
+        update_ratio, loss, learning_rate, loss_scale.
+        """
+        return []
+
     @abstractmethod
     def close(self) -> None: ...
 

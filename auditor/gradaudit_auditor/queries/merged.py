@@ -15,6 +15,7 @@ from gradaudit_auditor.queries import documents
 from gradaudit_auditor.queries.database import DatabaseQueries, NotAStoreError, Selection, make_page
 from gradaudit_auditor.queries.documents import AttemptRow, HostFault, RunRow
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
+from gradaudit_auditor.queries.layers import layer_documents
 from gradaudit_auditor.queries.links import link
 from gradaudit_auditor.store.records import IncidentRecord, Summary
 
@@ -122,6 +123,11 @@ class MergedQueries(Queries):
                 HostFault(run_id, record.id, *at, record.last_time) for at in record.host_faults
             ]
         return documents.host_documents(faults)
+
+    def layers(self, run_id: str) -> list[Document]:
+        view = self._view(Selection(run_id=run_id))
+        rows = [row for file in view.files for row in file.layer_rows(run_id)]
+        return layer_documents(view.attempts_of([run_id]).get(run_id, []), rows)
 
     def close(self) -> None:
         for file in self._files:

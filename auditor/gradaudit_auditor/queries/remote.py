@@ -83,6 +83,9 @@ class RemoteQueries(Queries):
     def hosts(self) -> list[Document]:
         return _documents(self._ask("ListHosts", query_pb2.HostsRequest()))
 
+    def layers(self, run_id: str) -> list[Document]:
+        return _documents(self._ask("ListLayers", query_pb2.LayersRequest(run_id=_text(run_id))))
+
     def close(self) -> None:
         while self._channels:
             self._channels.popitem()[1].close()

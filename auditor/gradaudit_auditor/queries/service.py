@@ -51,6 +51,9 @@ class QueryService(query_pb2_grpc.QueryServicer):
     async def ListHosts(self, request: query_pb2.HostsRequest, context: Any) -> Documents:
         return await self._answer(context, lambda: _pack(self._queries.hosts()))
 
+    async def ListLayers(self, request: query_pb2.LayersRequest, context: Any) -> Documents:
+        return await self._answer(context, lambda: _pack(self._queries.layers(request.run_id)))
+
     def close(self) -> None:
         self._worker.close()
         self._queries.close()

@@ -9,6 +9,7 @@ from rich.text import Text
 from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render import brief
+from gradaudit_cli.render.checkpoints import checkpoint_lines, onset_lines
 from gradaudit_cli.render.stack import frame, library_line, stack_lines
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
 from gradaudit_cli.render.text import counted, listed, numbered, plain
@@ -202,7 +203,8 @@ def _next_rows(incident: Document, replay: Sequence[str]) -> Iterator[Row]:
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
     yield "weights", weights_lines(incident)
-    yield "checkpoint", brief.checkpoint_lines(incident)
+    yield "onset", onset_lines(incident)
+    yield "checkpoint", [*checkpoint_lines(incident), *brief.checkpoint_lines(incident)]
     yield "replay", replay
     job = dict(incident["job"])
     arguments, commit = job.pop("arguments", ""), job.pop("commit", "")

@@ -322,6 +322,7 @@ class Progress(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     SKIPPED_BACKWARD_STEP_FIELD_NUMBER: builtins.int
     BYPASSED_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
     model: builtins.str
     step: builtins.int
     round: builtins.int
@@ -361,6 +362,10 @@ class Progress(google.protobuf.message.Message):
     def stack(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Site]:
         """The training thread, innermost first. Sent once the rank has been idle for a while."""
 
+    @property
+    def layers(self) -> global___LayerHistory:
+        """Now and then, from one replica. It replaces the one before."""
+
     def __init__(
         self,
         *,
@@ -381,15 +386,42 @@ class Progress(google.protobuf.message.Message):
         activity: builtins.str = ...,
         skipped_backward_step: builtins.int | None = ...,
         bypassed: builtins.bool = ...,
+        layers: global___LayerHistory | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "layers", b"layers", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "layers", b"layers", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_skipped_backward_step", b"_skipped_backward_step"]) -> typing.Literal["skipped_backward_step"] | None: ...
 
 global___Progress = Progress
+
+@typing.final
+class LayerHistory(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODULES_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    NUMBERS_FIELD_NUMBER: builtins.int
+    numbers: builtins.bytes
+    """Little-endian 32-bit floats, NaN when unknown. For each step: each module's gradient norm,
+    weight norm and update-to-weight ratio, then the loss, the learning rate and the loss scale.
+    """
+    @property
+    def modules(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        modules: collections.abc.Iterable[builtins.str] | None = ...,
+        steps: collections.abc.Iterable[builtins.int] | None = ...,
+        numbers: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["modules", b"modules", "numbers", b"numbers", "steps", b"steps"]) -> None: ...
+
+global___LayerHistory = LayerHistory
 
 @typing.final
 class WeightDigests(google.protobuf.message.Message):

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradaudit_protos/v1/query.proto\x12\x0cgradaudit.v1\"P\n\x0bRunsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\x12\x14\n\x0cname_pattern\x18\x04 \x01(\t\"\x8f\x01\n\x10IncidentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x12\n\x05since\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05limit\x18\x05 \x01(\r\x12\x0c\n\x04page\x18\x06 \x01(\t\x12\x14\n\x0cname_pattern\x18\x07 \x01(\tB\x08\n\x06_since\"\x1d\n\x0fIncidentRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0cHostsRequest\",\n\tDocuments\x12\x0c\n\x04json\x18\x01 \x03(\t\x12\x11\n\tnext_page\x18\x02 \x01(\t2\x9a\x02\n\x05Query\x12>\n\x08ListRuns\x12\x19.gradaudit.v1.RunsRequest\x1a\x17.gradaudit.v1.Documents\x12H\n\rListIncidents\x12\x1e.gradaudit.v1.IncidentsRequest\x1a\x17.gradaudit.v1.Documents\x12\x45\n\x0bGetIncident\x12\x1d.gradaudit.v1.IncidentRequest\x1a\x17.gradaudit.v1.Documents\x12@\n\tListHosts\x12\x1a.gradaudit.v1.HostsRequest\x1a\x17.gradaudit.v1.Documentsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradaudit_protos/v1/query.proto\x12\x0cgradaudit.v1\"P\n\x0bRunsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\x12\x14\n\x0cname_pattern\x18\x04 \x01(\t\"\x8f\x01\n\x10IncidentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x12\n\x05since\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05limit\x18\x05 \x01(\r\x12\x0c\n\x04page\x18\x06 \x01(\t\x12\x14\n\x0cname_pattern\x18\x07 \x01(\tB\x08\n\x06_since\"\x1d\n\x0fIncidentRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0cHostsRequest\"\x1f\n\rLayersRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\",\n\tDocuments\x12\x0c\n\x04json\x18\x01 \x03(\t\x12\x11\n\tnext_page\x18\x02 \x01(\t2\xde\x02\n\x05Query\x12>\n\x08ListRuns\x12\x19.gradaudit.v1.RunsRequest\x1a\x17.gradaudit.v1.Documents\x12H\n\rListIncidents\x12\x1e.gradaudit.v1.IncidentsRequest\x1a\x17.gradaudit.v1.Documents\x12\x45\n\x0bGetIncident\x12\x1d.gradaudit.v1.IncidentRequest\x1a\x17.gradaudit.v1.Documents\x12@\n\tListHosts\x12\x1a.gradaudit.v1.HostsRequest\x1a\x17.gradaudit.v1.Documents\x12\x42\n\nListLayers\x12\x1b.gradaudit.v1.LayersRequest\x1a\x17.gradaudit.v1.Documentsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,8 +29,10 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_INCIDENTREQUEST']._serialized_end=306
   _globals['_HOSTSREQUEST']._serialized_start=308
   _globals['_HOSTSREQUEST']._serialized_end=322
-  _globals['_DOCUMENTS']._serialized_start=324
-  _globals['_DOCUMENTS']._serialized_end=368
-  _globals['_QUERY']._serialized_start=371
-  _globals['_QUERY']._serialized_end=653
+  _globals['_LAYERSREQUEST']._serialized_start=324
+  _globals['_LAYERSREQUEST']._serialized_end=355
+  _globals['_DOCUMENTS']._serialized_start=357
+  _globals['_DOCUMENTS']._serialized_end=401
+  _globals['_QUERY']._serialized_start=404
+  _globals['_QUERY']._serialized_end=754
 # @@protoc_insertion_point(module_scope)

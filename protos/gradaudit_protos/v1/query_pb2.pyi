@@ -109,6 +109,21 @@ class HostsRequest(google.protobuf.message.Message):
 global___HostsRequest = HostsRequest
 
 @typing.final
+class LayersRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["run_id", b"run_id"]) -> None: ...
+
+global___LayersRequest = LayersRequest
+
+@typing.final
 class Documents(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -34,6 +34,11 @@ class QueryStub(object):
                 request_serializer=gradaudit__protos_dot_v1_dot_query__pb2.HostsRequest.SerializeToString,
                 response_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
                 )
+        self.ListLayers = channel.unary_unary(
+                '/gradaudit.v1.Query/ListLayers',
+                request_serializer=gradaudit__protos_dot_v1_dot_query__pb2.LayersRequest.SerializeToString,
+                response_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
+                )
 
 
 class QueryServicer(object):
@@ -67,6 +72,13 @@ class QueryServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListLayers(self, request, context):
+        """The layers of a run's latest attempt that has any, most unusual first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_QueryServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -88,6 +100,11 @@ def add_QueryServicer_to_server(servicer, server):
             'ListHosts': grpc.unary_unary_rpc_method_handler(
                     servicer.ListHosts,
                     request_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.HostsRequest.FromString,
+                    response_serializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.SerializeToString,
+            ),
+            'ListLayers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListLayers,
+                    request_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.LayersRequest.FromString,
                     response_serializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.SerializeToString,
             ),
     }
@@ -164,6 +181,23 @@ class Query(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/gradaudit.v1.Query/ListHosts',
             gradaudit__protos_dot_v1_dot_query__pb2.HostsRequest.SerializeToString,
+            gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListLayers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gradaudit.v1.Query/ListLayers',
+            gradaudit__protos_dot_v1_dot_query__pb2.LayersRequest.SerializeToString,
             gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -47,6 +47,12 @@ class QueryStub:
     ]
     """Most faults first."""
 
+    ListLayers: grpc.UnaryUnaryMultiCallable[
+        gradaudit_protos.v1.query_pb2.LayersRequest,
+        gradaudit_protos.v1.query_pb2.Documents,
+    ]
+    """The layers of a run's latest attempt that has any, most unusual first."""
+
 class QueryAsyncStub:
     ListRuns: grpc.aio.UnaryUnaryMultiCallable[
         gradaudit_protos.v1.query_pb2.RunsRequest,
@@ -71,6 +77,12 @@ class QueryAsyncStub:
         gradaudit_protos.v1.query_pb2.Documents,
     ]
     """Most faults first."""
+
+    ListLayers: grpc.aio.UnaryUnaryMultiCallable[
+        gradaudit_protos.v1.query_pb2.LayersRequest,
+        gradaudit_protos.v1.query_pb2.Documents,
+    ]
+    """The layers of a run's latest attempt that has any, most unusual first."""
 
 class QueryServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -104,5 +116,13 @@ class QueryServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gradaudit_protos.v1.query_pb2.Documents, collections.abc.Awaitable[gradaudit_protos.v1.query_pb2.Documents]]:
         """Most faults first."""
+
+    @abc.abstractmethod
+    def ListLayers(
+        self,
+        request: gradaudit_protos.v1.query_pb2.LayersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gradaudit_protos.v1.query_pb2.Documents, collections.abc.Awaitable[gradaudit_protos.v1.query_pb2.Documents]]:
+        """The layers of a run's latest attempt that has any, most unusual first."""
 
 def add_QueryServicer_to_server(servicer: QueryServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,0 +1,107 @@
+"""Each layer's history, for `gradaudit layers` and for the onset of other detectors' findings."""
+
+import time
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.detector import Backward, Detector, OptimizerStep
+from gradaudit.detectors.layer_history.onset import find_onset
+from gradaudit.detectors.layer_history.sampling import Sample, layers_of
+from gradaudit.detectors.layer_history.series import Series
+from gradaudit.sites import printable
+from gradaudit.watch.model import AuditedModel, MeasuredStep
+from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding, Onset
+
+_KINDS = ("nonfinite", "gradient_spike")
+# Samples lie a sixteenth of the run so far apart, within these bounds.
+_SHORTEST_GAP, _LONGEST_GAP = 8, 128
+_SENT_EVERY_SECONDS = 30.0
+
+
+@dataclass(slots=True)
+class _History:
+    layers: list[list[Tensor]]
+    series: Series
+    due: int = 0
+    sample: Sample | None = None
+    sent: float = 0.0
+    # The latest sample's step when the onset was last looked for, and the answer.
+    onset: tuple[int, Onset | None] = (-1, None)
+
+
+class LayerHistories(Detector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._histories: dict[AuditedModel, _History] = {}
+        self._loss: Tensor | None = None
+        self.findings.annotators.append(lambda finding: self.guarded(self._annotate, finding))
+
+    def before_backward(self, backward: Backward) -> None:
+        self._loss = backward.entry and backward.entry.loss
+
+    def after_backward(self, step: MeasuredStep) -> None:
+        model = step.model
+        history = self._histories.get(model) or self._begin(model)
+        sample = history.sample
+        # Several reductions may come before one update.
+        if sample and step.number - sample.step >= (1 if sample.updated else _SHORTEST_GAP):
+            self._finish(model, history)
+        if history.sample is None and step.number >= history.due and step.healthy:
+            history.sample = Sample(history.layers, step.number, model.backend.device)
+        if history.sample is not None and history.sample.step == step.number:
+            history.sample.after_backward(self._loss, step.measured.loss_scale)
+
+    def before_update(self, update: OptimizerStep) -> None:
+        for sample in self._samples(update):
+            sample.before_update()
+            rate = update.optimizer.param_groups[0].get("lr")
+            sample.rate = rate if isinstance(rate, int | float) else sample.rate
+
+    def after_update(self, update: OptimizerStep) -> None:
+        for sample in self._samples(update):
+            sample.after_update()
+
+    def model_removed(self, model: AuditedModel) -> None:
+        if (history := self._histories.pop(model, None)) is not None:
+            if history.sample is not None and model.backend.device.type == "cpu":
+                self._finish(model, history)
+            self._send(model, history)
+
+    def _samples(self, update: OptimizerStep) -> list[Sample]:
+        histories = (self._histories.get(model) for model, _ in update.models)
+        return [each.sample for each in histories if each and each.sample]
+
+    def _begin(self, model: AuditedModel) -> _History:
+        layers = layers_of(model.network)
+        series = Series([printable(name) for name in layers])
+        history = self._histories[model] = _History(list(layers.values()), series)
+        return history
+
+    def _finish(self, model: AuditedModel, history: _History) -> None:
+        sample, history.sample = history.sample, None
+        if sample is not None:
+            history.series.add(sample.step, sample.numbers())
+            history.due = sample.step + min(max(sample.step // 16, _SHORTEST_GAP), _LONGEST_GAP)
+        if time.monotonic() - history.sent > _SENT_EVERY_SECONDS:
+            self._send(model, history)
+
+    def _send(self, model: AuditedModel, history: _History) -> None:
+        """One replica speaks for all."""
+        history.sent, ranks = time.monotonic(), model.backend.ranks
+        if history.series.steps and (
+            len(ranks) == 1 or self.context.reporter.rank.rank == ranks[0]
+        ):
+            model.progress.layers.append(history.series.message())
+
+    def _annotate(self, finding: Finding) -> None:
+        if finding.kind not in _KINDS or finding.role == ROLE_RECEIVED or finding.revision:
+            return
+        for model, history in self._histories.items():
+            if model.key == finding.model and history.series.steps:
+                if history.onset[0] != history.series.steps[-1]:
+                    onset = find_onset(history.series, finding.step)
+                    history.onset = (history.series.steps[-1], onset)
+                if history.onset[1] is not None:
+                    finding.onset.CopyFrom(history.onset[1])

@@ -1,0 +1,98 @@
+"""The checkpoint to go back to, and the layer whose weights left their trend before a fault."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+
+def network():
+    blocks = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LayerNorm(4)) for _ in range(3))
+    return nn.Sequential(*blocks)
+
+
+def train(running, after_step, fault_at=5, steps=8, **options):
+    net = network()
+    model = running.wrap(net, capsule_mb=0, ignore="gradient_spike", **options)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    for step in range(steps):
+        x = torch.randn(8, 4) * (torch.nan if step == fault_at else 1)
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+        after_step(step + 1, net, optimizer)
+    return running.only_finding()
+
+
+def renamed(net, path):
+    torch.save({"model": net.state_dict()}, path.with_name("partial"))
+    os.replace(path.with_name("partial"), path)
+    return path
+
+
+def in_a_renamed_folder(net, path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    path.with_name("partial").mkdir()
+    safetensors.save_file(net.state_dict(), path.with_name("partial") / "model.safetensors")
+    path.with_name("partial").rename(path)
+    return path / "model.safetensors"
+
+
+def through_an_open_file(net, path):
+    with path.open("wb") as file:
+        torch.save(net, file)
+    return path
+
+
+def distributed(net, path):
+    from torch.distributed import checkpoint
+
+    checkpoint.save({"model": net.state_dict()}, checkpoint_id=path, no_dist=True)
+    return path
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("save", [renamed, in_a_renamed_folder, through_an_open_file, distributed])
+def test_the_newest_checkpoint_from_before_the_fault_is_named(alone, tmp_path, save):
+    paths = {}
+
+    def after_step(done, net, optimizer):
+        if done % 2 == 0:
+            paths[done] = str(save(net, tmp_path / f"step-{done}"))
+        torch.save(optimizer.state_dict(), tmp_path / f"optimizer-{done}")
+
+    finding = train(alone, after_step)
+    assert (finding.checkpoint.path, finding.checkpoint.step) == (paths[4], 4)
+    assert [each.path for each in finding.later_checkpoints] == [paths[6], paths[8]]
+
+
+def test_a_checkpoint_that_is_later_overwritten_or_removed_is_not_named(either, tmp_path):
+    def after_step(done, net, optimizer):
+        (tmp_path / "kept").mkdir(exist_ok=True)
+        name = {1: "first", 3: "kept/rotated"}.get(done, "last")
+        torch.save(net.state_dict(), tmp_path / name)
+        if done == 7:
+            shutil.rmtree(tmp_path / "kept")
+
+    assert train(either, after_step).checkpoint.path == str(tmp_path / "first")
+
+
+@pytest.mark.parametrize(
+    ("growing", "module"), [("1", "1"), ("1.0", "1.0"), ("", None), (None,) * 2]
+)
+def test_an_onset_is_the_layer_that_grew_alone(alone, tmp_path, growing, module):
+    def after_step(done, net, optimizer):
+        if done > 60 and growing is not None:
+            for each in net.get_submodule(growing).parameters():
+                each.data *= 1.05
+        if done in (50, 100):
+            torch.save(net.state_dict(), tmp_path / f"step-{done}")
+
+    finding = train(alone, after_step, fault_at=110, steps=111)
+    assert finding.checkpoint.step == 100
+    assert finding.HasField("onset") == (module is not None)
+    if module:
+        onset = finding.onset
+        assert (onset.module, onset.step, onset.checkpoint.step) == (module, 64, 50)
