@@ -4,11 +4,9 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt
-LOOPBACK := $(if $(filter Darwin,$(shell uname)),lo0,lo)
-DEMO := GLOO_SOCKET_IFNAME=$(LOOPBACK) OMP_NUM_THREADS=1 "$(BIN)/gradaudit" run \
-	--standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/demo.py
+DEMO := "$(BIN)/gradaudit" exec -- "$(BIN)/python" examples/one_device.py
 
-.PHONY: demo test lint bench bench-auditor picture reference dashboard
+.PHONY: demo test test-slow lint bench bench-auditor picture reference dashboard
 
 demo: $(VENV)/.with-torch
 	$(DEMO)
@@ -16,6 +14,11 @@ demo: $(VENV)/.with-torch
 
 test: $(VENV)/.with-dev
 	"$(BIN)/pytest" -n 2
+
+test-slow: $(VENV)/.with-dev
+	$(INSTALL) trl peft
+	"$(BIN)/pytest" -n 2 -m slow
+	"$(BIN)/pytest" tests/slow
 
 lint: $(VENV)/.with-dev
 	"$(BIN)/ruff" check

@@ -112,6 +112,17 @@ def replace_in_arguments(
     return {k: v if type(v) in _ATOMS else replaced(k, v) for k, v in arguments.items()}
 
 
+def copy_containers(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """Also those that hold no tensor yet, as a cache does before the call that fills it."""
+    if type(value) in _ATOMS or isinstance(value, torch.Tensor) or not depth:
+        return value
+    children = {key: copy_containers(each, depth - 1) for key, each in _children(value, LONGEST)}
+    try:
+        return _rebuild(value, children) if children or type(value) in (list, dict) else value
+    except Exception:  # A container that refuses to be copied is used as it is.
+        return value
+
+
 def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
         items = children.values()

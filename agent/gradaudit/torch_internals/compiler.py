@@ -38,7 +38,8 @@ def is_compiler_frame(code: CodeType) -> bool:
 
 def compiled_inside(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped in this one."""
-    return module._modules.get("_orig_mod")
+    children = vars(module).get("_modules", ())  # TorchScript's table is no dict.
+    return module._modules["_orig_mod"] if "_orig_mod" in children else None
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -1,17 +1,18 @@
-"""Unmodified scripts of the usual frameworks. EVERY_STACK=1 adds the slow comparisons."""
+"""Unmodified scripts of the usual frameworks."""
 
 import importlib.util
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from cli.harness import gradaudit
+from cli.harness import environment, gradaudit
 
 SCRIPT = Path(__file__).parents[1] / "jobs" / "frameworks.py"
-slow = pytest.mark.skipif(not os.environ.get("EVERY_STACK"), reason="set EVERY_STACK=1")
+slow = pytest.mark.slow
 
 
 @pytest.fixture
@@ -34,7 +35,11 @@ def run(torchrun, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "framework", ["trainer", "accelerate", "lightning", pytest.param("inductor", marks=slow)]
+    "framework",
+    [
+        "trainer",
+        *(pytest.param(each, marks=slow) for each in ("accelerate", "lightning", "inductor")),
+    ],
 )
 def test_a_fault_is_named_skipped_and_replayed(run, tmp_path, framework):
     assert "NaN" not in run(framework, "--on-nonfinite", "skip")
@@ -52,3 +57,19 @@ def test_a_fault_is_named_skipped_and_replayed(run, tmp_path, framework):
 def test_a_healthy_run_has_the_same_weights_and_graphs(run, tmp_path, framework):
     assert run(framework, HEALTHY="1") == run(framework, plain=True, HEALTHY="1")
     assert json.loads((tmp_path / "report.json").read_text()) == []
+
+
+def test_in_one_process_weights_are_bit_identical_and_a_fault_is_named(tmp_path):
+    if not all(map(importlib.util.find_spec, ("transformers", "lightning"))) and not os.environ.get(
+        "CI"
+    ):
+        pytest.skip("needs transformers and lightning")
+    command = [sys.executable, SCRIPT.with_name("frameworks_alone.py")]
+    ended = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert list(results) == ["trainer", "lightning", "compiled"]
+    for runs in results.values():
+        assert runs["healthy"] == runs["plain"] | {"measured": True, "findings": []}
+        ((step, global_step, op, line),) = runs["faulty"]["findings"]
+        assert (step, global_step, op, line.endswith("# fault")) == (5, 5, "div", True)

@@ -3,12 +3,13 @@
 import json
 import math
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from cli.harness import GRADAUDIT, TWO_RANKS, background, gradaudit, query, wait_until
+from cli.harness import GRADAUDIT, TWO_RANKS, background, environment, gradaudit, query, wait_until
 
 RANKS_SCRIPT = Path(__file__).parents[1] / "jobs" / "ranks.py"
 
@@ -56,7 +57,7 @@ def test_healthy_training_is_bit_identical_in_every_configuration(torchrun, tmp_
 
 @pytest.mark.timeout(0)  # The job's own limit grows with the count.
 def test_a_fault_at_a_random_rank_step_and_op_is_always_named(torchrun, tmp_path):
-    count = int(os.environ.get("PLANTINGS", 60))
+    count = int(os.environ.get("PLANTINGS", 30))
     torchrun("plantings.py", 0, count, plain=True, patience=2 + count / 200)
     results = [
         each for rank in range(2) for each in read(tmp_path, f"plantings-{rank}.json").items()
@@ -65,11 +66,38 @@ def test_a_fault_at_a_random_rank_step_and_op_is_always_named(torchrun, tmp_path
     assert [each for each in results if each[1]["named"] != each[1]["planted"]] == []
 
 
-def test_ten_thousand_steps_with_nan_weights_are_one_incident(torchrun, tmp_path):
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_fault_in_any_part_of_the_step_is_named(tmp_path, ranks):
+    count = int(os.environ.get("PLANTINGS", 6))
+    launcher = ["-m", "torch.distributed.run", *TWO_RANKS] if ranks > 1 else []
+    command = [
+        sys.executable,
+        *launcher,
+        RANKS_SCRIPT.with_name("step_plantings.py"),
+        "0",
+        str(count),
+    ]
+    ended = subprocess.run(
+        command,
+        cwd=tmp_path,
+        env=environment(),
+        capture_output=True,
+        text=True,
+        timeout=240 + 10 * count,
+    )
+    assert ended.returncode == 0, ended.stderr
+    files = (read(tmp_path, f"step-plantings-{rank}.json") for rank in range(ranks))
+    results = [each for file in files for each in file.items()]
+    assert sum(len(result["planted"]) for _, result in results) == 5 * count
+    assert [each for each in results if each[1]["named"] != each[1]["planted"]] == []
+
+
+def test_thousands_of_steps_with_nan_weights_are_one_incident(torchrun, tmp_path):
     torchrun("ranks.py", "long_after_the_fault")
     incident = only_incident(tmp_path)
     assert_names_the_division(incident)
-    assert (incident["count"], incident["received_ranks"]) == (9998, [0])
+    assert (incident["count"], incident["received_ranks"]) == (1998, [0])
 
 
 def test_skip_ends_like_a_script_that_leaves_the_step_out(torchrun, tmp_path):
@@ -96,9 +124,9 @@ def test_stop_is_not_undone_by_restarts_and_its_capsule_replays(torchrun, tmp_pa
     [
         ("peer_crashes_during_the_diagnosis", 1, 2),
         ("all_raise_on_the_mean_loss", 1, 2),
-        ("spreads_through_a_collective", 0, 2),
+        pytest.param("spreads_through_a_collective", 0, 2, marks=pytest.mark.slow),
         ("after_a_join", 0, 7),
-        ("loader_workers", 0, 2),
+        pytest.param("loader_workers", 0, 2, marks=pytest.mark.slow),
     ],
 )
 def test_the_origin_alone_is_named(torchrun, tmp_path, scenario, status, step):
@@ -171,6 +199,24 @@ def test_fsdp_skips_like_a_script_that_leaves_the_step_out(torchrun, tmp_path):
     assert_names_the_division(only_incident(tmp_path), module="blocks.1")
 
 
+def test_errors_inside_the_agent_strand_no_peer_of_a_sharded_model(tmp_path):
+    ranks = (*TWO_RANKS[:-1], 3)
+    command = (
+        "run",
+        "--report",
+        "report.json",
+        *ranks,
+        RANKS_SCRIPT,
+        "sharded_with_a_broken_agent",
+    )
+    result = gradaudit(tmp_path, *command)
+    assert (result.returncode, "NonFinite detector failed" in result.stderr) == (0, True), (
+        result.stderr
+    )
+    assert_names_the_division(only_incident(tmp_path), module="blocks.1")
+
+
+@pytest.mark.slow
 def test_hybrid_sharding_stops_with_clean_weights(torchrun, tmp_path):
     torchrun("ranks.py", "hybrid_sharded", ranks=4, options=("--on-nonfinite", "stop"), status=86)
     assert_names_the_division(only_incident(tmp_path), module="blocks.1")

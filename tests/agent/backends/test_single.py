@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import math
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradaudit
 from agent.findings import Around, batch, source_of, train
-from cli.harness import environment
+from cli import harness
+from cli.harness import ROOT, environment
 from gradaudit import patches
 from gradaudit.attachment import ATTACHMENT
 
@@ -145,6 +147,12 @@ def lazy_layers(data):
     return list(net.parameters())
 
 
+def scripted(data):
+    net = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    train(net, lambda out, x: divide(out, x).mean(), batches=data)
+    return list(net.parameters())
+
+
 def a_new_optimizer_midway(data):
     train(net := Around(divide), steps=1, batches=data)
     train(net, steps=3, batches=lambda step: data(step + 1))
@@ -172,6 +180,7 @@ WAYS = {
     closure: "",
     data_parallel: "",
     lazy_layers: "0",
+    scripted: None,
     a_new_optimizer_midway: "",
     in_another_thread: "",
 }
@@ -361,3 +370,13 @@ print(loaded, threading.active_count(), torch._C._len_torch_function_stack(), RO
     )
     assert result.stdout == "set() 1 0 False\n", result.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_first_example_runs_with_no_arguments_for_torchrun(tmp_path):
+    example = ROOT / "examples" / "one_device.py"
+    result = harness.gradaudit(tmp_path, "run", "--report", "report.json", example)
+    assert (result.returncode, result.stdout.count("loss")) == (0, 15), result.stderr
+    (incident,) = json.loads((tmp_path / "report.json").read_text())
+    assert (incident["step"], incident["global_step"], incident["origin_ranks"]) == (12, 12, [0])
+    assert "torch.sqrt" in example.read_text().splitlines()[incident["cause"]["site"]["line"] - 1]
+    assert harness.gradaudit(tmp_path, "replay", incident["id"]).returncode == 0

@@ -1,11 +1,9 @@
-"""Real architectures raise no false alarm under deep audits. Set ARCHITECTURES=1 to run it."""
-
-import os
+"""Real architectures raise no false alarm under deep audits."""
 
 import pytest
 import torch
 
-pytestmark = pytest.mark.skipif(not os.environ.get("ARCHITECTURES"), reason="set ARCHITECTURES=1")
+pytestmark = pytest.mark.slow
 
 SMALL = {
     "hidden_size": 32,

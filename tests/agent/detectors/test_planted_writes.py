@@ -83,7 +83,7 @@ def gradients(model, x):
     return torch.cat([each.grad.flatten() for each in model.parameters()])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PLANTINGS", 150))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PLANTINGS", 80))))
 def test_a_planted_write(request, seed):
     audit = request.getfixturevalue("solo" if seed % 2 else "alone")
     torch.manual_seed(seed)

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler
 
 from agent.findings import Around
 
+RANKS = 1 if os.environ.get("ALONE") else 2
 torch.manual_seed(0)
 RECORDS = torch.rand(16, 4) + 0.5
 if not os.environ.get("HEALTHY"):
@@ -32,6 +33,11 @@ class Net(Around):
         return {"loss": super().forward(x).square().mean()}
 
 
+def loader():
+    sampler = DistributedSampler(RECORDS, shuffle=False) if RANKS > 1 else None
+    return DataLoader(RECORDS, 2, sampler=sampler)
+
+
 def trainer(net):
     import transformers
 
@@ -42,7 +48,7 @@ def trainer(net):
     arguments = transformers.TrainingArguments(
         "out",
         use_cpu=True,
-        ddp_backend="gloo",
+        ddp_backend="gloo" if RANKS > 1 else None,
         per_device_train_batch_size=2,
         num_train_epochs=1,
         save_strategy="no",
@@ -56,8 +62,8 @@ def accelerate(net):
 
     accelerator = Accelerator(cpu=True, mixed_precision="bf16", gradient_accumulation_steps=2)
     optimizer = torch.optim.AdamW(net.parameters())
-    model, optimizer, loader = accelerator.prepare(net, optimizer, DataLoader(RECORDS))
-    for x in loader:
+    model, optimizer, batches = accelerator.prepare(net, optimizer, DataLoader(RECORDS))
+    for x in batches:
         with accelerator.accumulate(model):
             accelerator.backward(model(x)["loss"])
             optimizer.step()
@@ -81,19 +87,18 @@ def lightning(net):
             return torch.optim.AdamW(self.parameters())
 
         def train_dataloader(self):
-            return DataLoader(RECORDS, 2, sampler=DistributedSampler(RECORDS, shuffle=False))
+            return loader()
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet).fit(
-        Module()
-    )
+    spread = {"devices": RANKS, "strategy": "ddp" if RANKS > 1 else "auto"}
+    lightning.Trainer(accelerator="cpu", max_epochs=1, **spread, **quiet).fit(Module())
 
 
 def inductor(net):
     dist.init_process_group("gloo")
     model = torch.compile(torch.nn.parallel.DistributedDataParallel(net))
     optimizer = torch.optim.AdamW(model.parameters())
-    for x in DataLoader(RECORDS, 2, sampler=DistributedSampler(RECORDS, shuffle=False)):
+    for x in loader():
         optimizer.zero_grad()
         model(x)["loss"].backward()
         optimizer.step()

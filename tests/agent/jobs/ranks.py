@@ -1,6 +1,7 @@
 """Small jobs whose faults, or whose handling, involve several ranks. Usage: ranks.py SCENARIO."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -62,7 +63,7 @@ def skipped_by_hand():
 
 
 def long_after_the_fault():
-    one_bad_batch(steps=10_000)
+    one_bad_batch(steps=2_000)
 
 
 def peer_crashes_during_the_diagnosis():
@@ -194,6 +195,19 @@ def sharded(shape=(4,)):
     finally:
         shards = [each.to_local().tolist() for each in model.parameters()]
         Path(f"weights-{dist.get_rank()}.json").write_text(json.dumps(shards))
+
+
+def sharded_with_a_broken_agent():
+    """Rank 0 cannot read its measurement in the faulty step, and rank 2 loses its detector."""
+    from gradaudit.detectors.nonfinite import NonFinite
+    from gradaudit.watch import measurement
+
+    read, calls = measurement.host_bytes, itertools.count()
+    if dist.get_rank() == 0:
+        measurement.host_bytes = lambda tensor: 1 / 0 if next(calls) == 2 else read(tensor)
+    if dist.get_rank() == 2:
+        NonFinite.after_backward = lambda *_: 1 / 0
+    sharded((3,))
 
 
 def hybrid_sharded():

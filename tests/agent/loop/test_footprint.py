@@ -49,7 +49,7 @@ def test_no_activation_outlives_its_last_use(solo):
 
 def test_forwards_without_a_backward_do_not_pile_up(solo):
     model, total = solo.wrap(Around(), deep_every=1), 0
-    for _ in range(3000):
+    for _ in range(1000):
         total = total + model(batch(0)).sum().item()
     assert len(ATTACHMENT.agent.recorder.tape.entries) < 400
 

@@ -317,6 +317,22 @@ def test_a_nan_that_ends_the_job_inside_the_model(either, monkeypatch):
     blames(either.only_finding(), "forward", "div", module="")
 
 
+def test_a_generation_whose_cache_the_call_fills(either, monkeypatch):
+    class Cached(Around):
+        def forward(self, x, cache=None):
+            cache = [] if cache is None else cache
+            cache.append(normalised(x))
+            return super().forward(sum(cache))
+
+    def generate(model, x):
+        torch.multinomial(model(x, []).softmax(-1), 1)
+
+    with pytest.raises(RuntimeError) as raised:
+        roll_out(either.wrap(Cached()), generate)
+    monkeypatch.setattr(sys, "last_value", raised.value, raising=False)
+    blames(either.only_finding(), "forward", "div", module="")
+
+
 def test_a_nan_in_evaluation_that_ends_no_job_is_no_alarm(either):
     def evaluate(model, x):
         F.mse_loss(model(normalised(x)), x).item()
