@@ -1,4 +1,4 @@
-"""A real two-rank job that is frozen, auditor and all, whenever it is not its turn."""
+"""A real job that is frozen, auditor and all, whenever it is not its turn."""
 
 import contextlib
 import os
@@ -12,11 +12,13 @@ from pathlib import Path
 import psutil
 
 RANKS = 2
+ALONE = "/alone"
 # Every timer that expired during the freeze fires at once, which a job that runs on never pays.
 THAW_SECONDS = 0.05
 TORCHRUN = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(RANKS)]
 LAUNCHERS = {
     "gradaudit": ["-m", "gradaudit_cli", "run"],
+    "other_release": ["-m", "gradaudit_cli", "run"],
     "gradaudit_deep": ["-m", "gradaudit_cli", "run", "--deep-every", "1"],
 }
 PLAIN = ["-m", "torch.distributed.run"]
@@ -26,6 +28,7 @@ ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 class Job:
     def __init__(self, workload, variant, habit="healthy", python_path=""):
         self._folder = tempfile.TemporaryDirectory(prefix="gradaudit-bench-")
+        self._count = 1 if workload.endswith(ALONE) else RANKS
         self._log = Path(self._folder.name, "log.txt")
         self._listener = Listener(str(Path(self._folder.name, "turns")), backlog=RANKS)
         script = [str(Path(__file__).with_name("rank.py")), self._listener.address]
@@ -36,9 +39,10 @@ class Job:
                 [
                     sys.executable,
                     *LAUNCHERS.get(variant, PLAIN),
-                    *TORCHRUN,
+                    *TORCHRUN[:-1],
+                    str(self._count),
                     *script,
-                    *workload.split("/"),
+                    *workload.removesuffix(ALONE).split("/"),
                     variant,
                     habit,
                 ],
@@ -55,7 +59,7 @@ class Job:
 
     def turn(self, steps):
         """Return the slowest rank's figures."""
-        while len(self._ranks) < RANKS:
+        while len(self._ranks) < self._count:
             self._ranks.append(self._accept())
             self._processes = [self._process, *self._process.children(recursive=True)]
         self._each(psutil.Process.resume)

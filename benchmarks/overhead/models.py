@@ -42,7 +42,16 @@ def narrow(rows, depth=300):
     return nn.Sequential(*layers), (torch.randn(rows, 64), torch.randint(64, (rows,)))
 
 
+def simulate(operations=10_000):
+    """The small operations that an environment makes between two steps of its policy."""
+    position, velocity = torch.zeros(64, 3), torch.ones(64, 3)
+    for _ in range(operations // 4):
+        velocity = torch.tanh(velocity - position)
+        position = position + velocity * 0.01
+
+
 MODELS = {
+    "simulator": lambda batch: narrow(batch, depth=3),
     "transformer": transformer,
     "transformer-2m": lambda batch: transformer(batch, width=152),
     "transformer-20m": lambda batch: transformer(batch, width=512),

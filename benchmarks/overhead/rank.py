@@ -12,7 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from models import MODELS
+from models import MODELS, simulate
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -41,11 +41,13 @@ def main(socket_path, model_name, precision, batch, variant, habit):
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     net, (inputs, labels) = MODELS[model_name](int(batch))
-    model = DistributedDataParallel(net)
+    model = DistributedDataParallel(net) if dist.get_world_size() > 1 else net
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     watch_with(variant, model, optimizer)
 
     def step():
+        if model_name == "simulator":
+            simulate()
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
             loss = F.cross_entropy(model(inputs * torch.nan if "nan" in habit else inputs), labels)
         optimizer.zero_grad()

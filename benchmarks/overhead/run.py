@@ -10,7 +10,7 @@ from pathlib import Path
 from job import Job
 from launch import launch_time
 
-# Model, precision and batch. Most CPUs emulate bf16, slowly, so those batches are small.
+# Model, precision and batch, on two ranks or alone. Most CPUs emulate bf16, and slowly.
 WORKLOADS = (
     "transformer/fp32/16",
     "transformer/bf16/1",
@@ -18,6 +18,9 @@ WORKLOADS = (
     "convnet/bf16/8",
     "narrow/fp32/32",
     "narrow-short/fp32/32",
+    "narrow-short/fp32/32/alone",
+    "simulator/fp32/32/alone",
+    "transformer-2m/fp32/4/alone",
     "transformer-2m/fp32/4",
     "transformer-20m/fp32/4",
 )
@@ -25,6 +28,7 @@ CLOSE = ("control", "gradaudit")
 # These differ from plain by more than the noise, so they get fewer turns.
 FAR = ("gradaudit_deep", "isfinite_hooks", "detect_anomaly", "msprobe")
 DEEP_EVERY = 1000
+PACKAGES = ("agent", "auditor", "cli", "protos")
 # As long as the agent's and the wrapper's timers, so that a turn pays for each of them once.
 TURN_SECONDS = 1.0
 
@@ -50,10 +54,14 @@ def take_turns(plain, jobs, seconds, rng):
 
 
 def step_time(workload, options):
-    """At most three jobs live at once: all seven together can exhaust a machine's memory."""
+    """At most four jobs live at once: all of them together can exhaust a machine's memory."""
     rng = random.Random(0)
     far = [each for each in options.beside if each != "msprobe" or options.msprobe]
-    groups = [([each], options.seconds / 10) for each in far] + [(CLOSE, options.seconds)]
+    close = (*CLOSE, "other_release") if options.against else CLOSE
+    groups = [([each], options.seconds / 10) for each in far] + [(close, options.seconds)]
+    paths = {"msprobe": [options.msprobe]}
+    if options.against:
+        paths["other_release"] = [options.against / each for each in PACKAGES]
     deep = 1
     print(f"\n{workload}")
     with contextlib.closing(Job(workload, "plain")) as plain:
@@ -61,7 +69,7 @@ def step_time(workload, options):
             with contextlib.ExitStack() as stack:
                 jobs = {}
                 for variant in variants:
-                    path = str(options.msprobe.absolute()) if variant == "msprobe" else ""
+                    path = ":".join(str(each.absolute()) for each in paths.get(variant, ()))
                     job = Job(workload, variant, python_path=path)
                     jobs[variant] = stack.enter_context(contextlib.closing(job))
                 turns = take_turns(plain, jobs, seconds, rng)
@@ -77,6 +85,10 @@ def step_time(workload, options):
                 print(f"  {variant:16} {median:.3f} [{low:.3f}, {high:.3f}]  {peak}", flush=True)
                 if variant == "control" and not low <= 1 <= high:
                     print("  Two plain jobs differ by more than the interval: run this one again.")
+    if options.against:
+        pairs = zip(turns["gradaudit"], turns["other_release"], strict=True)
+        median, low, high = interval([a["seconds"] / b["seconds"] for a, b in pairs], rng)
+        print(f"  {'this / other':16} {median:.3f} [{low:.3f}, {high:.3f}]")
     step = 1000 * statistics.median(turn["seconds"] for turn in turns["plain"])
     peak = f"peak {turns['plain'][-1]['peak_mb']:.0f} MB"
     print(
@@ -101,8 +113,9 @@ def main():
     parser.add_argument(
         "--msprobe", type=Path, help="a folder that mindstudio-probe is installed in"
     )
+    parser.add_argument("--against", type=Path, help="a checkout of another release, for DDP")
     options = parser.parse_args()
-    print("Step time as a ratio to plain DDP: the median of paired turns, with its 95% interval")
+    print("Step time as a ratio to a plain job: the median of paired turns, with its 95% interval")
     if options.msprobe is None:
         print("msprobe is not measured: pass --msprobe")
     for part in options.only:
