@@ -42,7 +42,7 @@ class Calls(Receiver):
         if name is None or not listening.on_training_thread() or in_transform():
             return None
         if name == calls.SET_GRAD:
-            self._trail.note_write()
+            self._trail.note_new_gradient()
             return None
         written = calls.written(function, name, args, kwargs)
         if listening.loading:

@@ -121,8 +121,7 @@ class Updates(Receiver):
         if unseen:
             self._backwards.measure(unseen, None)
             self._recorder.end_backward(unseen, keeps_graph=False)
-        stretch = self._recorder.trail.stretch
-        if stretch.name == AFTER_BACKWARD and (stretch.writes or stretch.cut_short):
+        if self._recorder.trail.stretch.name == AFTER_BACKWARD:
             self._check_gradients([model for model, _ in update.models if model not in unseen])
         self._tell(Detector.before_update, update)
         own = is_the_scripts_own(optimizer)
@@ -133,7 +132,8 @@ class Updates(Receiver):
 
     def _check_gradients(self, models: list[AuditedModel]) -> None:
         for model in models:
-            if model.measured_healthy and (names := model.spoilt_gradients()):
+            written = self._recorder.trail.stretch.may_have_written(model.network.gradients)
+            if written and model.measured_healthy and (names := model.spoilt_gradients()):
                 fault = self._tell(Detector.gradients_spoilt, model, names)
                 self._policy.gradients_spoilt(model, fault)
 

@@ -14,6 +14,7 @@ import gradaudit
 from agent.findings import Around, batch, source_of, train
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.watch import trail
+from gradaudit.watch.model import AuditedModel
 
 
 def blames(finding, phase, op, step=2, module=None):
@@ -315,6 +316,29 @@ def test_a_nan_that_ends_the_job_inside_the_model(either, monkeypatch):
     with pytest.raises(SystemExit):
         sys.exit(1)
     blames(either.only_finding(), "forward", "div", module="")
+
+
+def test_an_error_over_a_gradient_that_has_its_finding_is_no_second_one(either, monkeypatch):
+    model = either.wrap(Around(lambda h, x: (h * x).abs().sqrt()))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with pytest.raises(RuntimeError, match="non-finite") as raised:
+        for step in range(3):
+            optimizer.zero_grad()
+            model(batch(step)).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+    monkeypatch.setattr(sys, "last_value", raised.value, raising=False)
+    assert either.only_finding().cause.op == "SqrtBackward0"
+
+
+def test_clipping_and_a_running_total_cost_no_second_read(either, monkeypatch):
+    def after_backward(model):
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        total.add_(1)
+
+    total, model = torch.zeros(()), either.wrap(Around())
+    monkeypatch.setattr(AuditedModel, "spoilt_gradients", lambda _: pytest.fail("read again"))
+    train_with(model, torch.optim.SGD(model.parameters(), lr=0.01), after_backward)
+    assert (total, either.findings()) == (5, [])
 
 
 def test_a_generation_whose_cache_the_call_fills(either, monkeypatch):

@@ -56,7 +56,7 @@ class FatalErrors:
         if self._found is not None or self._diagnoses >= _MAX_DIAGNOSES or not is_about_nan(error):
             return
         model = self._latest_model()
-        if model is None or any(map(self._faults.is_poisoned, self._context.models)):
+        if model is None or any(map(self._faults.is_faulty, self._context.models)):
             return
         self._diagnoses += 1
         with diagnosing():
@@ -105,14 +105,14 @@ class FatalErrors:
         if culprit is None:
             culprit = next((each for each in tensors if not is_finite(each)), None)
         diagnosis = self._diagnosis(model, culprit)
-        if culprit is None and diagnosis.origin is None:
-            return None  # The error is about something else.
+        if diagnosis.origin is None and (culprit is None or not has_nan(culprit)):
+            return None  # The error is about something else, and an Inf may be a mask.
         finding = self._context.findings.new("nonfinite", model)
         finding.summary = "a value that is not finite ended the job"
         finding.evidence.weights_poisoned = False
         wording.add_last_clean(finding, model.updates.last, model)
         wording.write_into(finding, diagnosis)
-        if diagnosis.origin is None and diagnosis.met_collective:
+        if diagnosis.origin is None and len(model.backend.ranks) > 1:
             finding.role = ROLE_SUSPECT
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         line = sites.short(sites.user_line(sites.current_stack(frames[-1] if frames else None)))
@@ -149,9 +149,8 @@ class FatalErrors:
             birth = walk.birth_of(storage_key(culprit))
         if birth.origin is not None:
             return late_values.diagnosis_of(birth, "the error")
-        doubt = birth.doubt or ("it is not on record" if trail.began_unheard() else "")
-        how = "came through a collective" if birth.received else "came in as data or a constant"
-        note = f"No line is named: {doubt}." if doubt else f"The value {how}."
-        return Diagnosis(
-            notes=[note], met_collective=birth.received, from_data=not (doubt or birth.received)
-        )
+        if birth.received:
+            return Diagnosis(notes=["The value came through a collective."])
+        if birth.from_data and not trail.began_unheard():
+            return Diagnosis(notes=["The value came in as data or as a constant."], from_data=True)
+        return Diagnosis(notes=[f"No line is named: {birth.doubt or 'it is not on record'}."])

@@ -52,6 +52,11 @@ class Faults:
         history = self._histories.get(model)
         return history is not None and (history.poisoned or history.follows is not None)
 
+    def is_faulty(self, model: AuditedModel) -> bool:
+        """Whether its latest step has a finding already."""
+        history = self._histories.get(model)
+        return self.is_poisoned(model) or (history is not None and history.faulty_in_a_row > 0)
+
     def note_backward(self) -> None:
         self._of_this_backward = None
 
