@@ -69,6 +69,8 @@ class AuditedModel:
         # The step of the latest backward, and whether that left the model finite.
         self.measured_step = self.step
         self.measured_healthy = False
+        # The agent failed to measure it, so nothing is known of its gradient.
+        self.missed_last_round = False
         self.update_progress()
 
     @property
@@ -136,6 +138,7 @@ class AuditedModel:
         """Ranks are compared by the round, so it advances here even if nothing was measured."""
         finished = self.round
         self.measured_step, self.measured_healthy = self.step, bool(step and step.healthy)
+        self.missed_last_round = step is None
         try:
             self.backend.finish_round()
             self._samples = step.measured.weight_samples if step else b""

@@ -13,7 +13,7 @@ from gradaudit.torch_internals.tensors import local_part
 from gradaudit.values import extremes, is_finite
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.updates import Update
-from gradaudit_protos.v1.ingest_pb2 import Finding
+from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
 
 def bad_weights_finding(
@@ -30,7 +30,10 @@ def bad_weights_finding(
     finding.verdict = "inconclusive"
     evidence.operands.append(weight)
     evidence.weights_poisoned = True
-    if update is None and model.step == 0:
+    if model.missed_last_round:
+        finding.role = ROLE_RECEIVED
+        finding.summary = f"{name} holds {what}, after a step that this rank could not measure"
+    elif update is None and model.step == 0:
         finding.cause.phase, finding.verdict = "weights", "reproduced"
         finding.summary = f"{name} held {what} when training began"
         evidence.fix = "Check the checkpoint, or the code that initialises this parameter."
