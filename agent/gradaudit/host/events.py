@@ -4,7 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from gradaudit.guard import absorb
-from gradaudit.torch_internals.modes import no_function_modes
+from gradaudit.torch_internals.modes import (
+    count_dispatch_modes,
+    no_dispatch_modes,
+    no_function_modes,
+)
 
 T = TypeVar("T")
 
@@ -121,6 +125,9 @@ def handle(handler: Callable[..., T], *args: Any) -> T | None:
     """Run the agent's code unseen by modes and tensor subclasses, and absorb its errors."""
     with no_function_modes():
         try:
+            if count_dispatch_modes() and not ROUTE.receiver.replaying:
+                with no_dispatch_modes():
+                    return handler(*args)
             return handler(*args)
         except Exception as error:
             absorb(error)

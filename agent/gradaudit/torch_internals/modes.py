@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 
@@ -31,6 +32,15 @@ def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
 
 # Inside the first, neither a mode nor a subclass's `__torch_function__` runs. The second undoes it.
 no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
+
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
+def no_dispatch_modes() -> AbstractContextManager[object]:
+    """Such as a counter of operations. A subclass's `__torch_dispatch__` still runs."""
+    context: AbstractContextManager[object] = _python_dispatch._disable_current_modes()
+    return context
 
 
 def with_function_modes() -> AbstractContextManager[None]:

@@ -1,9 +1,10 @@
-"""The script sees nothing of the agent: not in its warnings, nor in its tensor subclasses."""
+"""The script sees nothing of the agent: not in its warnings, its modes or its tensor subclasses."""
 
 import warnings
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from agent.findings import Around, batch, train
 
@@ -46,3 +47,22 @@ def test_a_subclass_runs_no_code_that_the_script_does_not_call(either):
     calls = []
     plain = run(either.unaudited)
     assert run(lambda net: either.wrap(net, deep_every=1)) == plain
+
+
+def test_a_dispatch_mode_hears_no_copy_or_scan_of_the_agents(either):
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            calls.add(function.overloadpacket.__name__)
+            return function(*args, **(kwargs or {}))
+
+    def run(wrap):
+        model = wrap(Around())
+        calls.clear()
+        with Recording():
+            train(model)
+        return set(calls)
+
+    calls = set()
+    plain = run(either.unaudited)
+    # DDP scales in the same pass as it copies, and a communication hook cannot.
+    assert run(lambda net: either.wrap(net, deep_every=1)) - {"mul_"} <= plain
