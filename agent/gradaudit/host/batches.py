@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -71,7 +72,8 @@ class Batches:
         return self._progress.get(iterator) or self._progress.setdefault(iterator, _Progress())
 
     def _ordering(self, args: Any, kwargs: Any) -> Reaction:
-        iterator = args[0]
+        if not loaders.is_followed(iterator := args[0]):
+            return None
 
         def finish(indices: Any, error: BaseException | None) -> None:
             ordered = self._progress_of(iterator).ordered
@@ -152,7 +154,7 @@ def _collate(collate: Callable[[Any], Any], seen: list[Any], samples: Any) -> An
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    dense = type(tensor) is Tensor and str(tensor.layout) == "torch.strided"
+    dense = type(tensor) is Tensor and tensor.layout is torch.strided
     return dense and not tensor.is_nested and tensor.ndim > 0 and tensor.grad_fn is None
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 _MODULE = "utils.data.dataloader"
+_FULL_NAME = f"torch.{_MODULE}"
 NEXT_INDEX = f"{_MODULE}._BaseDataLoaderIter._next_index"
 FETCH_HERE = f"{_MODULE}._SingleProcessDataLoaderIter._next_data"
 FETCH_FROM_WORKERS = f"{_MODULE}._MultiProcessingDataLoaderIter._next_data"
@@ -19,9 +20,13 @@ class Source(NamedTuple):
     workers: int
 
 
+def is_followed(iterator: Any) -> bool:
+    """False where the data set makes whole batches itself, and for another library's iterator."""
+    return type(iterator).__module__ == _FULL_NAME and bool(iterator._auto_collation)
+
+
 def source_of(iterator: Any) -> Source | None:
-    """None where the data set makes whole batches itself."""
-    if not iterator._auto_collation:
+    if not is_followed(iterator):
         return None
     dataset = iterator._dataset
     streams = isinstance(dataset, IterableDataset)

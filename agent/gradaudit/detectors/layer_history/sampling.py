@@ -64,7 +64,8 @@ class Sample:
         if self._before:  # Several optimizers share the step.
             return
         for number, parameter in self._parameters:
-            weight = local_part(parameter).detach()
+            if not _is_ordinary(weight := local_part(parameter).detach()):
+                continue
             if weight.is_contiguous():
                 part = weight.view(-1)[:: weight.numel() // _COMPARED_VALUES | 1]
             else:
@@ -114,4 +115,6 @@ class Sample:
 
 def _is_ordinary(tensor: Tensor) -> bool:
     dense = tensor.layout == torch.strided and has_plain_values(tensor)
-    return dense and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
+    numbers = dense and tensor.is_floating_point() and tensor.itemsize > 1
+    # A sharding wrapper may have freed the memory and left the shape.
+    return numbers and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0

@@ -48,6 +48,7 @@ def find_rows(
     batch_is_to_blame: bool,
 ) -> Rows:
     """`step` has one backward, and is sound with a norm below `bound`. `hints` are places."""
+    deadline = Deadline(deadline.left / 2)  # The rest is for the capsule.
     try:
         if (layout := layout_of(step, deadline)) is None:
             return Rows()
