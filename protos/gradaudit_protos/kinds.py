@@ -32,6 +32,8 @@ DECLARED = {
         Kind("replica_drift", "error", compares_ranks=True, splits_ranks=True),
         Kind("gradient_spike", "warning", compares_ranks=True, ignore="whole"),
         Kind("rank_stall", "error", "the rank is here", compares_ranks=True, ignore="never"),
+        Kind("stuck_parameter", "warning", "the optimizer"),
+        Kind("stale_gradient", "warning", "applied again here"),
     )
 }
 

@@ -6,6 +6,8 @@ from gradaudit.detectors.missing_gradient import MissingGradient
 from gradaudit.detectors.nonfinite import NonFinite
 from gradaudit.detectors.silent_mutation import SilentMutation
 from gradaudit.detectors.skipped_backward import SkippedBackward
+from gradaudit.detectors.stale_gradient import StaleGradient
+from gradaudit.detectors.stuck_parameter import StuckParameter
 from gradaudit.detectors.unregistered_parameter import UnregisteredParameter
 from gradaudit.detectors.version_conflict import VersionConflict
 
@@ -17,4 +19,6 @@ DETECTORS: list[type[Detector]] = [
     VersionConflict,
     GradientSpike,
     SkippedBackward,
+    StuckParameter,
+    StaleGradient,
 ]

@@ -1,4 +1,4 @@
-"""The line that built each parameter, noted as it is built."""
+"""The line that built each parameter and optimizer, noted as it is built."""
 
 import itertools
 from typing import NamedTuple

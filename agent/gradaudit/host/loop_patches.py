@@ -104,7 +104,8 @@ def _parameters_added(args: Any, kwargs: Any) -> Reaction:
 
     def finish(_result: Any, error: BaseException | None) -> None:
         if error is None and not ROUTE.receiver.replaying:
-            live.note_optimizer(args[0])
+            if live.note_optimizer(args[0]):
+                built.note(args[0])
             ROUTE.receiver.optimizer_changed(args[0])
 
     return finish

@@ -15,6 +15,7 @@ from gradaudit.values import is_finite
 from gradaudit.watch import measurement
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.measurement import Measurement, NotFinite
+from gradaudit.watch.readings import Readings
 from gradaudit.watch.updates import Updates
 from gradaudit.watch.user_steps import GlobalStep
 from gradaudit.watch.weights import Fingerprint, Finiteness
@@ -58,6 +59,9 @@ class AuditedModel:
         self.backend = backend
         self.network = network = backend.network
         self.updates = Updates()
+        self.readings = Readings()
+        # The step of the latest backward.
+        self.measured_step = backend.step
         self.finiteness = Finiteness(network.parameters)
         # The gradient norms of the latest healthy steps.
         self.norms: deque[float] = deque(maxlen=_NORM_HISTORY)
@@ -105,6 +109,7 @@ class AuditedModel:
         weights = guard(self.finiteness.take_scans) or []
         compares = backend.replicas_agree and not backend.updates_in_backward
         samples = (guard(self._fingerprint.sample) if compares else None) or []
+        samples += self.readings.wanted()
         with backend.peers.waiting():
             reduced = backend.reduced_norms(scans, weights)
             arguments = (scans, reduced, weights, loss_scale, samples, backend.device)
@@ -112,6 +117,7 @@ class AuditedModel:
         if measured is None:
             backend.agree(NotFinite(), None)
             return None
+        measured.weight_samples = guard(self.readings.deliver, measured.weight_samples) or b""
         seen, bad_weights = guard(self._look_closely, measured) or (NotFinite(), [])
         not_finite = backend.agree(seen, measured.reduced_norm)
         return MeasuredStep(self, self.step, measured, not_finite, bad_weights)
@@ -130,7 +136,7 @@ class AuditedModel:
 
     def finish_round(self, step: MeasuredStep | None) -> None:
         """Ranks are compared by the round, so it advances here even if nothing was measured."""
-        finished = self.round
+        finished, self.measured_step = self.round, self.step
         try:
             self.backend.finish_round()
             self._samples = step.measured.weight_samples if step else b""
@@ -156,6 +162,7 @@ class AuditedModel:
         self.progress.next_round()
 
     def close(self) -> None:
+        guard(self.readings.flush)
         self.progress.removed = True
         self.backend.close()
         self._send_parameter_digests()

@@ -1,0 +1,189 @@
+"""Updates that apply a gradient again, because nothing cleared it after the update before."""
+
+import functools
+import struct
+import weakref
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradaudit import sites
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.detector import Backward, Detector, OptimizerStep
+from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.detecting.moments import Moment
+from gradaudit.sites import Place, Stack
+from gradaudit.torch_internals.tensors import foreach_norm, local_part, version_of
+from gradaudit.values import real_values
+from gradaudit.watch.measurement import gather
+from gradaudit.watch.model import AuditedModel
+
+KIND = "stale_gradient"
+_FULL_LOOK_EVERY = 512
+# After so many backwards with no update, the optimizer is taken to be out of use.
+_MAX_BACKWARDS = 256
+
+
+@dataclass(slots=True)
+class _Habit:
+    """After a few updates all of an optimizer's gradients are followed. After the others, one."""
+
+    updates: int = 0
+    # None once it has raised a suspicion: a script that clears through `.data` would at each step.
+    sentinel: Tensor | None = None
+
+
+@dataclass(slots=True)
+class _Applied:
+    """Gradients that an update has applied, and that have not been seen to go."""
+
+    optimizer: "weakref.ref[Optimizer]"
+    # Each parameter, with the id and the version of its gradient. Holding that would cost memory.
+    stamps: list[tuple[Tensor, int, int]]
+    complete: bool
+    # Their norms as the update left them, if no forward has begun since.
+    as_left: dict[int, Tensor] | None = None
+    # Their norms before each backward. Only a zero shows a `.data.zero_()`.
+    norms: list[dict[int, Tensor]] = field(default_factory=list)
+
+    def drop_cleared(self) -> None:
+        """After a backward a write may be clipping, so from then on only the norms can tell."""
+        self.stamps = [
+            (each, identity, version)
+            for each, identity, version in self.stamps
+            if (gradient := each.grad) is not None
+            and id(gradient) == identity
+            and (self.norms or version_of(gradient) == version)
+        ]
+
+
+class StaleGradient(Detector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._habits: weakref.WeakKeyDictionary[Optimizer, _Habit] = weakref.WeakKeyDictionary()
+        self._applied: dict[int, _Applied] = {}
+        self._optimizers = 0
+
+    def after_update(self, update: OptimizerStep) -> None:
+        optimizer = update.optimizer
+        if (habit := self._habits.get(optimizer)) is None:
+            # A script may build an optimizer for each sample.
+            self._optimizers += 1
+            habit = self._habits[optimizer] = _Habit(updates=0 if self._optimizers <= 16 else 5)
+        count, habit.updates = habit.updates, habit.updates + 1
+        if count.bit_count() <= 1 or count % _FULL_LOOK_EVERY == 0:
+            if not self.context.options.ignores(KIND) and (stamps := _all_stamps(update)):
+                habit.sentinel = stamps[-1][0]
+                applied = _Applied(weakref.ref(optimizer), stamps, True, _norms(stamps))
+                self._applied[id(optimizer)] = applied
+        elif (one := habit.sentinel) is not None and (gradient := one.grad) is not None:
+            stamps = [(one, id(gradient), version_of(gradient))]
+            self._applied[id(optimizer)] = _Applied(weakref.ref(optimizer), stamps, False)
+
+    def before_forward(self, model: AuditedModel) -> None:
+        for applied in self._applied.values():
+            applied.as_left = None
+            applied.drop_cleared()
+
+    def after_forward(self, model: AuditedModel) -> None:
+        """DDP moves the gradients to new tensors when it rebuilds its buckets."""
+        self._restamp()
+
+    def before_backward(self, backward: Backward) -> None:
+        for key, applied in list(self._applied.items()):
+            if self._remain(applied) and len(applied.norms) < _MAX_BACKWARDS:
+                applied.norms.append(_norms(applied.stamps))
+            else:
+                del self._applied[key]
+
+    def backward_ended(self, backward: Backward) -> None:
+        """A backward may put the sum in a new tensor, as it does for sparse gradients."""
+        self._restamp()
+
+    def _restamp(self) -> None:
+        for applied in self._applied.values():
+            applied.stamps = _stamps([each for each, _, _ in applied.stamps])
+
+    def before_update(self, update: OptimizerStep) -> None:
+        applied = self._applied.pop(id(update.optimizer), None)
+        if applied is None or not (applied.norms or applied.as_left) or not self._remain(applied):
+            return
+        now, stack = _norms(applied.stamps), sites.current_stack()
+        # With no backward in between, the script may have written new gradients into the old.
+        unchanged = not applied.norms
+        history = [*(applied.norms or [applied.as_left or {}]), now]
+        for model, _ in update.models:
+            if kept := {n: id(p) for n, p in model.network.parameters.items() if id(p) in now}:
+                device = model.backend.device
+                rows = [gather([then[key] for key in kept.values()], device) for then in history]
+                found = (model, Moment.of_update(model), stack, list(kept), unchanged)
+                judge = functools.partial(self.guarded, self._judge, *found)
+                model.readings.ask([row.float() for row in rows], judge)
+
+    def model_removed(self, model: AuditedModel) -> None:
+        self._applied.clear()
+
+    def _remain(self, applied: _Applied) -> bool:
+        """Whether any gradient is still there. If the sentinel's is, all are followed from now."""
+        applied.drop_cleared()
+        if not applied.stamps or (optimizer := applied.optimizer()) is None:
+            return False
+        self._habits[optimizer].sentinel = None
+        if not applied.complete:
+            update = OptimizerStep(optimizer, self.context.models.stepped_by(optimizer))
+            applied.stamps, applied.complete = _all_stamps(update), True
+        return bool(applied.stamps)
+
+    def _judge(
+        self,
+        model: AuditedModel,
+        born: Moment,
+        stack: Stack,
+        names: list[str],
+        unchanged: bool,
+        read: list[bytes],
+    ) -> None:
+        rows = [struct.unpack(f"{len(names)}f", row) for row in read]
+        stale = [
+            name
+            for name, *norms in zip(names, *rows, strict=True)
+            if all(norm > 0 for norm in norms)
+            and (not unchanged or len(set(norms)) == 1)
+            and not self.context.options.ignores(KIND, name)
+        ]
+        place = (sites.user_line(stack), model.key)
+        if not stale or (finding := self.findings.once(KIND, model, place)) is None:
+            return
+        born.stamp(finding)
+        set_place(finding, Place(stack))
+        finding.cause.tensor = sites.printable(stale[0])
+        name_parameters(finding, stale)
+        finding.summary = "an update applies gradients that an earlier update has applied already"
+        if unchanged:
+            finding.evidence.why = "The optimizer steps twice, with no backward in between."
+            finding.evidence.fix = "Step once for each backward. `scaler.step` steps the optimizer."
+        else:
+            finding.evidence.why = (
+                "Nothing cleared them after the optimizer's last step. A backward adds to `.grad`,"
+                " so this update holds the earlier gradient as well."
+            )
+            finding.evidence.fix = (
+                "Call this optimizer's `zero_grad()` after each `step()`. To accumulate, step less"
+                " often, and clear whenever you step."
+            )
+        self.findings.publish(finding)
+
+
+def _all_stamps(update: OptimizerStep) -> list[tuple[Tensor, int, int]]:
+    return _stamps([each for _, parameters in update.models for each in parameters])
+
+
+def _stamps(parameters: list[Tensor]) -> list[tuple[Tensor, int, int]]:
+    gradients = ((each, each.grad) for each in parameters)
+    return [(each, id(grad), version_of(grad)) for each, grad in gradients if grad is not None]
+
+
+def _norms(stamps: list[tuple[Tensor, int, int]]) -> dict[int, Tensor]:
+    norms = foreach_norm([real_values(local_part(each.grad)) for each, _, _ in stamps])
+    return {id(each): norm for (each, _, _), norm in zip(stamps, norms, strict=True)}

@@ -1,0 +1,122 @@
+"""Parameters that get gradients, are meant to train, and do not move."""
+
+import functools
+import weakref
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+from torch.optim import Optimizer
+
+from gradaudit import sites
+from gradaudit.detecting.context import Context
+from gradaudit.detecting.detector import Detector, OptimizerStep
+from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.detectors.stuck_parameter import left_out, rounding
+from gradaudit.detectors.stuck_parameter.suspects import Suspects
+from gradaudit.host import built
+from gradaudit.sites import Place
+from gradaudit.watch.model import AuditedModel
+
+KIND = "stuck_parameter"
+_LONGEST_PAUSE = 512
+
+
+@dataclass(eq=False, slots=True)
+class _Watch:
+    """One optimizer, which is looked at ever more rarely while nothing is amiss."""
+
+    updates: int = 0
+    next_look: int = 0
+    pause: int = 1
+    looked: bool = False
+    left_out: dict[AuditedModel, Suspects] = field(default_factory=dict)
+    # Only those that have not moved since the optimizer's first update are ever suspected.
+    rounded: dict[AuditedModel, Suspects] = field(default_factory=dict)
+    rates: rounding.Rates = field(default_factory=rounding.Rates)
+
+
+class StuckParameter(Detector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._watches: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
+        # The watches with a verdict to give at a model's end, by when the optimizer may be gone.
+        self._open: dict[AuditedModel, deque[_Watch]] = defaultdict(lambda: deque(maxlen=8))
+        self._optimizers = 0
+
+    def before_update(self, update: OptimizerStep) -> None:
+        if (watch := self._watches.get(update.optimizer)) is None:
+            # A script may build an optimizer for each sample, and such a one is not worth a look.
+            self._optimizers += 1
+            first = 0 if self._optimizers <= 16 else left_out.UPDATES
+            watch = self._watches[update.optimizer] = _Watch(next_look=first)
+        if watch.updates == watch.next_look:
+            if not self.context.options.ignores(KIND):
+                self._look_for_rounding(update, watch)
+                self._look_for_left_out(update.optimizer, watch)
+            watch.next_look += watch.pause
+            watch.pause = min(2 * watch.pause, _LONGEST_PAUSE)
+        watch.updates += 1
+
+    def model_removed(self, model: AuditedModel) -> None:
+        for watch in list(self._watches.values()):
+            watch.left_out.pop(model, None)
+            if watch not in self._open[model]:
+                watch.rounded.pop(model, None)
+        for watch in self._open.pop(model, ()):
+            suspects = watch.rounded.pop(model, None)
+            if suspects and suspects.due and watch.updates >= rounding.UPDATES_OF_A_SHORT_RUN:
+                self._read(suspects, watch.updates, verdict=True)
+
+    def _look_for_left_out(self, optimizer: Optimizer, watch: _Watch) -> None:
+        known, watch.left_out = watch.left_out, {}
+        for model, parameters, reason in left_out.find(optimizer, self.context.models):
+            if (suspects := known.get(model)) is None:
+                suspects = Suspects(model, parameters, reason, _line(optimizer), watch.updates)
+                watch.pause = 1 if watch.updates > left_out.UPDATES else watch.pause
+            suspects.keep(parameters)
+            watch.left_out[model] = suspects
+            suspects.due = {name: suspects.gradient_size(name) for name in suspects.parameters}
+            self._read(suspects, watch.updates, watch.updates - suspects.since >= left_out.UPDATES)
+
+    def _look_for_rounding(self, update: OptimizerStep, watch: _Watch) -> None:
+        optimizer = update.optimizer
+        for model, parameters in () if watch.looked else update.models:
+            if narrow := rounding.candidates(optimizer, model, parameters):
+                reason, line = rounding.reason(next(iter(narrow.values()))), _line(optimizer)
+                watch.rounded[model] = Suspects(model, narrow, reason, line, watch.updates)
+                self._open[model].append(watch)
+        watch.looked = True
+        if watched := [each for each in watch.rounded.values() if each.parameters]:
+            settled = watch.rates.settled_groups(optimizer)
+            for suspects in watched:
+                suspects.due = rounding.lost_updates(suspects, settled)
+                self._read(suspects, watch.updates, watch.updates >= rounding.UPDATES)
+
+    def _read(self, suspects: Suspects, updates: int, verdict: bool) -> None:
+        then = functools.partial(self._report, suspects, updates) if verdict else None
+        suspects.check(self.guarded, then)
+
+    def _report(self, suspects: Suspects, updates: int, stuck: list[str]) -> None:
+        names = [each for each in stuck if not self.context.options.ignores(KIND, each)]
+        if not names:
+            return
+        suspects.keep({})
+        place = (suspects.line, suspects.model.key)
+        if (finding := self.findings.once(KIND, suspects.model, place)) is None:
+            return
+        suspects.born.stamp(finding)
+        set_place(finding, Place((suspects.line,) if suspects.line else ()))
+        finding.cause.tensor = sites.printable(names[0])
+        name_parameters(finding, names)
+        who = f"{names[0]} gets gradients and never moves"
+        if len(names) > 1:
+            who = f"{names[0]} and {len(names) - 1} more get gradients and never move"
+        summary, finding.evidence.why, finding.evidence.fix = suspects.reason
+        finding.summary = sites.printable(f"{who}: {summary}")
+        finding.evidence.notes.append(f"No value changed in {updates - suspects.since} updates.")
+        self.findings.publish(finding)
+
+
+def _line(optimizer: Optimizer) -> sites.Line | None:
+    """The line that built it, or its `step()` if it is older than the agent."""
+    return built.of(optimizer).line or sites.user_line(sites.current_stack())
