@@ -34,6 +34,7 @@ DECLARED = {
         Kind("rank_stall", "error", "the rank is here", compares_ranks=True, ignore="never"),
         Kind("stuck_parameter", "warning", "the optimizer"),
         Kind("stale_gradient", "warning", "applied again here"),
+        Kind("duplicate_data", "warning", "the same order again", ignore="whole"),
     )
 }
 

@@ -65,6 +65,12 @@ class Detector:
             )
             return None
 
+    def sampler_started(self, sampler: Any) -> None:
+        """A pass over a `DistributedSampler` begins."""
+
+    def wrapper_called(self, model: AuditedModel, args: Any, kwargs: Any) -> None:
+        """With gradients on or off. `before_forward` comes next if they are on."""
+
     def before_forward(self, model: AuditedModel) -> None:
         """The model, or a part of it, is called with gradients on."""
 

@@ -1,6 +1,7 @@
 """One file or folder for each kind of fault. None imports another."""
 
 from gradaudit.detecting.detector import Detector
+from gradaudit.detectors.duplicate_data import DuplicateData
 from gradaudit.detectors.gradient_spike import GradientSpike
 from gradaudit.detectors.missing_gradient import MissingGradient
 from gradaudit.detectors.nonfinite import NonFinite
@@ -21,4 +22,5 @@ DETECTORS: list[type[Detector]] = [
     SkippedBackward,
     StuckParameter,
     StaleGradient,
+    DuplicateData,
 ]

@@ -69,6 +69,9 @@ class Receiver:
     def next_batch(self, args: Any, kwargs: Any) -> Reaction:
         """A DataLoader is asked for a batch."""
 
+    def sampler_started(self, args: Any, kwargs: Any) -> Reaction:
+        """`DistributedSampler.__iter__`."""
+
     def scale_loss(self, args: Any, kwargs: Any) -> Reaction:
         """`GradScaler.scale`."""
 

@@ -40,6 +40,7 @@ def install() -> None:
     _patch_backward()
     _patch_optimizers()
     _patch_modules()
+    wrap("utils.data.DistributedSampler.__iter__", routed("sampler_started"))
     if torch_internals.has(torch_internals.REPLAY):
         _patch_for_replays()
 

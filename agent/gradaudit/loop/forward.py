@@ -36,6 +36,7 @@ class Forwards(Receiver):
             return None
         if len(self._models) > 1:
             self._discovery.remove_dropped()
+        self._tell(Detector.wrapper_called, model, args[1:], kwargs)
         return self.call([model], model.network.roots, MODEL, model.backend, args[1:], kwargs)
 
     def call(
@@ -124,6 +125,9 @@ class Forwards(Receiver):
                 deep()
 
         return finish
+
+    def sampler_started(self, args: Any, kwargs: Any) -> Reaction:
+        return self._tell(Detector.sampler_started, args[0])
 
     def module_compiled(self, compiled: Any) -> None:
         inner = compiled_inside(compiled) if isinstance(compiled, nn.Module) else None

@@ -2,10 +2,12 @@
 
 import time
 from collections import deque
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gradaudit.host.peers import PeerState
-from gradaudit_protos.v1.ingest_pb2 import Model, Progress, WeightDigests
+from gradaudit_protos.v1.ingest_pb2 import BatchDigest, Model, Progress, SliceDigests, WeightDigests
+
+T = TypeVar("T")
 
 _MAX_ROUNDS = 4096
 
@@ -31,6 +33,8 @@ class ModelProgress:
         self.round_began = time.monotonic()
         self.overwritten = 0
         self.parameter_digests: deque[WeightDigests] = deque(maxlen=16)
+        self.batch_digests: deque[BatchDigest] = deque(maxlen=16)
+        self.slice_digests: deque[SliceDigests] = deque(maxlen=256)
         self._rounds: deque[Round] = deque(maxlen=_MAX_ROUNDS)
 
     def add(self, finished: Round) -> None:
@@ -45,8 +49,7 @@ class ModelProgress:
         return bool(self._rounds or self.parameter_digests)
 
     def drain(self) -> Progress:
-        rounds = [self._rounds.popleft() for _ in range(len(self._rounds))]
-        digests = [self.parameter_digests.popleft() for _ in range(len(self.parameter_digests))]
+        rounds = _take(self._rounds)
         return Progress(
             model=self.model.key,
             step=self.step,
@@ -56,7 +59,9 @@ class ModelProgress:
             local_norms=[each.local_norm for each in rounds],
             reduced_norms=[each.reduced_norm for each in rounds],
             weight_digests=[each.weight_digest for each in rounds],
-            parameter_digests=digests,
+            parameter_digests=_take(self.parameter_digests),
+            batch_digests=_take(self.batch_digests),
+            slice_digests=_take(self.slice_digests),
             loss_scale=self.loss_scale,
             joined=self.peers.joined,
             in_collective=self.peers.waiting_since is not None,
@@ -64,3 +69,8 @@ class ModelProgress:
             skipped_backward_step=self.skipped_backward_step,
             bypassed=self.peers.bypassed,
         )
+
+
+def _take(queue: deque[T]) -> list[T]:
+    """The training thread may append meanwhile."""
+    return [queue.popleft() for _ in range(len(queue))]

@@ -16,6 +16,7 @@ from gradaudit.watch import measurement
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.measurement import Measurement, NotFinite
 from gradaudit.watch.readings import Readings
+from gradaudit.watch.sweep import Sweep
 from gradaudit.watch.updates import Updates
 from gradaudit.watch.user_steps import GlobalStep
 from gradaudit.watch.weights import Fingerprint, Finiteness
@@ -67,6 +68,8 @@ class AuditedModel:
         self.norms: deque[float] = deque(maxlen=_NORM_HISTORY)
         self._fingerprint = Fingerprint({name: network.parameters[name] for name in compared})
         self.progress = describe(self._fingerprint.names)
+        swept = [network.parameters[name] for name in self._fingerprint.names]
+        self._sweep = Sweep(swept, self.progress.slice_digests)
         self._global_step = GlobalStep(network.names, live.optimizers)
         self._samples = b""
         self._first_round = self.round
@@ -109,6 +112,8 @@ class AuditedModel:
         weights = guard(self.finiteness.take_scans) or []
         compares = backend.replicas_agree and not backend.updates_in_backward
         samples = (guard(self._fingerprint.sample) if compares else None) or []
+        if samples:
+            guard(self._sweep.advance, self.round, self.readings)
         samples += self.readings.wanted()
         with backend.peers.waiting():
             reduced = backend.reduced_norms(scans, weights)

@@ -1,6 +1,7 @@
 """Turns what ranks saw into what happened to the run. Nothing here reads a clock or does I/O."""
 
 from gradaudit_auditor.correlate.drift import drift_incidents
+from gradaudit_auditor.correlate.duplicates import duplicate_incidents
 from gradaudit_auditor.correlate.facts import Facts
 from gradaudit_auditor.correlate.incident import Incident
 from gradaudit_auditor.correlate.local import local_incidents, overflow_incidents
@@ -23,7 +24,7 @@ def correlate(facts: Facts, patience: Patience) -> list[Incident]:
     for kind in facts.kinds():
         if kind not in _CROSS_RANK:
             incidents += local_incidents(facts, kind, patience)
-    incidents += spike_incidents(facts, patience)
+    incidents += spike_incidents(facts, patience) + duplicate_incidents(facts, patience)
     for effect in drift_incidents(facts, patience) + stall_incidents(facts, patience):
         cause = next((other for other in incidents if _follows(facts, effect, other)), None)
         if cause is None:

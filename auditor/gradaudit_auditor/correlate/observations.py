@@ -116,6 +116,26 @@ class DigestSample:
         )
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Batches:
+    """Digests of the inputs that the ranks gave a model, in a few rounds in a row."""
+
+    # Each is a rank, its digest, and its gradient's norm unless chance had a part in that.
+    digests: list[tuple[int, int, float | None]]
+    # All ranks were heard, and those whose digest no other has are left out.
+    complete: bool
+    time: float
+    step: int
+    global_step: int | None = None
+
+    def merged(self, other: "Batches") -> "Batches":
+        if self.complete or other.complete:
+            return self if self.complete else other
+        by_rank = {each[0]: (each[0], each[1], each[2]) for each in self.digests + other.digests}
+        digests = [by_rank[rank] for rank in sorted(by_rank)]
+        return replace(self, digests=digests, time=min(self.time, other.time))
+
+
 @dataclass(slots=True)
 class Observations:
     """Each table is by model and round. The round is 0 where a model has only one entry."""
@@ -124,6 +144,7 @@ class Observations:
     peer_norms: dict[tuple[str, int], PeerNorms] = field(default_factory=dict)
     blames: dict[tuple[str, int], Blame] = field(default_factory=dict)
     samples: dict[tuple[str, int], DigestSample] = field(default_factory=dict)
+    batches: dict[tuple[str, int], Batches] = field(default_factory=dict)
 
     def keys(self) -> list[tuple[str, str, int]]:
         return [
@@ -151,4 +172,5 @@ _TYPES: dict[str, Any] = {
     "peer_norms": PeerNorms,
     "blames": Blame,
     "samples": DigestSample,
+    "batches": Batches,
 }

@@ -5,6 +5,7 @@ from typing import Any
 from gradaudit_auditor.correlate.facts import Facts
 from gradaudit_auditor.correlate.stall import waited_in_full
 from gradaudit_auditor.ingest.blame import find_blame
+from gradaudit_auditor.ingest.digests import Digests
 from gradaudit_auditor.ingest.ledger import Ledger
 from gradaudit_protos.v1.ingest_pb2 import Finding, Progress
 
@@ -19,6 +20,7 @@ class Observer:
     def __init__(self, facts: Facts) -> None:
         self.ledgers: dict[str, Ledger] = {}
         self._facts = facts
+        self._digests = Digests(facts)
         self._sampled = 0.0
         self._unsampled = False
 
@@ -26,6 +28,7 @@ class Observer:
         ledger = self.ledgers.get(progress.model) or self._open(progress.model, now)
         if ledger is not None:
             ledger.add(rank, progress, now)
+            self._digests.add(rank, progress, now)
             self._unsampled = True
 
     def number(self, stall: Finding) -> None:
@@ -54,6 +57,8 @@ class Observer:
         for model, ledger in self.ledgers.items():
             if ledger.drift_changed:
                 note("drifts", (model, 0), ledger.drift(now), merge=True)
+        for table, key, concluded in self._digests.conclude(now, closed):
+            note(table, key, concluded, merge=True)
         for episode in facts.episodes("gradient_spike"):
             key = (episode.model, episode.round)
             peers = known.peer_norms.get(key)

@@ -322,6 +322,8 @@ class Progress(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     SKIPPED_BACKWARD_STEP_FIELD_NUMBER: builtins.int
     BYPASSED_FIELD_NUMBER: builtins.int
+    BATCH_DIGESTS_FIELD_NUMBER: builtins.int
+    SLICE_DIGESTS_FIELD_NUMBER: builtins.int
     model: builtins.str
     step: builtins.int
     round: builtins.int
@@ -361,6 +363,10 @@ class Progress(google.protobuf.message.Message):
     def stack(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Site]:
         """The training thread, innermost first. Sent once the rank has been idle for a while."""
 
+    @property
+    def batch_digests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchDigest]: ...
+    @property
+    def slice_digests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SliceDigests]: ...
     def __init__(
         self,
         *,
@@ -381,15 +387,80 @@ class Progress(google.protobuf.message.Message):
         activity: builtins.str = ...,
         skipped_backward_step: builtins.int | None = ...,
         bypassed: builtins.bool = ...,
+        batch_digests: collections.abc.Iterable[global___BatchDigest] | None = ...,
+        slice_digests: collections.abc.Iterable[global___SliceDigests] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "batch_digests", b"batch_digests", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "slice_digests", b"slice_digests", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_skipped_backward_step", b"_skipped_backward_step"]) -> typing.Literal["skipped_backward_step"] | None: ...
 
 global___Progress = Progress
+
+@typing.final
+class BatchDigest(google.protobuf.message.Message):
+    """The model's inputs in a few rounds in a row. Only sent if they changed from round to round."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    GLOBAL_STEP_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    NORM_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    """The first of those rounds, and its step."""
+    step: builtins.int
+    global_step: builtins.int
+    value: builtins.int
+    norm: builtins.float
+    """The sum of the rounds' local gradient norms. Unset if they drew random numbers."""
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        step: builtins.int = ...,
+        global_step: builtins.int | None = ...,
+        value: builtins.int = ...,
+        norm: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_norm", b"_norm", "global_step", b"global_step", "norm", b"norm"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_norm", b"_norm", "global_step", b"global_step", "norm", b"norm", "round", b"round", "step", b"step", "value", b"value"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_norm", b"_norm"]) -> typing.Literal["norm"] | None: ...
+
+global___BatchDigest = BatchDigest
+
+@typing.final
+class SliceDigests(google.protobuf.message.Message):
+    """One slice of the weights that a round's forward used. The round decides which slice."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Positions in `Model.parameter_names`, and a digest of the values that each has in the slice."""
+
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        parameters: collections.abc.Iterable[builtins.int] | None = ...,
+        values: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parameters", b"parameters", "round", b"round", "values", b"values"]) -> None: ...
+
+global___SliceDigests = SliceDigests
 
 @typing.final
 class WeightDigests(google.protobuf.message.Message):
