@@ -67,6 +67,20 @@ class Launch:
     def marked(self, event: str) -> bool:
         return (self.folder / event).exists()
 
+    @property
+    def journals(self) -> Path:
+        """Holds each rank's last collectives, and the way it ended."""
+        return self.folder / "journals"
+
+    def note_exit(self, pid: int, status: int) -> None:
+        """Record that a rank has ended by itself. The status is negative for a signal."""
+        if self.journals.exists():
+            write_atomically(self.journals / f"{pid}.exit", str(status).encode())
+
+    def exit_status(self, pid: int) -> int | None:
+        path = self.journals / f"{pid}.exit"
+        return int(path.read_text()) if path.exists() else None
+
     def decline(self, reason: str) -> None:
         """Record why a model is not audited."""
         name = uuid.uuid5(uuid.NAMESPACE_OID, reason).hex

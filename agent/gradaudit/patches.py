@@ -11,6 +11,7 @@ from gradaudit import torch_internals
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.backends import UNSUPPORTED, WRAPPER_BACKENDS
 from gradaudit.host import loop_patches, patching
+from gradaudit.host.collectives import COLLECTIVES
 from gradaudit.host.notices import decline
 from gradaudit.waking import WakeOnTraining
 
@@ -42,6 +43,7 @@ def _patch() -> None:
     _installed.append(True)
     patching.on_uninstall(_installed.clear)
     if torch.distributed.is_available() and torch_internals.has(torch_internals.DISTRIBUTED):
+        COLLECTIVES.patch()
         for backend in WRAPPER_BACKENDS:
             backend.patch(ATTACHMENT)
     for stack, (module, function) in UNSUPPORTED.items():

@@ -55,7 +55,7 @@ class Link:
             word in str(error).lower() for word in ("gloo", "nccl", "timed out", "connection")
         )
         if lost and progress.peers.waiting_since is not None:
-            self.reporter.stalls.collective_failed(progress)
+            self.reporter.stalls.collective_failed(progress, error)
 
     def close(self) -> None:
         if self.opened is not None:

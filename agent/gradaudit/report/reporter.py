@@ -11,9 +11,11 @@ from collections.abc import Callable
 
 from gradaudit import sites
 from gradaudit.guard import ERRORS, guard, log
+from gradaudit.host.collectives import COLLECTIVES
 from gradaudit.launch import Launch
 from gradaudit.options import Options
 from gradaudit.report.explanation import explanation
+from gradaudit.report.journal import open_journal
 from gradaudit.report.outbox import Outbox
 from gradaudit.report.progress import ModelProgress
 from gradaudit.report.spool import Spool
@@ -40,7 +42,8 @@ class Reporter:
         os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         self.rank = rank
         self.training_thread = threading.get_ident()
-        self.stalls = Stalls(options.stall_seconds, self.publish)
+        self.stalls = Stalls(options.stall_seconds, self.publish, open_journal(launch, rank))
+        COLLECTIVES.observer = self.stalls if rank.world_size > 1 else None
         self._options = options
         self._credentials = credentials
         self._launch = launch
@@ -63,6 +66,7 @@ class Reporter:
 
     def follow(self, progress: ModelProgress) -> None:
         self._models = self._models | {progress.model.key: progress}
+        self.stalls.follow(progress)
         self._next_report = 0.0
         self._wake.set()
 
@@ -95,6 +99,8 @@ class Reporter:
         self.wait_until_spooled()
 
     def close(self) -> None:
+        COLLECTIVES.observer = None
+        guard(self.stalls.note_exit)
         self._outbox.release_held(math.inf)
         self._next_attempt = 0.0
         self._exit_by = time.monotonic() + EXIT_SECONDS
@@ -135,8 +141,7 @@ class Reporter:
 
     def _work(self, exiting: bool) -> None:
         now = time.monotonic()
-        for each in self._models.values():
-            self.stalls.check(each)
+        guard(self.stalls.check, self._models.values(), self.training_thread)
         self._outbox.release_held(now)
         self._keep_connected(now)
         urgent, self._urgent = self._urgent, False

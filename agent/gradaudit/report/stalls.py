@@ -1,50 +1,130 @@
-"""What a rank can say about a stall: that it waits, or where it is instead."""
+"""What a rank can say about a stall: what it waits in, where it is instead, or how it ended."""
 
+import math
 import sys
+import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Collection
 
 from gradaudit import sites
 from gradaudit.host.deadline import is_diagnosing
+from gradaudit.report.journal import Journal
 from gradaudit.report.progress import ModelProgress
+from gradaudit.report.waits import Pending, Waits, describe_group
+from gradaudit.torch_internals.collectives import group_ranks, group_timeouts
+from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Evidence, Finding, Progress
 
 _ACTIVITIES = {
     "checkpoint": ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/"),
     "compile": ("/_dynamo/convert_frame.py", "/_inductor/compile_fx.py", "/_inductor/codecache.py"),
 }
+# A wait is reported after this share of its group's timeout, at which NCCL ends the process.
+_SHARE_OF_TIMEOUT = 0.7
+_TIMEOUT_WORDS = ("timed out", "timeout")
+_CONNECTION_WORDS = ("connection", "socket", "broken pipe", "remote process")
 
 
 class Stalls:
-    def __init__(self, limit_seconds: float, publish: Callable[[Finding], None]) -> None:
-        self._limit = limit_seconds
+    def __init__(
+        self, limit_seconds: float, publish: Callable[[Finding], None], journal: Journal | None
+    ) -> None:
+        self._limit = self._shortest_limit = limit_seconds
         self._publish = publish
+        self._journal = journal
+        self._waits = Waits()
+        self._pending: Pending | None = None
+        # The model that has made a step most recently. The script's collectives count as its.
+        self._active: ModelProgress | None = None
+        self._groups: set[str] = set()
+        self._noted_failure = False
+        self._thread = 0
         # By model: the start of the wait that was reported, and its finding.
         self._open: dict[str, tuple[float, Finding]] = {}
 
-    def check(self, progress: ModelProgress) -> None:
-        since = progress.peers.waiting_since
+    def follow(self, progress: ModelProgress) -> None:
+        self._active, self._thread = progress, threading.get_ident()
+
+    def check(self, models: Collection[ModelProgress], thread: int) -> None:
+        self._thread = thread
+        if models and rank_and_world_size()[1] > 1:
+            self._active = active = max(models, key=lambda each: each.round_began)
+            shortest = min(group_timeouts().values(), default=math.inf)
+            self._shortest_limit = min(self._limit, _SHARE_OF_TIMEOUT * shortest)
+            idle = time.monotonic() - active.round_began >= self._shortest_limit / 8
+            self._pending = self._waits.pending(thread) if idle else None
+        in_wrapper = any(each.peers.waiting_since is not None for each in models)
+        for progress in models:
+            since, pending = progress.peers.waiting_since, self._pending
+            if pending is not None and progress is self._active and not in_wrapper:
+                since = max(pending.since, progress.round_began)
+            self._check(progress, since)
+
+    def _check(self, progress: ModelProgress, since: float | None) -> None:
         reported = self._open.get(progress.model.key)
         if reported and reported[1].evidence.collective_failed:
             if progress.round > reported[1].round:  # The script caught the error, and trains on.
                 del self._open[progress.model.key]
+                self._note_failure("")
         elif reported and reported[0] != since:
             del self._open[progress.model.key]
             reported[1].resolved = True
             self._publish(reported[1])
-        elif not reported and since is not None and time.monotonic() - since >= self._limit:
+        elif not reported and since is not None and time.monotonic() - since >= self._patience():
             self._publish(self._finding(progress, since))
 
-    def collective_failed(self, progress: ModelProgress) -> None:
+    def _patience(self) -> float:
+        timeout = self._pending.timeout if self._pending else math.inf
+        return min(self._limit, _SHARE_OF_TIMEOUT * timeout)
+
+    def entered(self, group: str, number: int, op: str, values: int, dtype: object) -> None:
+        if self._journal is not None and self._active is not None:
+            if group not in self._groups:
+                self._groups.add(group)
+                if ranks := group_ranks(group):
+                    self._journal.note(group=group, ranks=list(describe_group(group, ranks).ranks))
+            self._journal.enter(self._active, group, number, op, values, dtype)
+
+    def failed(self, error: BaseException) -> None:
+        """A wait for a collective has raised. One in another thread does not stop training."""
+        if self._active and threading.get_ident() == self._thread and _failure(error):
+            if self._active.model.key in self._open or not self._open:
+                self.collective_failed(self._active, error)
+
+    def collective_failed(self, progress: ModelProgress, error: BaseException | None) -> None:
+        self._note_failure(_failure(error) or "other")
         reported = self._open.get(progress.model.key)
         since = progress.peers.waiting_since or time.monotonic()
         finding = reported[1] if reported else self._finding(progress, since)
-        finding.evidence.collective_failed = True
-        self._publish(finding)
+        if not finding.evidence.collective_failed:
+            finding.evidence.collective_failed = True
+            self._publish(finding)
+
+    def _note_failure(self, failure: str) -> None:
+        if self._journal is not None and self._noted_failure != bool(failure):
+            self._noted_failure = bool(failure)
+            self._journal.note(failure=failure)
+
+    def note_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if self._journal is None or not isinstance(error, Exception):
+            return
+        steps = list(traceback.walk_tb(error.__traceback__))[::-1]
+        if "gloo" in str(error).lower() or "nccl" in str(error).lower():
+            self._note_failure(_failure(error))
+        lines = ((sites.line_of(frame), number) for frame, number in steps)
+        stack = [line._replace(number=number) for line, number in lines if line]
+        # The message is left out: it can hold the data.
+        self._journal.note(exception=type(error).__name__, stack=stack)
 
     def add_whereabouts(self, progress: Progress, thread: int) -> None:
+        if self._pending is not None and self._active and self._active.model.key == progress.model:
+            progress.in_collective = True
         frame = sys._current_frames().get(thread)
-        if frame is None or progress.in_collective or progress.idle_seconds < self._limit / 4:
+        if frame is None or progress.in_collective:
+            return
+        if progress.idle_seconds < self._shortest_limit / 4:
             return
         progress.stack.extend(sites.to_sites(sites.current_stack(frame)))
         if is_diagnosing():
@@ -70,5 +150,23 @@ class Stalls:
             summary="waits for its peers in a collective",
             evidence=Evidence(waited_seconds=time.monotonic() - since),
         )
+        if (pending := self._pending) is not None:
+            wait = finding.wait
+            wait.CopyFrom(pending.wait)
+            wait.limit_seconds = self._patience()
+            wait.by_wrapper = progress.peers.waiting_since is not None
+            if progress.skipped_backward_step is not None:
+                wait.skipped_backward_step = progress.skipped_backward_step
+            frame = sys._current_frames().get(self._thread)
+            here = sites.to_site(sites.user_line(sites.current_stack(frame))) if frame else None
+            if here is not None and not wait.collectives[-1].HasField("site"):
+                wait.collectives[-1].site.CopyFrom(here)
         self._open[progress.model.key] = (since, finding)
         return finding
+
+
+def _failure(error: BaseException | None) -> str:
+    text = str(error).lower()
+    if any(word in text for word in _TIMEOUT_WORDS):
+        return "timeout"
+    return "connection" if any(word in text for word in _CONNECTION_WORDS) else ""

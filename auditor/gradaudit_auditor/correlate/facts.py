@@ -49,6 +49,7 @@ class Report:
         "poisoned",
         "rank",
         "received",
+        "remains",
         "resolved",
         "revision",
         "role",
@@ -59,6 +60,7 @@ class Report:
         "time",
         "usual_norm",
         "verdict",
+        "wait",
         "waited",
     )
 
@@ -95,6 +97,8 @@ class Report:
         self.usual_norm = evidence.usual_norm
         self.waited = evidence.waited_seconds if math.isfinite(evidence.waited_seconds) else 0.0
         self.failed = evidence.collective_failed
+        # A `Wait` and a `Remains`, or None. As copies, they do not keep the whole batch alive.
+        self.wait, self.remains = _copy(finding, "wait"), _copy(finding, "remains")
 
     def finding(self) -> Finding:
         return Finding.FromString(self.payload)
@@ -107,6 +111,11 @@ class Report:
 
 def optional(message: Message, name: str) -> Any:
     return getattr(message, name) if message.HasField(name) else None
+
+
+def _copy(finding: Finding, name: str) -> Any:
+    part = optional(finding, name)
+    return None if part is None else type(part).FromString(part.SerializeToString())
 
 
 def furthest(reports: Iterable[Report]) -> Report:

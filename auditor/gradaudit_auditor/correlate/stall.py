@@ -2,8 +2,10 @@
 
 from pathlib import PurePath
 
+from gradaudit_auditor.correlate.deaths import death_incident
 from gradaudit_auditor.correlate.facts import Episode, Facts, Report
-from gradaudit_auditor.correlate.incident import Incident, name_ranks
+from gradaudit_auditor.correlate.incident import Incident, as_document, name_ranks
+from gradaudit_auditor.correlate.mismatch import Side, find_mismatch, mismatch_incident
 from gradaudit_auditor.correlate.nonfinite import INCIDENTS_PER_CAUSE
 from gradaudit_auditor.correlate.observations import Blame, Culprit
 from gradaudit_auditor.correlate.patience import Patience
@@ -20,6 +22,48 @@ _ACTIVITIES = {
 
 
 def stall_incidents(facts: Facts, patience: Patience) -> list[Incident]:
+    """One hang is one incident: a mismatch explains the waits in it, and so does a culprit."""
+    incidents = _waits(facts, patience)
+    stuck = [each for each in incidents if not each.resolved]
+    if (mismatch := find_mismatch(facts)) is not None:
+        cause = mismatch_incident(facts, mismatch, patience)
+        if skippers := mismatch.skipped_backward():
+            _blame_skipped_backward(cause, mismatch.sides, skippers)
+        ranks = {side.report.rank for side in mismatch.sides}
+        explained = [e for e in stuck if not e.origin_ranks or ranks & set(e.received_ranks)]
+        return [*(each for each in incidents if each not in explained), cause]
+    if not any(each.origin_ranks for each in stuck) and (death := death_incident(facts)):
+        incidents.append(death)
+    if any(each.origin_ranks and not each.resolved for each in incidents):
+        return [each for each in incidents if each.origin_ranks or each.resolved]
+    return incidents
+
+
+def _blame_skipped_backward(incident: Incident, sides: list[Side], skippers: list[Side]) -> None:
+    """The call in which such a rank is found is innocent, so it is a stall and no mismatch."""
+    lead = min((each.report for each in sides if each.wait.by_wrapper), key=Report.precedence)
+    incident.kind = "rank_stall"
+    incident.origin_ranks = sorted(each.report.rank for each in skippers)
+    incident.received_ranks = sorted({e.report.rank for e in sides} - set(incident.origin_ranks))
+    incident.finding = Finding(step=lead.step, global_step=lead.born.global_step)
+    incident.finding.evidence.waited_seconds = lead.waited
+    incident.finding.evidence.collective_failed = lead.failed
+    report, wait, call = skippers[0]
+    stack = [as_document(call.site)] if call.HasField("site") else []
+    skipped = wait.skipped_backward_step
+    _explain(
+        incident,
+        Culprit(rank=report.rank, state="busy", stack=stack, skipped_backward_step=skipped),
+    )
+
+
+def stall_limit(facts: Facts, report: Report) -> float:
+    """A rank reports sooner than `--stall-seconds` if its group would time out first."""
+    own = report.wait.limit_seconds if report.wait is not None else 0
+    return min(own, facts.stall_seconds) if own > 0 else facts.stall_seconds
+
+
+def _waits(facts: Facts, patience: Patience) -> list[Incident]:
     incidents: list[Incident] = []
     for episode in facts.episodes("rank_stall"):
         incident = _incident(facts, episode, patience)
@@ -43,7 +87,7 @@ def stall_incidents(facts: Facts, patience: Patience) -> list[Incident]:
 def waited_in_full(facts: Facts, episode: Episode) -> bool:
     """Whether a rank waited out the limit, as opposed to having its collective fail sooner."""
     return any(
-        not report.failed or report.waited >= facts.stall_seconds
+        not report.failed or report.waited >= stall_limit(facts, report)
         for report in episode.reports.values()
     )
 
@@ -54,6 +98,8 @@ def _incident(facts: Facts, episode: Episode, patience: Patience) -> Incident | 
     resolved = any(report.resolved for report in reports)
     failed = any(report.failed for report in reports)
     interrupted = facts.ending is not None and facts.ending.interrupted
+    # NCCL raises nothing when it gives up: it ends the process.
+    crashed = facts.ending is not None and facts.ending.exit_status != 0
     blame = facts.observations.blames.get((episode.model, episode.round))
     held = False
     if not waited_in_full(facts, episode):
@@ -67,7 +113,7 @@ def _incident(facts: Facts, episode: Episode, patience: Patience) -> Incident | 
         if resolved or interrupted or not patience.closed:
             return None
         blame = Blame()
-    elif blame.excused and (resolved or interrupted or not failed):
+    elif blame.excused and (resolved or interrupted or not (failed or crashed)):
         return None
 
     culprits = [culprit for culprit in blame.culprits if culprit.rank not in waiters]
@@ -86,6 +132,10 @@ def _incident(facts: Facts, episode: Episode, patience: Patience) -> Incident | 
     evidence.collective_failed = failed
     incident.finding.ClearField("cause")
     evidence.ClearField("stack")
+    if lead.wait is not None and lead.wait.collectives and not lead.wait.by_wrapper:
+        call = lead.wait.collectives[-1]
+        where = f" at {PurePath(call.site.file).name}:{call.site.line}" if call.site.file else ""
+        evidence.notes.append(f"Rank {lead.rank} waits in {call.op}{where}.")
     if culprits:
         _explain(incident, culprits[0])
     else:
@@ -116,7 +166,7 @@ def _explain(incident: Incident, culprit: Culprit) -> None:
     summary = f"the other ranks wait for {name_ranks(incident.origin_ranks)}"
     subject = ", which" if len(incident.origin_ranks) == 1 else f"; rank {culprit.rank}"
     evidence.why = (
-        f"Every rank must take part in each reduction. After {evidence.waited_seconds:.0f} s,"
+        f"Every rank must take part in each collective. After {evidence.waited_seconds:.0f} s,"
         f" rank {culprit.rank} had not reached the one that {name_ranks(incident.received_ranks)}"
         " had entered."
     )

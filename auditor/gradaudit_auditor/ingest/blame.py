@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from gradaudit_auditor.correlate.facts import Episode, Facts
 from gradaudit_auditor.correlate.incident import as_document
+from gradaudit_auditor.correlate.mismatch import awaited_ranks
 from gradaudit_auditor.correlate.observations import Blame, Culprit
+from gradaudit_auditor.correlate.stall import stall_limit
 from gradaudit_auditor.ingest.ledger import Ledger, Position
 
 # A checkpoint, a compilation or a diagnosis may take this many times the limit.
@@ -40,9 +42,15 @@ def find_blame(
     }
 
     culprits, unheard = [], []
-    for rank in facts.group(episode.model):
+    limit = min(stall_limit(facts, report) for report in episode.reports.values())
+    awaited, by_script = _awaited(facts, episode)
+    if by_script:  # Its group may reach beyond the model's.
+        everywhere = (item for ledger in ledgers.values() for item in ledger.positions.items())
+        positions = dict(sorted(everywhere, key=lambda item: -item[1].idle_seconds))
+    for rank in awaited:
         position, member = positions.get(rank), facts.members.get(rank)
-        if rank in waiting or (position and (position.joined or position.round > episode.round)):
+        passed = position and not by_script and position.round > episode.round
+        if rank in waiting or passed or (position and position.joined):
             continue
         if position is None or position.in_collective:
             unheard.append(rank)
@@ -50,7 +58,7 @@ def find_blame(
             culprits.append(_culprit(rank, "exited", position, stack=False))
         elif now - position.heard >= silence:
             unheard.append(rank)
-        elif _shows_absence(facts, position, since):
+        elif _shows_absence(facts, position, since, limit):
             culprits.append(_culprit(rank, "busy", position, stack=len(culprits) < _STACKS))
         elif known is None and now - since < silence:
             return None
@@ -77,12 +85,23 @@ def find_blame(
     return Blame(culprits=culprits, unheard=[] if culprits else unheard, excused=excused)
 
 
-def _shows_absence(facts: Facts, position: Position, since: float) -> bool:
+def _awaited(facts: Facts, episode: Episode) -> tuple[list[int], bool]:
+    """The ranks that the waiting ones need, and whether any waits in a call of the script's."""
+    waits = [report.wait for report in episode.reports.values()]
+    own = [each for each in waits if each and each.collectives and not each.by_wrapper]
+    groups = {awaited_ranks(facts, each) for each in own}
+    ranks = {rank for group in groups for rank in group if rank < facts.world_size}
+    if len(own) < len(waits):
+        ranks.update(facts.group(episode.model))
+    return sorted(ranks), bool(own)
+
+
+def _shows_absence(facts: Facts, position: Position, since: float, limit: float) -> bool:
     """Whether the rank spoke while the others waited, and had itself been in the round a while.
 
     Its own idle time needs no common clock, and old news from a slow queue does not have it.
     """
-    margin = facts.stall_seconds / 2
+    margin = limit / 2
     return position.heard >= since - min(margin, facts.report_seconds) and (
         position.idle_seconds >= margin
     )

@@ -15,6 +15,7 @@ from gradaudit_cli.render.text import counted
 from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.job import is_alive
 from gradaudit_cli.wrapper.link import Link
+from gradaudit_cli.wrapper.remains import spool_remains
 from gradaudit_protos.v1.ingest_pb2 import RunEnd
 
 _POLL_SECONDS = 1.0
@@ -46,6 +47,8 @@ class Follower:
         attached = self._launch.attached()
         if not attached:
             return True
+        if ending.exit_status and not (ending.stopped or ending.interrupted):
+            spool_remains(self._launch, self._options.dir)
         ends = [RunEnd(run_id=run_id) for run_id in dict.fromkeys(r.run_id for r in attached)]
         for end in ends:
             end.MergeFrom(ending)

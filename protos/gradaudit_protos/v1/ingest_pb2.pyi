@@ -507,6 +507,8 @@ class Finding(google.protobuf.message.Message):
     RESOLVED_FIELD_NUMBER: builtins.int
     LAST_STEP_FIELD_NUMBER: builtins.int
     LAST_GLOBAL_STEP_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    REMAINS_FIELD_NUMBER: builtins.int
     id: builtins.str
     revision: builtins.int
     kind: builtins.str
@@ -540,6 +542,14 @@ class Finding(google.protobuf.message.Message):
     def cause(self) -> global___Cause: ...
     @property
     def evidence(self) -> global___Evidence: ...
+    @property
+    def wait(self) -> global___Wait:
+        """For a stall, if the collective is known."""
+
+    @property
+    def remains(self) -> global___Remains:
+        """The wrapper sends it for each rank of a failed job, in a `rank_stall` that has no model."""
+
     def __init__(
         self,
         *,
@@ -563,9 +573,11 @@ class Finding(google.protobuf.message.Message):
         resolved: builtins.bool = ...,
         last_step: builtins.int | None = ...,
         last_global_step: builtins.int | None = ...,
+        wait: global___Wait | None = ...,
+        remains: global___Remains | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "model", b"model", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "remains", b"remains", "step", b"step", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "model", b"model", "remains", b"remains", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict", "wait", b"wait"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
@@ -576,6 +588,141 @@ class Finding(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Finding = Finding
+
+@typing.final
+class Wait(google.protobuf.message.Message):
+    """Where a rank stands among its collectives."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    BY_WRAPPER_FIELD_NUMBER: builtins.int
+    SKIPPED_BACKWARD_STEP_FIELD_NUMBER: builtins.int
+    LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    by_wrapper: builtins.bool
+    """The model's wrapper issued it, and not the script."""
+    skipped_backward_step: builtins.int
+    limit_seconds: builtins.float
+    """The wait that counts as a stall. Less than `stall_seconds` if the group's timeout is near that."""
+    @property
+    def collectives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Collective]:
+        """Oldest first. The last is the one that it waits in, or the last that it made."""
+
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]: ...
+    def __init__(
+        self,
+        *,
+        collectives: collections.abc.Iterable[global___Collective] | None = ...,
+        groups: collections.abc.Iterable[global___Group] | None = ...,
+        by_wrapper: builtins.bool = ...,
+        skipped_backward_step: builtins.int | None = ...,
+        limit_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_skipped_backward_step", b"_skipped_backward_step", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_skipped_backward_step", b"_skipped_backward_step", "by_wrapper", b"by_wrapper", "collectives", b"collectives", "groups", b"groups", "limit_seconds", b"limit_seconds", "skipped_backward_step", b"skipped_backward_step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_skipped_backward_step", b"_skipped_backward_step"]) -> typing.Literal["skipped_backward_step"] | None: ...
+
+global___Wait = Wait
+
+@typing.final
+class Collective(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    OP_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    number: builtins.int
+    """Its place among the group's collectives, from 1. 0 for a `send` or a `recv`."""
+    op: builtins.str
+    values: builtins.int
+    """Only where all ranks must agree in them."""
+    dtype: builtins.str
+    peer: builtins.int
+    """The global rank at the other end of a `send` or a `recv`."""
+    @property
+    def site(self) -> global___Site: ...
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        number: builtins.int = ...,
+        op: builtins.str = ...,
+        values: builtins.int | None = ...,
+        dtype: builtins.str = ...,
+        peer: builtins.int | None = ...,
+        site: global___Site | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_peer", b"_peer", "_values", b"_values", "peer", b"peer", "site", b"site", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_peer", b"_peer", "_values", b"_values", "dtype", b"dtype", "group", b"group", "number", b"number", "op", b"op", "peer", b"peer", "site", b"site", "values", b"values"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peer", b"_peer"]) -> typing.Literal["peer"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_values", b"_values"]) -> typing.Literal["values"] | None: ...
+
+global___Collective = Collective
+
+@typing.final
+class Group(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Empty for the whole world."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "ranks", b"ranks"]) -> None: ...
+
+global___Group = Group
+
+@typing.final
+class Remains(google.protobuf.message.Message):
+    """How a rank of a failed job ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXIT_STATUS_FIELD_NUMBER: builtins.int
+    EXCEPTION_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    exit_status: builtins.int
+    """Negative for a signal. Unset if the launcher ended the rank, or did not tell."""
+    exception: builtins.str
+    """The class of the exception that nothing caught."""
+    failure: builtins.str
+    """`timeout`, `connection` or `other` if a collective failed, and training did not go on."""
+    model: builtins.str
+    """Of its last collective."""
+    round: builtins.int
+    def __init__(
+        self,
+        *,
+        exit_status: builtins.int | None = ...,
+        exception: builtins.str = ...,
+        failure: builtins.str = ...,
+        model: builtins.str = ...,
+        round: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exception", b"exception", "exit_status", b"exit_status", "failure", b"failure", "model", b"model", "round", b"round"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
+
+global___Remains = Remains
 
 @typing.final
 class Cause(google.protobuf.message.Message):

@@ -1,0 +1,77 @@
+"""PyTorch's Flight Recorder, and what process groups and torchrun know and do not offer."""
+
+import contextlib
+import pickle
+from typing import Any
+
+import torch
+
+_torch: Any = torch
+_DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")
+
+# The methods of a process group that start a collective, by the name that its callers know.
+COLLECTIVES = {
+    "allreduce": "all_reduce",
+    "broadcast": "broadcast",
+    "reduce": "reduce",
+    "barrier": "barrier",
+    "gather": "gather",
+    "scatter": "scatter",
+    **dict.fromkeys(("allgather", "all_gather_single", "_allgather_base"), "all_gather"),
+    **dict.fromkeys(
+        ("reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"), "reduce_scatter"
+    ),
+    **dict.fromkeys(("alltoall", "all_to_all_single", "alltoall_base"), "all_to_all"),
+}
+LAUNCHER = "torch.distributed.elastic.multiprocessing.api"
+
+
+def work_class() -> Any:
+    return _torch._C._distributed_c10d.Work
+
+
+def _dumps(with_entries: bool) -> list[dict[str, Any]]:
+    functions = (getattr(_torch._C._distributed_c10d, name, None) for name in _DUMPS)
+    return [pickle.loads(each(with_entries, with_entries, False)) for each in functions if each]
+
+
+def recorder_status() -> object:
+    """It changes whenever a collective is issued or completes, and is cheap to ask for."""
+    return [each.get("pg_status") for each in _dumps(with_entries=False)]
+
+
+def recorded_collectives() -> list[dict[str, Any]]:
+    """Oldest first. It takes tens of milliseconds."""
+    entries = [entry for each in _dumps(with_entries=True) for entry in each.get("entries", ())]
+    return sorted(entries, key=lambda entry: entry["time_created_ns"])
+
+
+def collectives_so_far(group: Any) -> int:
+    """Those that C++ issued count too. Under Gloo, so do `send` and `recv`."""
+    count: int = group._get_sequence_number_for_group()
+    return count
+
+
+def group_ranks(name: str) -> list[int] | None:
+    """The global ranks of a group, by their place in it."""
+    world = _torch.distributed.distributed_c10d._world
+    for group, known in list(world.pg_names.items()):
+        if known == name:
+            return list(world.pg_group_ranks.get(group, ())) or None
+    return None
+
+
+def group_timeouts() -> dict[str, float]:
+    """In seconds, by the group's name."""
+    timeouts = {}
+    for group, name in list(_torch.distributed.distributed_c10d._world.pg_names.items()):
+        with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # Another back end.
+            backends = map(group._get_backend, group._device_types)
+            timeouts[name] = min(each.options._timeout.total_seconds() for each in backends)
+    return timeouts
+
+
+def ended_ranks(launcher: Any) -> dict[int, int]:
+    """The exit status of each process of torchrun's that has ended, by its pid."""
+    processes = [each.proc for each in getattr(launcher, "subprocess_handlers", {}).values()]
+    return {each.pid: each.returncode for each in processes if each.returncode is not None}
