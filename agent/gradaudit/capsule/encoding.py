@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Mapping
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from torch import Tensor, nn
 from torch.overrides import resolve_name
 
 from gradaudit import sites
+from gradaudit.capsule.code.closures import place_of
+from gradaudit.capsule.frozen import can_be_shared
+from gradaudit.masking import mask_setting
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.fsdp import class_before_sharding
 from gradaudit.watch.tape import ExternalTensor, Slot
@@ -29,7 +33,24 @@ _SEQUENCES: dict[type, str] = {
 _MAX_OBJECTS = 100_000
 _MAX_DEPTH = 100
 # A model refers to these, and its forward has no need of them.
-_LEFT_OUT = ("torch.distributed", "torch.optim", "torch.utils.data", "torch._dynamo", "accelerate")
+_LEFT_OUT = (
+    "torch.distributed",
+    "torch.optim",
+    "torch.utils.data",
+    "torch._dynamo",
+    "accelerate",
+    "gradaudit.",
+)
+# Mixed precision and device placement, which accelerate puts around a forward.
+_AROUND_FORWARD = ("accelerate.utils.operations", "accelerate.hooks")
+_MAX_CAPTURED_ELEMENTS = 1 << 22
+_MAX_CAPTURED_ITEMS = 1024
+_OF_EVERY_CLASS = ("__dict__", "__weakref__", "__doc__", "__annotations__", "__slots__")
+_OF_A_TRAINER = (
+    "global_step current_epoch global_rank local_rank world_size max_epochs max_steps training"
+    " validating sanity_checking accumulate_grad_batches".split()
+)
+FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__wrapped__")
 STANDARD_NAMES = ("argparse.Namespace", "types.SimpleNamespace", "math.", "_operator.")
 
 
@@ -43,6 +64,8 @@ class Encoder:
 
     def __init__(self, whole_weights: Mapping[int, Tensor]) -> None:
         self.tensors: list[Tensor] = []
+        # The numbers of those that are weights which training leaves alone.
+        self.frozen: list[int] = []
         self.objects: list[Any] = []
         self.slots: list[Any] = []
         self._whole_weights = whole_weights
@@ -51,6 +74,9 @@ class Encoder:
     @property
     def tensor_bytes(self) -> int:
         return sum(each.numel() * each.element_size() for each in self.tensors)
+
+    def has(self, value: Any) -> bool:
+        return id(_unwrapped(value)) in self._numbers
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
@@ -78,7 +104,7 @@ class Encoder:
         if kind in _SEQUENCES:
             return [_SEQUENCES[kind], *map(each, value)]
         if kind in (dict, collections.OrderedDict, collections.defaultdict):
-            return ["dict", *([each(key), each(item)] for key, item in value.items())]
+            return ["dict", *([each(key), each(_masked(key, item))] for key, item in value.items())]
         if isinstance(value, enum.Enum):
             return ["attribute", _reference(kind), value.name]
         if isinstance(value, tuple):
@@ -86,7 +112,19 @@ class Encoder:
         if isinstance(value, functools.partial):
             return ["partial", each(value.func), each(value.args), each(value.keywords)]
         if inspect.ismethod(value):
-            return ["attribute", each(value.__self__), value.__name__]
+            if _is_its_class_method(value):
+                return ["attribute", each(value.__self__), value.__name__]
+            return ["method", each(value.__self__), each(value.__func__)]
+        if isinstance(value, FunctionType) and (closure := self._closure(value, depth)):
+            return closure
+        if torch.distributed.is_available() and value is torch.distributed.group.WORLD:
+            return None
+        if isinstance(value, property):
+            return ["property", each(value.fget), each(value.fset)]
+        if isinstance(value, staticmethod | classmethod):
+            return [kind.__name__, each(value.__func__)]
+        if isinstance(value, type) and (made := self._made_class(value, depth)):
+            return made
         if inspect.isroutine(value) or isinstance(value, type) or kind.__name__ == "method-wrapper":
             return _reference(value)
         return self._object(value, depth)
@@ -108,6 +146,8 @@ class Encoder:
             if value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes:
                 value = value.clone()
             self._numbers[id(tensor)] = (len(self.tensors), tensor)
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                self.frozen += [len(self.tensors)] * can_be_shared(value)
             self.tensors.append(value)
         trained = tensor.requires_grad and tensor.is_leaf
         kind = "parameter" if isinstance(tensor, nn.Parameter) or trained else "tensor"
@@ -129,17 +169,58 @@ class Encoder:
             )
         return ["slot", self._numbers[id(slot)][0]]
 
+    def _closure(self, function: FunctionType, depth: int) -> Any:
+        """None for a function that goes by its name, or whose code cannot be found again."""
+        if id(function) not in self._numbers:
+            module = str(function.__globals__.get("__name__"))
+            foreign = not is_allowed(module, "") or _is_left_out(module)
+            if foreign or _has_a_name(function) or not (place := place_of(function.__code__)):
+                return None
+            self._numbers[id(function)] = (number := len(self.objects), function)
+            self.objects.append(None)
+            cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+            state = {
+                "cells": {name: self._captured(name, cell, depth + 1) for name, cell in cells},
+                **{
+                    name: self.encode(getattr(function, name, None), depth + 1)
+                    for name in FUNCTION_FIELDS
+                },
+            }
+            self.objects[number] = [module, _users_file(module), place, state]
+        return ["closure", self._numbers[id(function)][0]]
+
+    def _made_class(self, kind: type, depth: int) -> Any:
+        """A class of modules that a library made at run time. None for any other."""
+        if id(kind) not in self._numbers:
+            if type(kind) is not type or not issubclass(kind, nn.Module) or _has_a_name(kind):
+                return None
+            if _users_file(kind.__module__) or not is_allowed(kind.__module__, ""):
+                return None
+            self._numbers[id(kind)] = (number := len(self.objects), kind)
+            self.objects.append(None)
+            members = {k: v for k, v in vars(kind).items() if k not in _OF_EVERY_CLASS}
+            parts = (kind.__name__, kind.__bases__, members)
+            self.objects[number] = [self.encode(each, depth + 1) for each in parts]
+        return ["class", self._numbers[id(kind)][0]]
+
+    def _captured(self, name: str, cell: CellType, depth: int) -> Any:
+        """A closure may have caught a dataset or a logger's client, which are no part of a step."""
+        try:
+            value = cell.cell_contents
+        except ValueError:
+            return ["missing", name]
+        if all(map(_is_of_a_model, value if isinstance(value, list | tuple) else [value])):
+            return self.encode(_masked(name, value), depth)
+        return ["missing", name]
+
     def _object(self, value: Any, depth: int) -> Any:
-        if isinstance(value, nn.Module):
-            inner = compiled_inside(value)
-            if isinstance(value, nn.parallel.DistributedDataParallel):
-                inner = value.module
-            if inner is not None:
-                return self.encode(inner, depth)
+        value = _unwrapped(value)
         if id(value) not in self._numbers:
             kind = class_before_sharding(value)
-            reference, state = _reference(kind), _state_of(value)
-            unwanted = kind.__module__.startswith(_LEFT_OUT) or kind.__name__ == "Trainer"
+            if kind.__name__ == "Trainer" and not isinstance(value, nn.Module):
+                return self.encode(_trainer_stand_in(value), depth)
+            reference, state = self.encode(kind, depth + 1), _state_of(value)
+            unwanted = _is_left_out(kind.__module__)
             unwanted &= not isinstance(value, nn.Module)
             full = len(self.objects) >= _MAX_OBJECTS
             if unwanted or full or state is None or reference[0] == "missing":
@@ -149,6 +230,13 @@ class Encoder:
             items = dict(value) if isinstance(value, dict) else {}
             self.objects[number] = [reference, *(self.encode(x, depth + 1) for x in (state, items))]
         return ["object", self._numbers[id(value)][0]]
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, nn.parallel.DistributedDataParallel):
+        return _unwrapped(value.module)
+    inner = compiled_inside(value) if isinstance(value, nn.Module) else None
+    return value if inner is None else _unwrapped(inner)
 
 
 def _state_of(value: Any) -> dict[str, Any] | None:
@@ -170,8 +258,54 @@ def _reference(value: Any) -> Any:
         return _missing(value)
     if "<lambda>" in name or ("<" in name and not isinstance(value, type)):
         return _missing(value)
+    return ["name", module, name, _users_file(module)]
+
+
+def _users_file(module: str) -> str:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return ["name", module, name, file if file and sites.owner_of(file) == "user" else ""]
+    return file if file and sites.owner_of(file) == "user" else ""
+
+
+def _is_left_out(module: str) -> bool:
+    return module.startswith(_LEFT_OUT) and not module.startswith(_AROUND_FORWARD)
+
+
+def _has_a_name(value: FunctionType | type) -> bool:
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is value or (not isinstance(value, type) and bool(resolve_name(value)))
+
+
+def _trainer_stand_in(trainer: Any) -> SimpleNamespace:
+    """What a Lightning module reads through `self.global_step`, `self.print` and their like."""
+    known = {name: getattr(trainer, name, None) for name in _OF_A_TRAINER}
+    plain = {name: value for name, value in known.items() if type(value) in (int, bool)}
+    return SimpleNamespace(**plain, is_global_zero=False, logger=None, loggers=[])
+
+
+def _is_its_class_method(method: MethodType) -> bool:
+    owner, name = method.__self__, getattr(method, "__name__", "")
+    if isinstance(owner, type):
+        return getattr(owner, name, None) == method
+    replaced = name in getattr(owner, "__dict__", ())
+    return not replaced and getattr(type(owner), name, None) is method.__func__
+
+
+def _is_of_a_model(value: Any) -> bool:
+    kind = type(value)
+    if isinstance(value, Tensor):
+        return isinstance(value, nn.Parameter) or value.numel() <= _MAX_CAPTURED_ELEMENTS
+    if isinstance(value, dict | list | tuple | set):
+        return len(value) <= _MAX_CAPTURED_ITEMS
+    settings = kind.__name__.endswith(("Config", "Namespace")) or dataclasses.is_dataclass(value)
+    plain = kind in _PLAIN or isinstance(value, enum.Enum) or kind.__module__.startswith("torch")
+    return settings or plain or callable(value)
+
+
+def _masked(name: object, value: Any) -> Any:
+    """A model may hold the script's arguments, and a capsule is passed on."""
+    return mask_setting(str(name), value) if type(value) is str else value
 
 
 def _missing(value: Any) -> Any:

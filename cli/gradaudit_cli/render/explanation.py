@@ -9,8 +9,9 @@ from rich.text import Text
 from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render import brief
+from gradaudit_cli.render.stack import frame, library_line, stack_lines
 from gradaudit_cli.render.terminal import SEVERITY_STYLES
-from gradaudit_cli.render.text import counted, listed, location, numbered, plain
+from gradaudit_cli.render.text import counted, listed, numbered, plain
 from gradaudit_cli.render.weights import weights_lines
 from gradaudit_protos.kinds import DECLARED
 
@@ -31,8 +32,8 @@ _SITE_REMARKS = {name: kind.site_remark for name, kind in DECLARED.items()}
 Row = tuple[str, Sequence[str]]
 
 
-def explain(incident: Document, width: int, source: str = "") -> Text:
-    """`source` holds the flags with which other commands find this incident."""
+def explain(incident: Document, width: int, replay: Sequence[str] = ()) -> Text:
+    """`replay` says how to replay it, or why that can no longer be done."""
     incident = complete_incident(incident)
     evidence = incident["evidence"]
     blocks = [_heading(incident)]
@@ -41,7 +42,7 @@ def explain(incident: Document, width: int, source: str = "") -> Text:
         [("why", [evidence["why"]]), ("fix", [evidence["fix"]]), ("note", evidence["notes"])],
         _cause_rows(incident),
         _spread_rows(incident),
-        _next_rows(incident, source),
+        _next_rows(incident, replay),
     ):
         blocks.append(Text("\n").join(_lay_out(rows, width)))
     return Text("\n\n").join(block for block in blocks if block)
@@ -66,7 +67,9 @@ def _sites(incident: Document) -> Iterator[tuple[Document, str]]:
     if evidence["site"]:
         made = f"{op} made the value" if op else "the value shows here"
         remark = made if incident["kind"] == "nonfinite" else _SITE_REMARKS.get(incident["kind"])
-        yield evidence["site"], remark or ""
+        if inner := library_line(evidence):
+            yield inner, remark or ""
+        yield evidence["site"], "inside this call" if inner else remark or ""
     if evidence["saved_site"]:
         yield evidence["saved_site"], "saved for the backward pass here"
     remarks = ("the write comes after this line", "and before this one")
@@ -78,7 +81,7 @@ def _excerpt(site: Document, remark: str) -> Text:
     lines = textwrap.dedent(source).rstrip().splitlines()
     numbers = range(site["source_start"], site["source_start"] + len(lines))
     digits = len(str(max(numbers, default=0)))
-    text = Text.assemble((f"{'':{digits + 1}}--> ", _GUTTER), plain(_frame(site)))
+    text = Text.assemble((f"{'':{digits + 1}}--> ", _GUTTER), plain(frame(site)))
     if site["line"] not in numbers:
         return text.append(plain(f": {remark}") if remark else "")
     for number, line in zip(numbers, lines, strict=True):
@@ -90,10 +93,6 @@ def _excerpt(site: Document, remark: str) -> Text:
             carets = " " * (len(line) - len(code)) + "^" * Text(code).cell_len
             text.append(f"{carets} {plain(remark)}".rstrip(), "bold red")
     return text
-
-
-def _frame(site: Document) -> str:
-    return location(site) + (f" in {site['function']}" if site["function"] else "")
 
 
 def _cause_rows(incident: Document) -> Iterator[Row]:
@@ -113,7 +112,7 @@ def _cause_rows(incident: Document) -> Iterator[Row]:
         yield "version", [f"{saved} when it was saved, {current} when it was needed"]
     yield "path", [" -> ".join(evidence["path"])]
     yield "parameters", [listed(evidence["parameters"], evidence["parameter_count"])]
-    yield "stack", [_frame(site) for site in evidence["stack"]]
+    yield "stack", stack_lines(evidence["stack"])
 
 
 def _operand(operand: Document) -> str:
@@ -195,17 +194,20 @@ def sparkline(values: Sequence[float | None]) -> str:
     return "".join(map(bar, values))
 
 
-def _next_rows(incident: Document, source: str) -> Iterator[Row]:
-    evidence, verdict = incident["evidence"], incident["verdict"]
+def _next_rows(incident: Document, replay: Sequence[str]) -> Iterator[Row]:
+    verdict = incident["verdict"]
     if incident["diagnosing"]:
         yield "verdict", ["none yet: the diagnosis has not finished"]
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
     yield "weights", weights_lines(incident)
     yield "checkpoint", brief.checkpoint_lines(incident)
-    if evidence["capsule"]:
-        yield "replay", [f"gradaudit replay {incident['id']}{source}"]
-    yield "job", [", ".join(f"{key} {value}" for key, value in incident["job"].items())]
+    yield "replay", replay
+    job = dict(incident["job"])
+    arguments, commit = job.pop("arguments", ""), job.pop("commit", "")
+    yield "job", [", ".join(f"{key} {value}" for key, value in job.items())]
+    yield "arguments", [arguments]
+    yield "commit", [commit]
 
 
 def _lay_out(rows: Iterator[Row] | Sequence[Row], width: int) -> Iterator[Text]:
