@@ -14,6 +14,12 @@ SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 RUN = 'run="$run"'
 AUDITOR = 'job="gradaudit"'
 RUNNING = 'gradaudit_run_info{state="running"}'
+COUNTED_KINDS = {
+    "stuck_parameter": ("Stuck parameters", "Running runs in which a parameter never moves."),
+    "stale_gradient": ("Stale gradients", "Running runs that apply gradients again."),
+    "duplicate_data": ("Duplicate data", "Running runs whose replicas share their batches."),
+    "collective_mismatch": ("Mismatched", "Running runs whose ranks are in different collectives."),
+}
 
 
 def panel(builder: Any, title: str, about: str, span: int, height: int) -> Any:
@@ -55,6 +61,13 @@ def rate(metric: str) -> str:
     return f"rate({metric}[$__rate_interval])"
 
 
+def runs_with(kind: str) -> stat.Panel:
+    title, about = COUNTED_KINDS[kind]
+    alarms = f'gradaudit_incidents_total{{kind="{kind}", severity!="info"}}'
+    runs = f"count(sum by (run) ({alarms}) > 0 and on (run) {RUNNING}) or vector(0)"
+    return number(title, about, runs, alarming=True).span(6)
+
+
 def fleet() -> list[Any]:
     errors = 'sum by (run) (gradaudit_incidents_total{severity="error"}) > 0'
     link = model.DashboardLink(
@@ -94,6 +107,7 @@ def fleet() -> list[Any]:
             alarming=True,
         ),
         number("Ranks", "Connected ranks.", 'sum(gradaudit_ranks{state="connected"}) or vector(0)'),
+        *map(runs_with, COUNTED_KINDS),
         sick,
         listing(
             "Suspect hosts",

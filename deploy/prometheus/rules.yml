@@ -40,6 +40,20 @@ groups:
           summary: "Run {{ $labels.run }} goes on training with NaN or Inf in its weights."
           command: *list-incidents
 
+      - alert: GradauditRunTrainsBadly
+        expr: |
+          max by (run, kind) (
+            gradaudit_incidents_total{
+              kind=~"stuck_parameter|stale_gradient|duplicate_data", severity="warning"
+            }
+          ) > 0
+            and on (run) gradaudit_run_info{state="running"}
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} trains on with a {{ $labels.kind }} fault."
+          command: *list-incidents
+
       - alert: GradauditRunStalled
         expr: max by (run) (gradaudit_stalls) > 0
         labels:

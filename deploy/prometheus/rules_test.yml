@@ -26,6 +26,25 @@ tests:
       - {eval_time: 25m, alertname: GradauditNewError, exp_alerts: []}
       - {eval_time: 31m, alertname: GradauditNewError, exp_alerts: *first-run}
 
+  - name: a fault with no symptom fires while its run trains, and a sampler's hint does not
+    interval: 1m
+    input_series:
+      - series: gradaudit_run_info{run="tv", run_id="a", state="running"}
+        values: 1x10 stale
+      - series: gradaudit_incidents_total{run="tv", kind="stale_gradient", severity="warning"}
+        values: 1x20
+      - series: gradaudit_incidents_total{run="tv", kind="duplicate_data", severity="info"}
+        values: 1x20
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: GradauditRunTrainsBadly
+        exp_alerts:
+          - exp_labels: {run: tv, kind: stale_gradient, severity: warning}
+            exp_annotations:
+              summary: Run tv trains on with a stale_gradient fault.
+              command: gradaudit incidents --name 'tv'
+      - {eval_time: 15m, alertname: GradauditRunTrainsBadly, exp_alerts: []}
+
   - name: a later run of the same name fires again, and a restarted auditor does not
     interval: 1m
     input_series:

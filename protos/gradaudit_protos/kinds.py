@@ -35,7 +35,7 @@ DECLARED = {
         Kind("stuck_parameter", "warning", "the optimizer"),
         Kind("stale_gradient", "warning", "applied again here"),
         Kind("duplicate_data", "warning", "the same order again", ignore="whole"),
-        Kind("collective_mismatch", "error", "called here", compares_ranks=True, ignore="never"),
+        Kind("collective_mismatch", "error", "called here", compares_ranks=True, ignore="whole"),
     )
 }
 

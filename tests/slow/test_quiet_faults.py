@@ -51,7 +51,9 @@ def test_a_rank_that_is_late_for_any_collective(tmp_path):
 
             def blamed(step=step):
                 incidents = query(tmp_path, "incidents")
-                return [each for each in incidents if each["step"] == step and each["cause"]["site"]]
+                return [
+                    each for each in incidents if each["step"] == step and each["cause"]["site"]
+                ]
 
             (stall,) = wait_until(blamed, "the stall")
             assert blame(stall) == ("rank_stall", step, [1], line_with("# absent"))

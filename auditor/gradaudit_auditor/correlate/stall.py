@@ -9,7 +9,7 @@ from gradaudit_auditor.correlate.mismatch import Side, find_mismatch, mismatch_i
 from gradaudit_auditor.correlate.nonfinite import INCIDENTS_PER_CAUSE
 from gradaudit_auditor.correlate.observations import Blame, Culprit
 from gradaudit_auditor.correlate.patience import Patience
-from gradaudit_protos.v1.ingest_pb2 import Finding, Site
+from gradaudit_protos.v1.ingest_pb2 import Finding, Rank, Site
 
 # How long to wait for the wrapper to say whether a preemption broke the collective.
 ENDING_SECONDS = 45
@@ -29,6 +29,9 @@ def stall_incidents(facts: Facts, patience: Patience) -> list[Incident]:
         cause = mismatch_incident(facts, mismatch, patience)
         if skippers := mismatch.skipped_backward():
             _blame_skipped_backward(cause, mismatch.sides, skippers)
+        elif (member := facts.members.get(cause.rank)) is not None:
+            if Rank.FromString(member.identity).ignores_mismatch:
+                return incidents
         ranks = {side.report.rank for side in mismatch.sides}
         explained = [e for e in stuck if not e.origin_ranks or ranks & set(e.received_ranks)]
         return [*(each for each in incidents if each not in explained), cause]

@@ -163,7 +163,8 @@ def _ranks(incident: Document) -> str:
     if others:
         hidden = incident["received_count"] - len(others)
         named = counted(incident["received_count"], "rank") if hidden else numbered("rank", others)
-        parts.append(f"{named} {'waited' if stall else 'only received it'}")
+        waited = stall or incident["kind"] == "collective_mismatch"
+        parts.append(f"{named} {'waited' if waited else 'only received it'}")
     return "; ".join(parts)
 
 

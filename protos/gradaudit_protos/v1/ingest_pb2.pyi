@@ -214,6 +214,7 @@ class Rank(google.protobuf.message.Message):
     STALL_SECONDS_FIELD_NUMBER: builtins.int
     REPORT_SECONDS_FIELD_NUMBER: builtins.int
     NODE_ONLY_FIELD_NUMBER: builtins.int
+    IGNORES_MISMATCH_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """Unique to a job, and constant over its restarts."""
     run_name: builtins.str
@@ -235,6 +236,8 @@ class Rank(google.protobuf.message.Message):
     """The longest gap between two batches of a healthy rank."""
     node_only: builtins.bool
     """The auditor hears this node's ranks only."""
+    ignores_mismatch: builtins.bool
+    """`--ignore` covers `collective_mismatch`, which only the auditor can find."""
     @property
     def job(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Versions and the script, for whoever reads an incident."""
@@ -256,8 +259,9 @@ class Rank(google.protobuf.message.Message):
         stall_seconds: builtins.float = ...,
         report_seconds: builtins.float = ...,
         node_only: builtins.bool = ...,
+        ignores_mismatch: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_started", b"attempt_started", "device", b"device", "host", b"host", "job", b"job", "node_only", b"node_only", "pid", b"pid", "process_id", b"process_id", "rank", b"rank", "report_seconds", b"report_seconds", "run_id", b"run_id", "run_name", b"run_name", "stall_seconds", b"stall_seconds", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_started", b"attempt_started", "device", b"device", "host", b"host", "ignores_mismatch", b"ignores_mismatch", "job", b"job", "node_only", b"node_only", "pid", b"pid", "process_id", b"process_id", "rank", b"rank", "report_seconds", b"report_seconds", "run_id", b"run_id", "run_name", b"run_name", "stall_seconds", b"stall_seconds", "world_size", b"world_size"]) -> None: ...
 
 global___Rank = Rank
 
