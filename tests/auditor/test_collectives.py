@@ -36,7 +36,8 @@ def left(story, rank, *calls, **remains):
     "odd", [BARRIER, BUCKET | {"values": 4, "site": site(20)}, BARRIER | {"group": "1"}]
 )
 def test_the_rank_that_differs_from_the_majority_is_named_with_both_lines(odd):
-    story = waits(waits(waits(Story(), 0, BUCKET), 1, odd), 2, BUCKET).wait(60)
+    story = Story().send(1, idle(6, 0)).send(2, idle(6, 0))
+    waits(waits(waits(story, 0, BUCKET), 1, odd), 2, BUCKET).wait(60)
     assert story.blames() == [("collective_mismatch", 6, [1])]
     assert story.only["cause"]["site"]["line"] == 20
     assert [note[-12:] for note in story.only["evidence"]["notes"]] == [

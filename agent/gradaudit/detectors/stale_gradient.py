@@ -22,7 +22,7 @@ from gradaudit.watch.model import AuditedModel
 KIND = "stale_gradient"
 _FULL_LOOK_EVERY = 512
 # After so many backwards with no update, the optimizer is taken to be out of use.
-_MAX_BACKWARDS = 256
+_MAX_BACKWARDS = 128
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class _Applied:
     complete: bool
     # Their norms as the update left them, if no forward has begun since.
     as_left: dict[int, Tensor] | None = None
-    # Their norms before each backward. Only a zero shows a `.data.zero_()`.
+    # Their norms before and after each backward. Only a zero shows a `.data.zero_()`.
     norms: list[dict[int, Tensor]] = field(default_factory=list)
 
     def drop_cleared(self) -> None:
@@ -92,14 +92,17 @@ class StaleGradient(Detector):
 
     def before_backward(self, backward: Backward) -> None:
         for key, applied in list(self._applied.items()):
-            if self._remain(applied) and len(applied.norms) < _MAX_BACKWARDS:
-                applied.norms.append(_norms(applied.stamps))
+            if self._remain(applied) and len(applied.norms) < 2 * _MAX_BACKWARDS:
+                applied.norms += [_norms(applied.stamps)] * 2
             else:
                 del self._applied[key]
 
     def backward_ended(self, backward: Backward) -> None:
         """A backward may put the sum in a new tensor, as it does for sparse gradients."""
         self._restamp()
+        for applied in self._applied.values():
+            if applied.norms and applied.stamps:
+                applied.norms[-1] = _norms(applied.stamps)
 
     def _restamp(self) -> None:
         for applied in self._applied.values():
@@ -110,14 +113,12 @@ class StaleGradient(Detector):
         if applied is None or not (applied.norms or applied.as_left) or not self._remain(applied):
             return
         now, stack = _norms(applied.stamps), sites.current_stack()
-        # With no backward in between, the script may have written new gradients into the old.
-        unchanged = not applied.norms
-        history = [*(applied.norms or [applied.as_left or {}]), now]
+        history = [*(applied.norms or [applied.as_left or {}] * 2), now]
         for model, _ in update.models:
             if kept := {n: id(p) for n, p in model.network.parameters.items() if id(p) in now}:
                 device = model.backend.device
                 rows = [gather([then[key] for key in kept.values()], device) for then in history]
-                found = (model, Moment.of_update(model), stack, list(kept), unchanged)
+                found = (model, Moment.of_update(model), stack, list(kept), not applied.norms)
                 judge = functools.partial(self.guarded, self._judge, *found)
                 model.readings.ask([row.float() for row in rows], judge)
 
@@ -141,16 +142,14 @@ class StaleGradient(Detector):
         born: Moment,
         stack: Stack,
         names: list[str],
-        unchanged: bool,
+        twice: bool,
         read: list[bytes],
     ) -> None:
         rows = [struct.unpack(f"{len(names)}f", row) for row in read]
         stale = [
             name
             for name, *norms in zip(names, *rows, strict=True)
-            if all(norm > 0 for norm in norms)
-            and (not unchanged or len(set(norms)) == 1)
-            and not self.context.options.ignores(KIND, name)
+            if _survived(norms) and not self.context.options.ignores(KIND, name)
         ]
         place = (sites.user_line(stack), model.key)
         if not stale or (finding := self.findings.once(KIND, model, place)) is None:
@@ -160,7 +159,7 @@ class StaleGradient(Detector):
         finding.cause.tensor = sites.printable(stale[0])
         name_parameters(finding, stale)
         finding.summary = "an update applies gradients that an earlier update has applied already"
-        if unchanged:
+        if twice:
             finding.evidence.why = "The optimizer steps twice, with no backward in between."
             finding.evidence.fix = "Step once for each backward. `scaler.step` steps the optimizer."
         else:
@@ -173,6 +172,15 @@ class StaleGradient(Detector):
                 " often, and clear whenever you step."
             )
         self.findings.publish(finding)
+
+
+def _survived(norms: list[float]) -> bool:
+    """`norms` are those before and after each backward, and last the one at the update.
+
+    A gradient that changes, and not by a backward, is one that the script writes itself.
+    """
+    accumulated = norms[0:-1:2] != norms[1::2]
+    return all(norm > 0 for norm in norms) and (accumulated or len(set(norms)) == 1)
 
 
 def _all_stamps(update: OptimizerStep) -> list[tuple[Tensor, int, int]]:

@@ -69,7 +69,8 @@ class Collectives:
         if (position := _MATCHING_ARGUMENT.get(op, len(args)) + 1) < len(args):
             given = args[position]
             tensor = given[0] if type(given) is list and given else given
-            if isinstance(tensor, Tensor):
+            # NCCL can gather tensors of different sizes.
+            if isinstance(tensor, Tensor) and (op != "all_gather" or tensor.is_cpu):
                 values, dtype = tensor.numel(), tensor.dtype
         observer.entered(group.group_name, number + 1, op, values, dtype)
 

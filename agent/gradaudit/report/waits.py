@@ -17,6 +17,7 @@ from gradaudit_protos.v1.ingest_pb2 import Collective, Group, Wait
 
 # Peers may have stopped a few collectives apart, so these are compared as well.
 _EARLIER = 4
+_PASSING_SECONDS = 2.0
 # In these, the input has one size and dtype on all ranks.
 _MATCHING = ("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter")
 _OPS = {"all_reduce_barrier": "barrier", "allreduce_coalesced": "all_reduce_coalesced"}
@@ -45,8 +46,11 @@ class Waits:
             return _transfer(*blocked)
         if (status := internals.recorder_status()) != self._status:
             self._status, self._read = status, False
-            if self._pending is not None:
+            # Others may come and go beside one that hangs. A young one was only passing.
+            if self._pending and time.monotonic() - self._pending.since > _PASSING_SECONDS:
                 self._look()
+            else:
+                self._pending = None
         elif not self._read or self._pending is not None:
             self._look()
         return self._pending

@@ -103,6 +103,19 @@ def test_gradients_that_the_script_writes_are_fine(solo):
     assert solo.findings() == []
 
 
+def test_gradients_that_are_copied_from_another_model_are_fine(solo):
+    model, inner = solo.attach(Around()), Around()
+    optimizer = sgd(model.parameters())
+    backward(model)
+    for _ in range(6):
+        inner.zero_grad()
+        backward(inner)
+        for each, source in zip(model.parameters(), inner.parameters(), strict=True):
+            each.grad.copy_(source.grad)
+        optimizer.step()
+    assert solo.findings() == []
+
+
 def test_a_closure_is_fine(solo, model):
     optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=3)
 
