@@ -26,7 +26,7 @@ _NORM_HISTORY = 32
 _DIGEST_ROUNDS = 100
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class MeasuredStep:
     """What one backward left in one model."""
 
@@ -116,10 +116,11 @@ class AuditedModel:
         if samples:
             guard(self._sweep.advance, self.round, self.readings)
         samples += self.readings.wanted()
-        with backend.peers.waiting():
-            reduced = backend.reduced_norms(scans, weights)
-            arguments = (scans, reduced, weights, loss_scale, samples, backend.device)
-            measured = guard(measurement.read, *arguments)
+        backend.peers.begin_waiting()
+        reduced = backend.reduced_norms(scans, weights)
+        arguments = (scans, reduced, weights, loss_scale, samples, backend.device)
+        measured = guard(measurement.read, *arguments)
+        backend.peers.end_waiting()
         if measured is None:
             backend.agree(NotFinite(), None)
             return None
