@@ -47,8 +47,8 @@ class _Applied:
     # Their norms before and after each backward. Only a zero shows a `.data.zero_()`.
     norms: list[dict[int, Tensor]] = field(default_factory=list)
 
-    def drop_cleared(self) -> None:
-        """After a backward a write may be clipping, so from then on only the norms can tell."""
+    def drop_cleared(self) -> bool:
+        """Return whether any is left. After a backward, a write may be mere clipping."""
         self.stamps = [
             (each, identity, version)
             for each, identity, version in self.stamps
@@ -56,6 +56,10 @@ class _Applied:
             and id(gradient) == identity
             and (self.norms or version_of(gradient) == version)
         ]
+        return bool(self.stamps)
+
+    def restamp(self) -> None:
+        self.stamps = _stamps([each for each, _, _ in self.stamps])
 
 
 class StaleGradient(Detector):
@@ -84,14 +88,16 @@ class StaleGradient(Detector):
     def before_forward(self, model: AuditedModel) -> None:
         for applied in self._applied.values():
             applied.as_left = None
-            applied.drop_cleared()
+            if not applied.drop_cleared():
+                self._applied = {key: each for key, each in self._applied.items() if each.stamps}
 
     def after_forward(self, model: AuditedModel) -> None:
         """DDP moves the gradients to new tensors when it rebuilds its buckets."""
-        self._restamp()
+        for applied in self._applied.values():
+            applied.restamp()
 
     def before_backward(self, backward: Backward) -> None:
-        for key, applied in list(self._applied.items()):
+        for key, applied in list(self._applied.items()) if self._applied else ():
             if self._remain(applied) and len(applied.norms) < 2 * _MAX_BACKWARDS:
                 applied.norms += [_norms(applied.stamps)] * 2
             else:
@@ -99,14 +105,10 @@ class StaleGradient(Detector):
 
     def backward_ended(self, backward: Backward) -> None:
         """A backward may put the sum in a new tensor, as it does for sparse gradients."""
-        self._restamp()
         for applied in self._applied.values():
+            applied.restamp()
             if applied.norms and applied.stamps:
                 applied.norms[-1] = _norms(applied.stamps)
-
-    def _restamp(self) -> None:
-        for applied in self._applied.values():
-            applied.stamps = _stamps([each for each, _, _ in applied.stamps])
 
     def before_update(self, update: OptimizerStep) -> None:
         applied = self._applied.pop(id(update.optimizer), None)
@@ -127,8 +129,7 @@ class StaleGradient(Detector):
 
     def _remain(self, applied: _Applied) -> bool:
         """Whether any gradient is still there. If the sentinel's is, all are followed from now."""
-        applied.drop_cleared()
-        if not applied.stamps or (optimizer := applied.optimizer()) is None:
+        if not applied.drop_cleared() or (optimizer := applied.optimizer()) is None:
             return False
         self._habits[optimizer].sentinel = None
         if not applied.complete:
