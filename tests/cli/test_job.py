@@ -90,7 +90,7 @@ def test_a_job_that_dies_of_a_signal_takes_the_wrapper_the_same_way(tmp_path):
     command = [GRADAUDIT, "exec", "--report", "report.json", "--", *python(SLEEPER)]
     with background(tmp_path, command) as wrapper:
         wrapper.wait_for("ready")
-        wait_until(lambda: len(wrapper.descendants()) == 3, "the witness, job and auditor")
+        wait_until(lambda: len(wrapper.descendants()) == 3, "the signal probe, job and auditor")
         started = wrapper.descendants()
         wrapper.process.send_signal(signal.SIGUSR1)
         assert wrapper.finish() == -signal.SIGUSR1

@@ -1,4 +1,4 @@
-"""Runs the patient under the real wrapper, and compares the report with what was planted."""
+"""Runs a faulty job under the real wrapper, and compares the report with what was planted."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from gradaudit_auditor.queries import Document
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.torchrun import torchrun_command
 
-_PATIENT = Path(__file__).with_name("patient.py")
+_FAULTY_JOB = Path(__file__).with_name("faulty_job.py")
 _JOB_SECONDS = 180
 _LOG_LINES = 25
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -60,7 +60,7 @@ def examine() -> Examination:
     torchrun_command()  # Says so in one line if there is no torch.
     with tempfile.TemporaryDirectory(prefix="gradaudit-doctor-") as name:
         folder = Path(name)
-        status = _run_patient(folder)
+        status = _run_faulty_job(folder)
         log = (folder / "log.txt").read_text(errors="replace").splitlines()
         ranks = [json.loads(path.read_bytes()) for path in sorted(folder.glob("rank*.json"))]
         report, store = folder / "report.json", folder / ".gradaudit"
@@ -81,15 +81,15 @@ def examine() -> Examination:
     )
 
 
-def _run_patient(folder: Path) -> int:
+def _run_faulty_job(folder: Path) -> int:
     # The agent blames only the user's own files, which an installed one is not.
-    shutil.copy(_PATIENT, folder)
+    shutil.copy(_FAULTY_JOB, folder)
     # The planted faults must reach no shared auditor and page nobody.
     env = {name: value for name, value in os.environ.items() if not name.startswith("GRADAUDIT_")}
     env |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-m", "gradaudit_cli", "run", "--report", "report.json"]
     command += ["--on-nonfinite", "skip", "--standalone", "--local-addr", "127.0.0.1"]
-    command += ["--nproc-per-node", "2", _PATIENT.name]
+    command += ["--nproc-per-node", "2", _FAULTY_JOB.name]
     with (
         (folder / "log.txt").open("wb") as log,
         subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log) as job,
@@ -110,7 +110,7 @@ def _judge(
 
     def names_its_line(kind: str) -> bool:
         site = by_kind.get(kind, {}).get("cause", {}).get("site")
-        lines = dict(enumerate(_PATIENT.read_text().splitlines(), 1))
+        lines = dict(enumerate(_FAULTY_JOB.read_text().splitlines(), 1))
         return bool(site) and lines.get(site["line"], "").endswith(f"# fault: {kind}")
 
     return [

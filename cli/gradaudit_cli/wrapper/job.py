@@ -26,7 +26,7 @@ ENDING_SIGNALS = (
     signal.SIGUSR2,
 )
 _LAUNCHER_ENDED = 0
-_WITNESS_SECONDS = 1.0
+_PROBE_SECONDS = 1.0
 # A job that outlives a signal by this much has handled it, as one that checkpoints on USR1 does.
 _NOTICE_SECONDS = 900.0
 
@@ -42,14 +42,14 @@ class Job:
             # Under nohup or `&` some are ignored, and the launcher must inherit that.
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _frame: self._events.put(number))
-        self._witness = _start_witness(launch_folder)
+        self._probe = _start_probe(launch_folder)
         try:
             # Inherited descriptors stay open: MPI and process substitution pass them on.
             self._launcher = subprocess.Popen(command, env=env, close_fds=False)
         except OSError as error:
             self.close()
             raise _cannot_start(command, error) from None
-        self._tell_witness(f"launcher {self._launcher.pid}")
+        self._tell_probe(f"launcher {self._launcher.pid}")
         threading.Thread(target=self._reap, name="launcher", daemon=True).start()
 
     @property
@@ -76,32 +76,32 @@ class Job:
         self._launcher.send_signal(number)
 
     def close(self) -> None:
-        self._witness.kill()
-        self._witness.communicate()
+        self._probe.kill()
+        self._probe.communicate()
 
     def _reap(self) -> None:
         self._launcher.wait()
-        self._tell_witness("launcher 0")
+        self._tell_probe("launcher 0")
         self._events.put(_LAUNCHER_ENDED)
 
     def _reached_launcher(self, number: int) -> bool:
-        answers = self._witness.stdout
+        answers = self._probe.stdout
         assert answers is not None
-        self._tell_witness(f"signal {number}")
-        answered, _, _ = select.select([answers], [], [], _WITNESS_SECONDS)
+        self._tell_probe(f"signal {number}")
+        answered, _, _ = select.select([answers], [], [], _PROBE_SECONDS)
         if not answered:
             # Its late answer would be taken for the next signal's.
-            self._witness.kill()
+            self._probe.kill()
             return False
         try:
             return answers.readline() == b"yes\n" and os.getpgid(self._launcher.pid) == os.getpgrp()
         except ProcessLookupError:
             return True
 
-    def _tell_witness(self, line: str) -> None:
-        assert self._witness.stdin is not None
+    def _tell_probe(self, line: str) -> None:
+        assert self._probe.stdin is not None
         with contextlib.suppress(OSError):
-            self._witness.stdin.write(f"{line}\n".encode())
+            self._probe.stdin.write(f"{line}\n".encode())
 
 
 def become(command: Sequence[str]) -> NoReturn:
@@ -141,15 +141,15 @@ def is_alive(pid: int) -> bool:
     return True
 
 
-def _start_witness(launch_folder: Path) -> subprocess.Popen[bytes]:
+def _start_probe(launch_folder: Path) -> subprocess.Popen[bytes]:
     # The source goes in by the environment, so that `pkill -f gradaudit` does not take the
-    # witness for the wrapper and make a signal look as if the whole group had it.
-    source = Path(__file__).with_name("witness.py").read_text()
-    env = os.environ | {"WITNESS": source, "LAUNCH_FOLDER": str(launch_folder)}
+    # probe for the wrapper and make a signal look as if the whole group had it.
+    source = Path(__file__).with_name("signal_probe.py").read_text()
+    env = os.environ | {"SIGNAL_PROBE": source, "LAUNCH_FOLDER": str(launch_folder)}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
     try:
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", "import os; exec(os.environ['WITNESS'])"],
+            [sys.executable, "-I", "-S", "-c", "import os; exec(os.environ['SIGNAL_PROBE'])"],
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -1,6 +1,6 @@
-"""A bystander in the wrapper's process group, run as a script with the job's signals blocked.
+"""Tells whether a signal went to the whole process group. It runs as a script, signals blocked.
 
-A process cannot tell whether a signal was sent to it alone or to its whole group. The witness
+A process cannot tell whether a signal was sent to it alone or to its whole group. This probe
 only ever gets the second kind, which the launcher has received too and must not be sent again.
 It also clears up after a wrapper that was killed.
 
