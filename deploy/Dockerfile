@@ -14,8 +14,8 @@ COPY --from=build /opt/gradaudit /opt/gradaudit
 RUN useradd --uid 10001 --user-group --no-create-home gradaudit \
     && install -d -o gradaudit -g gradaudit /data
 ENV PATH=/opt/gradaudit/bin:$PATH \
-    GRADAUDIT_LISTEN=0.0.0.0:7070 \
-    GRADAUDIT_METRICS=0.0.0.0:9470 \
+    GRADAUDIT_LISTEN=[::]:7070 \
+    GRADAUDIT_METRICS=[::]:9470 \
     GRADAUDIT_DB=/data/gradaudit.db
 USER 10001:10001
 VOLUME /data

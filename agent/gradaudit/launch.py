@@ -8,7 +8,8 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from gradaudit.stopping import STOPPED_STATUS as STOPPED_STATUS
 
 LAUNCH_VARIABLE = "GRADAUDIT_LAUNCH"
 BOOT_FOLDER = Path(__file__).parent / "boot"
+_MAX_SOCKET_PATH = 100
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -50,6 +52,19 @@ class Launch:
     def address_file(self) -> Path:
         """Holds the embedded auditor's HOST:PORT once it listens. Agents read it to reconnect."""
         return self.folder / "auditor"
+
+    @contextmanager
+    def inbox_address(self) -> Iterator[str]:
+        """The Unix socket on which the wrapper takes copies of findings."""
+        path = self.folder / "inbox"
+        if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+            yield str(path)
+            return
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            yield f"/proc/self/fd/{descriptor}/{path.name}"
+        finally:
+            os.close(descriptor)
 
     def announce(self, rank: Attached) -> None:
         path = self.folder / "ranks" / f"{rank.process_id}.json"
@@ -86,11 +101,12 @@ def default_run_name(script: str = "", env: Mapping[str, str] = os.environ) -> s
     return f"{stem}-{time.strftime('%Y%m%d-%H%M', time.gmtime())}"
 
 
-def default_run_id(name: str, env: Mapping[str, str] = os.environ) -> str:
+def default_run_id(name: str, env: Mapping[str, str] = os.environ, *, script: str = "") -> str:
     """An id that a requeued job gets again, and that no other job gets."""
     if job := env.get("SLURM_JOB_ID"):
-        # Jobs launched side by side in one allocation differ in their step.
-        parts = (env.get("SLURM_CLUSTER_NAME", ""), job, env.get("SLURM_STEP_ID", ""), name)
+        # Launches in one allocation differ in their step, or with no `srun` in their script.
+        step = env.get("SLURM_STEP_ID") or ascii(script or sys.argv[0])
+        parts = (env.get("SLURM_CLUSTER_NAME", ""), job, step, name)
     elif "KUBERNETES_SERVICE_HOST" in env and env.get("JOB_UID"):
         parts = ("kubernetes", env["JOB_UID"], "", name)
     else:

@@ -34,6 +34,8 @@ class Endpoint:
             raise AuditorError(f"cannot listen on {address}: the name does not resolve") from None
         # Bind the address that was judged, so that the name cannot resolve otherwise later.
         family, *_, (ip, *_) = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if ip == "::" and not socket.has_dualstack_ipv6():  # Then IPv4 is all there is.
+            family, ip = socket.AF_INET, "0.0.0.0"
         return cls(str(ip), int(port), family, ipaddress.ip_address(ip).is_loopback)
 
     def with_port(self, port: int) -> str:

@@ -35,12 +35,12 @@ _INCIDENT_LISTS = (
 )
 _RUN = dict.fromkeys(
     "id name state ranks world_size attempt attempts step global_step started updated exit_status"
-    " incidents errors warnings dropped agent_errors poisoned skipped_steps".split()
+    " incidents errors warnings dropped agent_errors poisoned skipped_steps complete".split()
 )
 
 
 def complete_run(run: Document) -> Document:
-    return _fill(run, _RUN)
+    return _fill(run, _RUN | {"unknown": []})
 
 
 def complete_incident(incident: Document) -> Document:

@@ -14,6 +14,8 @@ from gradaudit_auditor.ingest.run import Run
 from gradaudit_protos.kinds import KINDS
 
 EXPORTED_SUSPECTS = 8
+# How far the alert rules look back for a run's earlier count.
+OLD_SECONDS = 6 * 3600
 # These are exported as zeros from the start, so that `increase` sees the first of each.
 DROP_REASONS = ("auditor_slow", "queue_full", "spool_full")
 REFUSAL_REASONS = ("attempts", "findings", "malformed", "models", "ranks", "rate", "runs", "token")
@@ -23,12 +25,14 @@ METRICS = (
     ("run_info", "run run_id state", "Always 1. Gives each run's id and state."),
     ("incidents_total", "run kind severity", "Incidents over all attempts of the run."),
     ("repeated_errors", "run kind", "Errors that repeat a fault of an earlier attempt."),
+    ("old_incidents", "run kind severity repeat", "Incidents of attempts over for six hours."),
     ("weights_poisoned", "run", "1 while the latest attempt's weights hold a NaN or Inf."),
     ("skipped_steps", "run", "Steps dropped for a NaN or Inf, over all attempts."),
     ("stalls", "run", "Stalls that are not resolved, while the run is running."),
     ("ranks", "run state", "Ranks of the latest attempt: connected, exited, lost or missing."),
     ("attempts", "run", "How many times the run has started."),
     ("step", "run", "The latest step of any rank."),
+    ("rounds", "run", "Gradient reductions of the latest attempt, summed over its models."),
     ("global_step", "run", "The latest step as the script numbers it."),
     ("last_report_timestamp_seconds", "run", "When the run was last heard."),
     ("gradient_norm", "run stat", "The min, median and max of local norms, and the reduced norm."),
@@ -63,14 +67,14 @@ def collect(auditor: Auditor) -> list[Metric]:
     for run in auditor.runs.values():
         label = f"{run.label}#{run.id}" if run.label in taken else run.label
         taken.add(label)
-        for name, values, number in _of_run(run):
+        for name, values, number in _of_run(run, auditor.clock()):
             families[name].add_metric((label, *values), number)
     for name, values, number in _of_auditor(auditor):
         families[name].add_metric(values, number)
     return list(families.values())
 
 
-def _of_run(run: Run) -> Iterator[Sample]:
+def _of_run(run: Run, now: float) -> Iterator[Sample]:
     attempt, totals, summaries = run.latest, run.totals(), run.summaries()
     facts, summary = attempt.facts, attempt.summary
     yield "run_info", (run.id, summary.outcome()), 1
@@ -78,6 +82,7 @@ def _of_run(run: Run) -> Iterator[Sample]:
         for severity in SEVERITIES:
             yield "incidents_total", (kind, severity), totals[f"{kind}/{severity}"]
     yield from _of_history(run)
+    yield from _of_old_attempts(run, now)
     yield "stalls", (), attempt.unresolved_stalls if summary.outcome() == "running" else 0
 
     exited = {rank for rank, member in facts.members.items() if member.goodbye}
@@ -88,6 +93,7 @@ def _of_run(run: Run) -> Iterator[Sample]:
     yield "ranks", ("missing",), facts.world_size - len(facts.members)
     yield "attempts", (), len(summaries)
     yield "step", (), summary.step or 0
+    yield "rounds", (), sum(attempt.rounds.values())
     if summary.global_step is not None:
         yield "global_step", (), summary.global_step
     yield "last_report_timestamp_seconds", (), attempt.heard
@@ -115,6 +121,21 @@ def _of_history(run: Run) -> Iterator[Sample]:
         yield "repeated_errors", (kind,), repeated[kind]
     yield "weights_poisoned", (), history.poisoned(outlines, attempt_id) is not None
     yield "skipped_steps", (), history.skipped_steps(outlines)
+
+
+def _of_old_attempts(run: Run, now: float) -> Iterator[Sample]:
+    """What a requeued run brings back into metrics, after Prometheus has lost sight of it."""
+    if not (old := run.attempts_silent_since(now - OLD_SECONDS)):
+        return
+    outlines = run.outlines()
+    repeats = history.repeats(outlines, run.attempt_ids())
+    counts = Counter(
+        (each.kind, each.severity, "true" if each.id in repeats else "false")
+        for each in outlines
+        if each.attempt in old
+    )
+    for labels, count in sorted(counts.items()):
+        yield "old_incidents", labels, count
 
 
 def _of_gradients(attempt: Attempt) -> Iterator[Sample]:

@@ -53,6 +53,11 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.address = endpoint.with_port(self.server_address[1])
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
 
+    def server_bind(self) -> None:
+        if self.address_family == socket.AF_INET6:  # As for gRPC, `[::]` takes in IPv4.
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().server_bind()
+
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, address = super().get_request()
         if self.access is not None and self.access.tls is not None:

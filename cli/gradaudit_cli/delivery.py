@@ -19,6 +19,7 @@ _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTE
 
 @dataclass(slots=True)
 class Delivery:
+    # How many files of findings.
     delivered: int = 0
     # One line for each file that was left where it is.
     kept: list[str] = field(default_factory=list)
@@ -33,20 +34,23 @@ class Courier:
         self._timeout = timeout
         self._channels: dict[str, grpc.Channel] = {}
 
-    def deliver(self, paths: Sequence[Path]) -> Delivery:
-        """Send each file, and delete it once the auditor has committed it."""
+    def deliver(self, paths: Sequence[Path], copies: Sequence[Batch] = ()) -> Delivery:
+        """Send each file, and delete it once the auditor has committed it.
+
+        `copies` are batches that have no file.
+        """
         outcome = Delivery()
-        for path, batch in _read(paths, outcome):
+        for path, batch in _findings_first(read_files(paths, outcome), copies):
             try:
                 ack = self._call("Deliver", batch.rank.run_id, batch)
             except _Refused as refusal:
-                outcome.kept.append(f"{path} was refused: {refusal}")
+                outcome.kept.append(f"{_name(path, batch)} was refused: {refusal}")
                 continue
             if all(ack.committed.get(found.id, -1) >= found.revision for found in batch.findings):
                 _remove(path, batch)
-                outcome.delivered += 1
+                outcome.delivered += _is_finding(path)
             else:
-                outcome.kept.append(f"{path} was not committed")
+                outcome.kept.append(f"{_name(path, batch)} was not committed")
         return outcome
 
     def end_run(self, end: RunEnd) -> None:
@@ -72,7 +76,9 @@ class Courier:
             if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise AuditorError(f"the auditor at {address} does not answer") from None
             if error.code() is grpc.StatusCode.UNAVAILABLE:
-                raise AuditorError(f"cannot reach the auditor at {address}") from None
+                why = self._credentials.tls_mismatch(error.details() or "")
+                reason = f"cannot reach the auditor at {address}" + (f": {why}" if why else "")
+                raise AuditorError(reason) from None
             raise AuditorError(f"the auditor at {address} answered: {error.details()}") from None
         return ack
 
@@ -82,28 +88,46 @@ class _Refused(AuditorError):
 
 
 def import_spool(
-    db: str | Path, paths: Sequence[Path], ends: Sequence[RunEnd] = (), *, keep: bool = False
+    db: str | Path,
+    paths: Sequence[Path],
+    ends: Sequence[RunEnd] = (),
+    *,
+    copies: Sequence[Batch] = (),
 ) -> Delivery:
-    """Commit the files to a database with no auditor between, and delete them unless `keep`."""
+    """Commit the files to a database with no auditor between, and delete them."""
     from gradaudit_auditor.offline import import_batches
 
     outcome = Delivery()
-    readable = _read(paths, outcome)
+    readable = _findings_first(read_files(paths, outcome), copies)
     any_refused = import_batches(db, [batch for _, batch in readable], ends[0] if ends else None)
     for end in ends[1:]:
         import_batches(db, [], end)
     for path, batch in readable:
         # Importing twice changes nothing, and tells which one it was.
         if any_refused and import_batches(db, [batch]):
-            outcome.kept.append(f"{path} was refused as malformed")
+            outcome.kept.append(f"{_name(path, batch)} was refused as malformed")
             continue
-        outcome.delivered += 1
-        if not keep:
-            _remove(path, batch)
+        outcome.delivered += _is_finding(path)
+        _remove(path, batch)
     return outcome
 
 
-def _read(paths: Sequence[Path], outcome: Delivery) -> list[tuple[Path, Batch]]:
+def _findings_first(
+    files: Sequence[tuple[Path, Batch]], copies: Sequence[Batch]
+) -> list[tuple[Path | None, Batch]]:
+    """The last goodbye closes the run, after which nothing is held back for what is to come."""
+    return sorted([*files, *((None, batch) for batch in copies)], key=lambda each: each[1].goodbye)
+
+
+def _is_finding(path: Path | None) -> bool:
+    return path is not None and path.suffix != ".goodbye"
+
+
+def _name(path: Path | None, batch: Batch) -> str:
+    return str(path or f"a report of rank {batch.rank.rank}")
+
+
+def read_files(paths: Sequence[Path], outcome: Delivery) -> list[tuple[Path, Batch]]:
     readable = []
     for path in paths:
         try:
@@ -117,9 +141,9 @@ def _read(paths: Sequence[Path], outcome: Delivery) -> list[tuple[Path, Batch]]:
     return readable
 
 
-def _remove(path: Path, delivered: Batch) -> None:
+def _remove(path: Path | None, delivered: Batch) -> None:
     with contextlib.suppress(OSError, SpoolError):
         # A live agent may have put a later revision in its place.
-        if read_spooled(path) == delivered:
+        if path is not None and read_spooled(path) == delivered:
             path.unlink()
             path.parent.rmdir()

@@ -1,7 +1,8 @@
 """Where a query looks: an auditor, a database or the embedded store."""
 
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from gradaudit.options import Options
@@ -16,14 +17,15 @@ from gradaudit_auditor.queries import (
 )
 from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.errors import Failure
+from gradaudit_cli.render.text import counted, say
 from gradaudit_cli.run_names import select_runs
-from gradaudit_cli.store import store_files, store_folder
+from gradaudit_cli.store import StoreFiles, checked_files, store_folder
 
 LATEST = "latest"
 _ANSWER_SECONDS = 5.0
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Source:
     """At most one of `auditor` and `db` is set."""
 
@@ -39,15 +41,54 @@ class Source:
             return open_auditor(self.auditor, credentials, timeout=_ANSWER_SECONDS)
         if (folder := store_folder(self.db, self.dir)) is None:
             return open_database(self.db)
-        if not (folder / "store").is_dir():
+        if not ((folder / "store").is_dir() or (folder / "spool").is_dir()):
             raise Failure(
                 f"there is no store in {folder}: run a job here first, or give --dir, --db or"
                 " --auditor"
             )
-        return open_files(store_files(folder))
+        return open_files(self._files.sound)
+
+    @cached_property
+    def _files(self) -> StoreFiles:
+        folder = None if self.auditor else store_folder(self.db, self.dir)
+        return checked_files(folder) if folder else StoreFiles([], {})
+
+    def afresh(self) -> "Source":
+        """The same source, whose folder is looked through again."""
+        return replace(self)
+
+    @property
+    def damaged(self) -> bool:
+        return bool(self._files.defects)
+
+    def gaps(self) -> list[str]:
+        """What a query of the embedded store cannot see, and what to do about it."""
+        if self.auditor or (folder := store_folder(self.db, self.dir)) is None:
+            return []
+        lines = [
+            f"{path} {defect}, so its runs are left out; set it aside with"
+            f" `{shlex.join(['mv', str(path.absolute()), f'{path.absolute()}.damaged'])}`"
+            for path, defect in self._files.defects.items()
+        ]
+        if any(folder.glob("spool/*/*")):
+            from gradaudit.report.spool import deliver_command, spooled_files
+
+            if waiting := len(spooled_files(folder)):
+                lines.append(
+                    f"not listed: {counted(waiting, 'finding')} in the spool; once the job has"
+                    f" ended, add them with `{deliver_command(folder)}`"
+                )
+        return lines
 
     def incident(self, id: str) -> Document:
         """Find an incident by a prefix of its id, or the newest error or else anything."""
+        try:
+            return self._incident(id)
+        except NotFoundError:
+            say(*self.gaps())
+            raise
+
+    def _incident(self, id: str) -> Document:
         with self.open() as queries:
             if id.strip().lower() != LATEST:
                 return queries.incident(id.strip())

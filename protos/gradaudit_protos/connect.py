@@ -20,6 +20,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", 64 << 20),
 )
 
+_TLS_WORDS = ("ssl_", "ssl routines", "tls handshake", "certificate", "peer name", "verification")
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Credentials:
@@ -49,6 +51,16 @@ class Credentials:
         authority = Path(os.path.expanduser(self.tls_ca))
         roots = None if self.tls_ca.lower() == "system" else authority.read_bytes()
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
+
+    def tls_mismatch(self, details: str) -> str | None:
+        """gRPC calls these UNAVAILABLE, like an outage, though waiting will not cure them."""
+        text = details.lower()
+        if self.tls_ca and any(word in text for word in _TLS_WORDS):
+            return (
+                "the TLS handshake failed; check GRADAUDIT_TLS_CA and the host name, and that the"
+                " certificate has not expired"
+            )
+        return None
 
 
 def read_secret(name: str, env: Mapping[str, str] = os.environ) -> str:

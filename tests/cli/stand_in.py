@@ -1,5 +1,6 @@
 """Plays ranks without torch, for tests in which torch is not the point."""
 
+import atexit
 import os
 import sys
 import time
@@ -64,7 +65,7 @@ def batch(rank: wire.Rank, step: int = 3, **fields: Any) -> wire.Batch:
 
 
 class StandIn:
-    """Inside a wrapped job: one rank that has attached."""
+    """Inside a wrapped job: one rank that has attached, and says goodbye if it exits."""
 
     def __init__(self, rank: int = 0, agent_errors: int = 0, **fields: Any) -> None:
         launch = Launch.from_env()
@@ -76,12 +77,25 @@ class StandIn:
         shared = ("run_id", "run_name", "attempt_id", "process_id", "rank", "world_size", "pid")
         facts = {name: getattr(self.identity, name) for name in shared}
         launch.announce(Attached(agent_errors=agent_errors, **facts))
+        self._made = 0
+        atexit.register(self._say_goodbye)
+
+    def _say_goodbye(self) -> None:
+        from gradaudit.report.wrapper_copies import WrapperCopies
+
+        made = {self.identity.process_id: self._made}
+        copies = WrapperCopies(self.launch, wire.Batch)
+        last = wire.Batch(rank=self.identity, findings_made=made, goodbye=True)
+        copies.goodbye(last, committed=False)
+        copies.flush()
 
     def spool(self, step: int = 3, *, held: bool = False, **fields: Any) -> None:
+        self._made += 1
         spool = Spool(self.options.dir, self.identity.process_id)
         spool.put(batch(self.identity, step, **fields), held=held)
 
     def send(self, step: int = 3, **fields: Any) -> None:
+        self._made += 1
         while not (self.options.auditor or self.launch.address_file.exists()):
             time.sleep(0.02)
         addresses = self.options.auditor or self.launch.address_file.read_text()

@@ -94,7 +94,7 @@ def test_a_job_that_dies_of_a_signal_takes_the_wrapper_the_same_way(tmp_path):
         started = wrapper.descendants()
         wrapper.process.send_signal(signal.SIGUSR1)
         assert wrapper.finish() == -signal.SIGUSR1
-    assert (tmp_path / "report.json").read_text() == "[]\n"
+    assert '"reason": "nothing_audited"' in (tmp_path / "report.json").read_text()
     assert all(map(has_ended, started))
 
 

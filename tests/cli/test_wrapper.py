@@ -21,8 +21,12 @@ def wrapped(code: str, *flags: object) -> list[object]:
     return ["exec", "--report", "report.json", *flags, "--", *job]
 
 
+def reported(folder) -> list[dict]:
+    return json.loads((folder / "report.json").read_text())
+
+
 def reported_steps(folder) -> list[int]:
-    return sorted(found["step"] for found in json.loads((folder / "report.json").read_text()))
+    return sorted(found["step"] for found in reported(folder))
 
 
 def paged_steps(folder) -> list[int]:
@@ -150,7 +154,7 @@ def test_a_job_that_may_only_report_says_that_it_cannot_follow(tmp_path):
         stored = query(tmp_path, "incidents", "--auditor", address, GRADAUDIT_READ_TOKEN="read")
     assert (result.returncode, len(stored)) == (0, 1)
     assert "set GRADAUDIT_READ_TOKEN" in result.stderr
-    assert "outcome unknown" in result.stderr
+    assert "1 error; there may be more" in result.stderr
 
 
 def test_jobs_at_once_in_one_folder_write_their_own_files_and_queries_merge_them(tmp_path):
@@ -283,7 +287,7 @@ def test_without_a_temporary_folder_the_plain_job_runs(tmp_path):
 def test_a_launcher_that_cannot_start_leaves_no_stale_report(tmp_path):
     (tmp_path / "report.json").write_text('[{"step": 3}]')
     assert gradaudit(tmp_path, "exec", "--report", "report.json", "--", "absent").returncode == 127
-    assert reported_steps(tmp_path) == []
+    assert [each["kind"] for each in reported(tmp_path)] == ["outcome_unknown"]
 
 
 def test_a_report_goes_down_a_pipe_only_if_somebody_reads_it(tmp_path):
@@ -291,7 +295,7 @@ def test_a_report_goes_down_a_pipe_only_if_somebody_reads_it(tmp_path):
     assert "cannot write the report" in gradaudit(tmp_path, *wrapped("")).stderr
     with open(os.open(tmp_path / "report.json", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
         gradaudit(tmp_path, *wrapped(""))
-        assert json.load(pipe) == []
+        assert [each["kind"] for each in json.load(pipe)] == ["outcome_unknown"]
 
 
 def test_a_run_with_a_damaged_finding_does_not_look_healthy(tmp_path):

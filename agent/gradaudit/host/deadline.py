@@ -63,7 +63,15 @@ def is_diagnosing() -> bool:
 
 @contextmanager
 def diagnosing() -> Iterator[None]:
-    with _termination_deferred():
+    """When a peer crashes, torchrun sends SIGTERM and allows 30 s. Use them, then obey.
+
+    It signals the rank's whole group. That kills the loader's workers, at which the loader's
+    handler of SIGCHLD raises.
+    """
+    with (
+        _deferred(signal.SIGCHLD, callable(signal.getsignal(signal.SIGCHLD))),
+        _deferred(signal.SIGTERM, _is_default(signal.SIGTERM)),
+    ):
         _diagnoses.append(time.monotonic())
         try:
             yield
@@ -72,19 +80,18 @@ def diagnosing() -> Iterator[None]:
 
 
 @contextmanager
-def _termination_deferred() -> Iterator[None]:
-    """When a peer crashes, torchrun sends SIGTERM and allows 30 s. Use them, then obey."""
-    if not _is_default(signal.SIGTERM):
+def _deferred(number: int, wanted: bool) -> Iterator[None]:
+    if not wanted or threading.current_thread() is not threading.main_thread():
         yield
         return
     received: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _frame: received.append(number))
+    handler = signal.signal(number, lambda number, _frame: received.append(number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(number, handler)
         if received:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(number)
 
 
 def _is_default(number: int) -> bool:

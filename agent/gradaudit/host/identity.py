@@ -56,7 +56,8 @@ class RunIdentity:
     def describe_rank(self, options: Options, device: torch.device) -> Rank:
         self.offer()
         rank, world_size = rank_and_world_size()
-        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        # Only torchrun says. Under `srun` or `mpirun`, every task may have a wrapper of its own.
+        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         host = os.environ.get("GRADAUDIT_HOST") or os.environ.get("NODE_NAME")
         described = Rank(
             process_id=uuid.uuid4().hex,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import threading
 from typing import TYPE_CHECKING
 
@@ -32,6 +34,9 @@ class Link:
 
     def _open(self, device: torch.device) -> Reporter:
         if self.opened is None:
+            # gRPC reads this as it is imported. With fork support on, a forked DataLoader worker
+            # hangs; unset, gRPC logs at every fork.
+            os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
             from gradaudit.report.reporter import Reporter
             from gradaudit_protos.connect import Credentials
 
@@ -67,4 +72,5 @@ class Link:
         if self.opened and self.launch and self.launch.folder.exists():
             names = {field.name for field in dataclasses.fields(Attached)} - {"agent_errors"}
             facts = {name: getattr(self.opened.rank, name) for name in names}
-            self.launch.announce(Attached(**facts, agent_errors=ERRORS.count))
+            with contextlib.suppress(OSError):  # The reporter tells the wrapper too.
+                self.launch.announce(Attached(**facts, agent_errors=ERRORS.count))

@@ -25,7 +25,7 @@ class _Waiting:
 
 
 class Outbox:
-    """Any thread may `put`, `withdraw` and `commit`. Only the reporter's touches the disk."""
+    """Any thread may `put`, `withdraw` and `commit`. Only one of them touches the disk."""
 
     def __init__(self, spool: Spool, dropped: Counter[str]) -> None:
         self._spool = spool
@@ -34,8 +34,10 @@ class Outbox:
         self._waiting: dict[str, _Waiting] = {}
         self._finished: set[str] = set()
         self._spool_failed = False
+        self._made: set[str] = set()
 
-    def put(self, finding: Finding, hold_seconds: float | None) -> None:
+    def put(self, finding: Finding, hold_seconds: float | None) -> bool:
+        """Return whether there was room for it."""
         held_until = None if hold_seconds is None else time.monotonic() + hold_seconds
         copy = Finding()
         copy.CopyFrom(finding)
@@ -43,12 +45,15 @@ class Outbox:
             # The earliest findings are the ones that explain the later ones.
             if finding.id not in self._waiting and len(self._waiting) >= MAX_FINDINGS:
                 self._dropped["spool_full"] += 1
-                return
+                return False
             self._waiting[finding.id] = _Waiting(copy, held_until)
             self._finished.discard(finding.id)
+            self._made.add(finding.id)
+        return True
 
     def withdraw(self, finding_id: str) -> None:
         with self._lock:
+            self._made.discard(finding_id)
             if self._waiting.pop(finding_id, None):
                 self._finished.add(finding_id)
 
@@ -60,10 +65,29 @@ class Outbox:
                     del self._waiting[finding_id]
                     self._finished.add(finding_id)
 
-    def release_held(self, before: float) -> None:
-        for waiting in self._snapshot():
-            if waiting.held_until is not None and waiting.held_until <= before:
-                waiting.held_until, waiting.tried, waiting.spooled = None, False, False
+    @property
+    def made(self) -> int:
+        """How many findings stand, committed or not."""
+        return len(self._made)
+
+    def uncommitted(self) -> list[Finding]:
+        return [waiting.finding for waiting in self._snapshot()]
+
+    def has_work_for_disk(self) -> bool:
+        return bool(self._finished) or not self.all_on_disk()
+
+    def all_on_disk(self) -> bool:
+        return all(waiting.spooled for waiting in self._snapshot())
+
+    def release_held(self, before: float) -> list[Finding]:
+        with self._lock:
+            due = [
+                waiting.finding
+                for waiting in self._waiting.values()
+                if waiting.held_until is not None and waiting.held_until <= before
+            ]
+            self._waiting |= {finding.id: _Waiting(finding, None) for finding in due}
+        return due
 
     def take_unsent(self, limit: int) -> list[Finding]:
         unsent = [each for each in self._snapshot() if not each.sent and each.held_until is None]
@@ -94,8 +118,10 @@ class Outbox:
                 waiting.spooled = self._on_disk(self._write, wrap(waiting.finding), held)
                 waiting.tried = True
 
-    def close(self) -> None:
+    def close(self, goodbye: Batch | None = None) -> None:
         self.remove_finished()
+        if goodbye is not None:
+            self._on_disk(self._spool.put_goodbye, goodbye)
         self._spool.close()
 
     def _write(self, batch: Batch, held: bool) -> None:

@@ -11,16 +11,19 @@ from collections.abc import Callable
 
 from gradaudit import sites
 from gradaudit.guard import ERRORS, guard, log
+from gradaudit.host.notices import declined
 from gradaudit.launch import Launch
 from gradaudit.options import Options
 from gradaudit.report.explanation import explanation
 from gradaudit.report.outbox import Outbox
 from gradaudit.report.progress import ModelProgress
-from gradaudit.report.spool import Spool
+from gradaudit.report.spool import Spool, deliver_command
+from gradaudit.report.spooler import Spooler
 from gradaudit.report.stalls import Stalls
 from gradaudit.report.stream import Stream
+from gradaudit.report.wrapper_copies import WrapperCopies
 from gradaudit_protos.connect import Credentials, auditor_for
-from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Ack, Batch, Finding, Rank
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Ack, Batch, Finding, Progress, Rank
 
 SPOOL_SECONDS = 1.0
 EXIT_SECONDS = 1.5
@@ -36,8 +39,6 @@ class Reporter:
     def __init__(
         self, rank: Rank, options: Options, credentials: Credentials, launch: Launch | None
     ) -> None:
-        # With fork support on, a forked DataLoader worker hangs; unset, gRPC logs at every fork.
-        os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         self.rank = rank
         self.training_thread = threading.get_ident()
         self.stalls = Stalls(options.stall_seconds, self.publish)
@@ -47,6 +48,14 @@ class Reporter:
         self._models: dict[str, ModelProgress] = {}
         self._dropped: Counter[str] = Counter()
         self._outbox = Outbox(Spool(options.dir, rank.process_id), self._dropped)
+        self._spooler = Spooler(self._outbox, self._batch_of, self._notify)
+        self._copies = launch and WrapperCopies(launch, self._batch_of)
+        if self._copies:
+            self._copies.attach()
+        self._latest_rounds: dict[str, Progress] = {}
+        self._goodbye: Batch | None = None
+        self._final_progress: list[Progress] = []
+        self._told_declined = 0
         self._numbers = itertools.count()
         self._logged: set[str] = set()
         self._wake = threading.Event()
@@ -73,7 +82,8 @@ class Reporter:
         finding.id = finding.id or f"{self.rank.process_id}-{next(self._numbers)}"
         finding.time = finding.time or time.time()
         finding.revision += 1
-        self._outbox.put(finding, hold_seconds)
+        if self._outbox.put(finding, hold_seconds) and self._copies:
+            self._copies.put(finding, held=hold_seconds is not None)
         if at_once and (finding.role == ROLE_ORIGIN or self.rank.world_size <= _SMALL_WORLD):
             self._hurry()
         if hold_seconds is None and not self._options.auditor and self._launch is None:
@@ -81,11 +91,16 @@ class Reporter:
 
     def withdraw(self, finding: Finding) -> None:
         self._outbox.withdraw(finding.id)
+        if self._copies:
+            self._copies.withdraw(finding.id)
         self._wake.set()
 
     def wait_until_spooled(self) -> None:
-        """After this the findings outlive the process, unless the disk is stuck."""
-        self._wait_for(self._outbox.all_spooled, SPOOL_SECONDS)
+        """After this the findings outlive the process, in the spool or in the wrapper."""
+        self._wait_for(self._all_put_away, SPOOL_SECONDS)
+
+    def _all_put_away(self) -> bool:
+        return self._outbox.all_spooled() and not (self._copies and self._copies.untried)
 
     def wait_until_stored(self) -> None:
         self._wait_for(
@@ -95,11 +110,45 @@ class Reporter:
         self.wait_until_spooled()
 
     def close(self) -> None:
-        self._outbox.release_held(math.inf)
+        self._release_held(math.inf)
         self._next_attempt = 0.0
         self._exit_by = time.monotonic() + EXIT_SECONDS
         self._hurry()
         self._thread.join(EXIT_SECONDS + 0.5)
+        self._spooler.close(self._goodbye if self._must_spool_goodbye() else None, SPOOL_SECONDS)
+        if self._launch is None and self._options.auditor:
+            self._log_what_is_left()
+
+    def _must_spool_goodbye(self) -> bool:
+        """A wrapper does that itself, and a healthy run with no auditor leaves no files."""
+        if self._goodbye_heard or self._launch is not None:
+            return False
+        return bool(self._options.auditor or self._outbox.made)
+
+    def _log_what_is_left(self) -> None:
+        """With no wrapper, nobody else can say that the auditor lacks something."""
+        left = self._outbox.uncommitted()
+        for finding in left:
+            self._log(finding)
+        if self._goodbye_heard or not (left or os.environ.get("LOCAL_RANK", "0") == "0"):
+            return
+        command = deliver_command(self._options.dir, self._options.auditor)
+        if not left:
+            kept = "no finding of this process is left"
+        elif self._outbox.all_on_disk():
+            kept = f"its findings are in the spool; send them with `{command}`"
+        else:
+            kept = "the spool could not be written, so its findings are in this log only"
+        log.warning("gradaudit: the auditor has not confirmed this run's end; %s", kept)
+
+    def _release_held(self, before: float) -> None:
+        for finding in self._outbox.release_held(before):
+            if self._copies:
+                self._copies.put(finding, held=False)
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _hurry(self) -> None:
         self._urgent = True
@@ -121,15 +170,16 @@ class Reporter:
             self._wake.clear()
             exit_by = self._exit_by
             guard(self._work, exit_by is not None)
-            with self._changed:
-                self._changed.notify_all()
+            self._notify()
             if exit_by is None:
                 self._wake.wait(min(1.0, self._options.stall_seconds / 4))
             elif self._goodbye_heard or self._stream is None or time.monotonic() >= exit_by:
                 break
             else:
                 self._wake.wait(exit_by - time.monotonic())
-        guard(self._outbox.close)
+        if self._copies and self._goodbye:
+            self._copies.goodbye(self._goodbye, committed=self._goodbye_heard)
+            guard(self._copies.flush)
         if self._stream is not None:
             guard(self._stream.close)
 
@@ -137,22 +187,27 @@ class Reporter:
         now = time.monotonic()
         for each in self._models.values():
             self.stalls.check(each)
-        self._outbox.release_held(now)
-        self._keep_connected(now)
+        self._release_held(now)
         urgent, self._urgent = self._urgent, False
+        if exiting and self._goodbye is None:
+            self._goodbye = self._last_batch()
+            if self._copies:
+                self._copies.goodbye(self._goodbye, committed=False)
+        if self._copies:
+            self._copies.flush()
+        self._keep_connected(now)
         due = now >= self._next_report
         if due:
             self._next_report = now + self.rank.report_seconds * 0.95
         if self._stream is not None and not self._said_goodbye and (urgent or due or exiting):
             self._send(self._stream, due or exiting, exiting)
-        self._outbox.remove_finished()
-        if urgent or due:
-            self._outbox.write_spool(self._spooled_batch)
+        if self._outbox.has_work_for_disk():
+            self._spooler.wake(write=urgent or due)
 
     def _keep_connected(self, now: float) -> None:
         if self._stream is not None and self._stream.ended:
             if self._stream.refusal:
-                self._warn_once("the auditor refuses reports", self._stream.refusal)
+                self._warn_once("the auditor takes no reports", self._stream.refusal)
             self._stream.close()
             self._stream = None
             self._back_off(now)
@@ -172,7 +227,7 @@ class Reporter:
         else:
             raise _NoAuditor
         self._stream = Stream(address, self._credentials, self._acknowledged, self._wake.set)
-        self._announced = {}
+        self._announced, self._told_declined = {}, 0
         self._connected_at, self._next_report = now, 0.0
         self._outbox.send_again()
 
@@ -188,11 +243,11 @@ class Reporter:
 
     def _send(self, stream: Stream, with_progress: bool, goodbye: bool) -> None:
         batch = Batch(agent_errors=ERRORS.count)
-        if with_progress:
-            batch.progress.extend(each.drain() for each in self._current_models())
-            for progress in batch.progress:
-                self.stalls.add_whereabouts(progress, self.training_thread)
-        if stream.backlog >= _MAX_BACKLOG:
+        if goodbye and self._goodbye:
+            batch.progress.extend(self._final_progress)
+        elif with_progress:
+            batch.progress.extend(self._drain())
+        if stream.backlog >= _MAX_BACKLOG and not goodbye:
             self._dropped["auditor_slow"] += sum(len(each.rounds) for each in batch.progress)
             return
         if not self._announced:
@@ -202,16 +257,52 @@ class Reporter:
             if self._announced.get(key) != (described := each.model.SerializeToString()):
                 self._announced[key] = described
                 batch.models.append(each.model)
-        overwritten = sum(each.overwritten for each in self._models.values())
-        batch.dropped.update(self._dropped + Counter(queue_full=overwritten))
+        batch.dropped.update(self._all_dropped())
+        if len(reasons := _not_audited()) > self._told_declined:
+            self._told_declined = len(reasons)
+            batch.not_audited.extend(reasons)
         while True:
             batch.findings.extend(self._outbox.take_unsent(_FINDINGS_PER_BATCH))
             last = len(batch.findings) < _FINDINGS_PER_BATCH
             self._said_goodbye = batch.goodbye = goodbye and last
+            if batch.goodbye:
+                batch.findings_made[self.rank.process_id] = self._outbox.made
             stream.send(batch)
             if last:
                 return
             batch = Batch(agent_errors=ERRORS.count)
+
+    def _drain(self) -> list[Progress]:
+        drained = [each.drain() for each in self._current_models()]
+        for progress in drained:
+            self.stalls.add_whereabouts(progress, self.training_thread)
+        self._latest_rounds = {
+            each.model: each if each.rounds else self._latest_rounds.get(each.model, each)
+            for each in drained
+        }
+        return drained
+
+    def _last_batch(self) -> Batch:
+        """The goodbye, whole in itself, for an auditor that may hear nothing else of this rank.
+
+        Its latest rounds let that auditor see whether the replicas still agree.
+        """
+        earlier = [each for each in self._latest_rounds.values() if each.rounds]
+        self._final_progress = self._drain()
+        return Batch(
+            rank=self.rank,
+            models=[each.model for each in self._models.values()],
+            progress=earlier + self._final_progress,
+            dropped=self._all_dropped(),
+            agent_errors=ERRORS.count,
+            not_audited=_not_audited(),
+            findings_made={self.rank.process_id: self._outbox.made},
+            goodbye=True,
+        )
+
+    def _all_dropped(self) -> Counter[str]:
+        overwritten = sum(each.overwritten for each in self._models.values())
+        return self._dropped + Counter(queue_full=overwritten)
 
     def _current_models(self) -> list[ModelProgress]:
         """Peers may still wait in a model that this rank has left, but not in a whole sweep's."""
@@ -219,12 +310,15 @@ class Reporter:
         past = set([each for each in models if each.removed][:-_REMOVED_MODELS])
         return [each for each in models if each not in past or each.has_news()]
 
-    def _spooled_batch(self, finding: Finding) -> Batch:
-        known = self._models.get(finding.model)
-        return Batch(rank=self.rank, models=[known.model] if known else [], findings=[finding])
+    def _batch_of(self, *findings: Finding) -> Batch:
+        known = (self._models.get(finding.model) for finding in findings)
+        models = [each.model for each in known if each]
+        return Batch(rank=self.rank, models=models, findings=findings)
 
     def _acknowledged(self, ack: Ack) -> None:
         self._outbox.commit(ack.committed)
+        if self._copies:
+            self._copies.committed(ack.committed)
         self._goodbye_heard |= ack.goodbye
         self._wake.set()
 
@@ -233,6 +327,10 @@ class Reporter:
             self._logged.add(trouble)
             text = sites.printable(f"{trouble}: {reason}")
             log.warning("gradaudit: %s; findings wait in the spool", text)
+
+
+def _not_audited() -> list[str]:
+    return [sites.printable(reason) for reason in declined()]
 
 
 class _NoAuditor(OSError):

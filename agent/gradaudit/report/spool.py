@@ -2,10 +2,12 @@
 
 Each is one file, `spool/<process id>/<finding id>.finding`: the line `gradaudit spool 1`, a
 big-endian CRC-32 of the rest, and a `Batch` with the rank, its models and the finding. A `.held`
-file is a finding that stands only if its process dies before it can withdraw it.
+file is a finding that stands only if its process dies before it can withdraw it. A `.goodbye` file
+is the process's last batch, which says how many findings it made.
 """
 
 import contextlib
+import shlex
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,10 +34,11 @@ class Spool:
     def put(self, batch: Batch, *, held: bool = False) -> None:
         """Store a batch of one finding, in place of its earlier revision."""
         finding_id = batch.findings[0].id
-        payload = batch.SerializeToString()
-        data = _MAGIC + zlib.crc32(payload).to_bytes(4, "big") + payload
-        write_atomically(self._path(finding_id, held), data)
+        write_atomically(self._path(finding_id, held), framed(batch.SerializeToString()))
         self._path(finding_id, not held).unlink(missing_ok=True)
+
+    def put_goodbye(self, batch: Batch) -> None:
+        write_atomically(self._folder / "last.goodbye", framed(batch.SerializeToString()))
 
     def remove(self, finding_id: str) -> None:
         for held in (False, True):
@@ -59,15 +62,33 @@ def spooled_files(
     return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
+def spooled_goodbyes(folder: Path, process_ids: Iterable[str] = ("*",)) -> list[Path]:
+    return sorted(path for each in process_ids for path in folder.glob(f"spool/{each}/*.goodbye"))
+
+
+def deliver_command(folder: Path, auditor: str = "") -> str:
+    """What sends this spool on, when it is pasted into a shell in any working folder."""
+    to = ["--auditor", auditor] if auditor else []
+    return shlex.join(["gradaudit", "deliver", "--dir", str(folder.absolute()), *to])
+
+
 def read_spooled(path: Path) -> Batch:
     with path.open("rb") as file:
         data = file.read(_MAX_FILE_BYTES)
-    if not data.startswith(_MAGIC):
-        raise SpoolError(f"{path} is not a spool file of a format that this release knows")
-    checksum, payload = data[len(_MAGIC) :][:4], data[len(_MAGIC) + 4 :]
-    if zlib.crc32(payload).to_bytes(4, "big") != checksum:
-        raise SpoolError(f"{path} is damaged: its checksum does not match")
     try:
-        return Batch.FromString(payload)
+        return Batch.FromString(unframed(data, str(path)))
     except DecodeError as error:
         raise SpoolError(f"{path} is damaged: {error}") from None
+
+
+def framed(payload: bytes) -> bytes:
+    return _MAGIC + zlib.crc32(payload).to_bytes(4, "big") + payload
+
+
+def unframed(data: bytes, source: str) -> bytes:
+    if not data.startswith(_MAGIC):
+        raise SpoolError(f"{source} is not a spool file of a format that this release knows")
+    checksum, payload = data[len(_MAGIC) :][:4], data[len(_MAGIC) + 4 :]
+    if zlib.crc32(payload).to_bytes(4, "big") != checksum:
+        raise SpoolError(f"{source} is damaged: its checksum does not match")
+    return payload

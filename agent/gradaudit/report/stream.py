@@ -22,6 +22,7 @@ class Stream:
         self.ended = False
         # Why the auditor would not have this stream, where trying again is unlikely to help.
         self.refusal = ""
+        self._credentials = credentials
         self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self._channel = credentials.open_channel(address)
         self._call = IngestStub(self._channel).Report(
@@ -50,7 +51,9 @@ class Stream:
             for ack in self._call:
                 on_ack(ack)
         except grpc.RpcError as error:
-            if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            if error.code() is grpc.StatusCode.UNAVAILABLE:
+                self.refusal = self._credentials.tls_mismatch(error.details() or "") or ""
+            elif error.code() is not grpc.StatusCode.CANCELLED:
                 self.refusal = error.details() or error.code().name
         finally:
             self.ended = True

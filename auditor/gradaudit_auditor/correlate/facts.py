@@ -18,6 +18,8 @@ from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Progress, Rank
 SEVERITIES = ("error", "warning", "info")
 MAX_DROP_REASONS = 16
 MAX_LAST_WORDS = 64
+MAX_NOT_AUDITED = 16
+MAX_PROCESSES = 4096
 
 
 class Moment(NamedTuple):
@@ -160,6 +162,9 @@ class Member:
     last_words: dict[str, Progress] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
     agent_errors: int = 0
+    # How many findings each of its processes had made when it said goodbye.
+    made: dict[str, int] = field(default_factory=dict)
+    not_audited: tuple[str, ...] = ()
 
     def hear(self, batch: Batch) -> bool:
         """Take a batch's counters and goodbye. Returns whether anything changed."""
@@ -170,11 +175,24 @@ class Member:
             if room and count > self.dropped.get(reason, 0):
                 self.dropped[reason] = count
                 changed = True
+        if batch.not_audited:
+            known, self.not_audited = (
+                self.not_audited,
+                _bounded(*self.not_audited, *batch.not_audited),
+            )
+            changed |= known != self.not_audited
+        for process, count in batch.findings_made.items():
+            if count and len(self.made) < MAX_PROCESSES:
+                self.made[process[:200]] = count
         if batch.goodbye:
             self.goodbye = changed = True
             for progress in batch.progress[:MAX_LAST_WORDS]:
                 self.last_words[progress.model] = last_words(progress)
         return changed
+
+
+def _bounded(*reasons: str) -> tuple[str, ...]:
+    return tuple(sorted({reason[:500] for reason in reasons})[:MAX_NOT_AUDITED])
 
 
 def last_words(progress: Progress) -> Progress:
@@ -200,10 +218,19 @@ class Ending:
     exit_status: int = 0
     stopped: bool = False
     interrupted: bool = False
+    not_audited: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "not_audited", _bounded(*self.not_audited))
 
     @classmethod
     def of(cls, end: RunEnd) -> "Ending":
-        return cls(exit_status=end.exit_status, stopped=end.stopped, interrupted=end.interrupted)
+        return cls(
+            exit_status=end.exit_status,
+            stopped=end.stopped,
+            interrupted=end.interrupted,
+            not_audited=tuple(end.not_audited),
+        )
 
     def merged(self, other: "Ending | None") -> "Ending":
         """Combine two nodes' endings. A failure on either is a failure."""
@@ -213,6 +240,7 @@ class Ending:
             exit_status=max(self.exit_status, other.exit_status, key=lambda s: (abs(s), s)),
             stopped=self.stopped or other.stopped,
             interrupted=self.interrupted or other.interrupted,
+            not_audited=self.not_audited + other.not_audited,
         )
 
 
@@ -256,6 +284,11 @@ class Facts:
     def settle_seconds(self) -> float:
         """How long the rest of the ranks may take to report what one of them has reported."""
         return 2 * self.report_seconds + 2
+
+    @property
+    def others_elsewhere(self) -> bool:
+        """Whether the ranks that were never heard may be reporting to another node's auditor."""
+        return self.node_only and len(self.members) < self.world_size
 
     def add_member(self, rank: Rank) -> bool:
         if rank.rank in self.members:

@@ -159,7 +159,7 @@ def _name_step(step: int, stall: Finding) -> str:
 def _explain_unknown(facts: Facts, incident: Incident, unheard: list[int]) -> None:
     finding, evidence = incident.finding, incident.finding.evidence
     finding.summary = "ranks wait in a collective, and it is not known for whom"
-    if facts.node_only:
+    if facts.others_elsewhere:
         evidence.why = "No rank on this node holds the others up, and this auditor hears no other."
         evidence.fix = "Report to one auditor from all nodes with --auditor."
     elif unheard:

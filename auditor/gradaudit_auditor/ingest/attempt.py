@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from gradaudit_auditor import unknowns
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate import correlate
 from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, Ending, Facts, Report, optional
@@ -58,6 +59,8 @@ class Attempt:
         # How many errors and warnings name each rank as their origin.
         self.suspects: Counter[int] = Counter()
         self.unresolved_stalls = 0
+        # The furthest round of each model, since this auditor began to listen.
+        self.rounds: dict[str, int] = {}
         # Of its incidents. None until it has been correlated.
         self.outlines: list[Outline] | None = None
         self._limits = limits
@@ -152,6 +155,8 @@ class Attempt:
             revisions[finding.id] = facts.reports[number, finding.id].revision
             if report.last_round >= self._alone_at.get(report.model, (0, 0))[0]:
                 self._advance(*(report.last if finding.HasField("last_step") else report.born))
+        if spooled and batch.HasField("end"):
+            self.end(Ending.of(batch.end))
         return revisions
 
     def end(self, ending: Ending) -> None:
@@ -183,6 +188,7 @@ class Attempt:
         due = self._correlate_at is not None and now >= self._correlate_at
         if unsaved or due or closed != self._was_closed:
             records = self._correlate(Patience(now, closed))
+            summary.unknown = unknowns.of_attempt(facts)
             self._was_closed = closed
         changed = [r for r in records or () if self._incident_hashes.get(r.id) != hash(r.body)]
         withdrawn = (
@@ -261,6 +267,8 @@ class Attempt:
 
     def _follow(self, progress: Progress) -> None:
         """A lone process counts its steps from 0 again in each trial, while its rounds go on."""
+        if progress.model in self.facts.models:
+            self.rounds[progress.model] = max(progress.round, self.rounds.get(progress.model, 0))
         if self.facts.world_size == 1 and progress.model in self.facts.models:
             # What was stored before this auditor started may be from an earlier trial.
             stored = 0 if self._alone_at else self.summary.step or 0

@@ -61,15 +61,15 @@ def find_blame(
     elif not culprits:
         last_heard = [positions[rank].heard for rank in unheard if rank in positions]
         if len(last_heard) < len(unheard) or min(last_heard, default=now) < listening_since:
-            if now - listening_since < RECONNECT_SECONDS and not facts.node_only:
+            if now - listening_since < RECONNECT_SECONDS and not facts.others_elsewhere:
                 return known
         elif not unheard and now - since < facts.settle_seconds:
             return known
-        if len(unheard) == 1 and not facts.node_only:
+        if len(unheard) == 1 and not facts.others_elsewhere:
             culprits = [_culprit(unheard[0], "silent", positions.get(unheard[0]), stack=False)]
         elif known is None:
             # The rank on another node may be saving a checkpoint.
-            excused = facts.node_only
+            excused = facts.others_elsewhere
     if culprits and (known is None or (known.excused and not known.culprits)):
         excused = all(culprit.activity in _EXCUSES for culprit in culprits)
     if excused:

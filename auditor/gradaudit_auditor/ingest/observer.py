@@ -81,7 +81,7 @@ class Observer:
 
     def _sample_due(self, now: float, closed: bool) -> bool:
         facts = self._facts
-        if not (self._unsampled and facts.node_only and len(facts.members) < facts.world_size):
+        if not (self._unsampled and facts.others_elsewhere):
             return False
         self._sampled = self._sampled or now
         return closed or now - self._sampled >= _SAMPLE_SECONDS

@@ -20,6 +20,7 @@ class Run:
         # What the database holds of its attempts: when each started, its summary and incidents.
         self._earlier: dict[str, tuple[float, Summary]] = {}
         self._earlier_outlines: dict[str, list[Outline]] = {}
+        self._earlier_heard: dict[str, float] = {}
         # For an attempt whose only reports come from a spool, after the job ended.
         self.ending: Ending | None = None
         self.streams = 0
@@ -47,14 +48,20 @@ class Run:
         }
         return [outline for own in (self._earlier_outlines | held).values() for outline in own]
 
+    def attempts_silent_since(self, time: float) -> set[str]:
+        heard = self._earlier_heard | {id: each.heard for id, each in self.attempts.items()}
+        return {id for id, last in heard.items() if last < time}
+
     def recall(self, stored: StoredRun) -> None:
         self._earlier, self._earlier_outlines = stored.attempts, stored.outlines
+        self._earlier_heard = stored.heard
         self.ending = stored.ending
 
     def let_go(self, attempt_id: str) -> None:
         """Keep only what metrics need of an attempt that is over."""
         attempt = self.attempts.pop(attempt_id)
         self._earlier[attempt_id] = (attempt.facts.started, attempt.summary)
+        self._earlier_heard[attempt_id] = attempt.heard
         if attempt.outlines is not None:
             self._earlier_outlines[attempt_id] = attempt.outlines
 

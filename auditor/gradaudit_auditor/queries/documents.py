@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gradaudit_auditor import history
+from gradaudit_auditor import history, unknowns
 from gradaudit_auditor.correlate.incident import timestamp
 from gradaudit_auditor.errors import BadRequestError, NotFoundError
 from gradaudit_auditor.queries.interface import Document
@@ -29,6 +29,20 @@ class AttemptRow:
     def running(self, now: float) -> bool:
         summary = self.summary
         return summary.state == "running" and not summary.ending and now - self.heard < LOST_SECONDS
+
+    def unknown(self, now: float) -> list[Document]:
+        """While it runs, ranks that have yet to attach or to say goodbye are no news."""
+        summary = self.summary
+        found = summary.unknown
+        if found is None:
+            found = unknowns.from_counts(
+                confirmed=summary.state == "finished",
+                absent=self.world_size - summary.ranks,
+                dropped=summary.dropped,
+                errors=summary.agent_errors,
+            )
+        to_come = (unknowns.UNCONFIRMED, unknowns.NEVER_REPORTED) if self.running(now) else ()
+        return [each | {"attempt": self.id} for each in found if each["reason"] not in to_come]
 
 
 @dataclass(kw_only=True, slots=True)
@@ -75,6 +89,9 @@ def _run_document(run: RunRow, outlines: list[history.Outline], now: float) -> D
         for key, count in attempt.summary.incidents.items():
             severities[key.partition("/")[2]] += count
     state = summary.outcome()
+    attempts = sorted(run.attempts, key=lambda attempt: (attempt.started, attempt.id))
+    unknown = [entry for attempt in attempts for entry in attempt.unknown(now)]
+    running = any(attempt.running(now) for attempt in attempts)
     return {
         "id": run.id,
         "name": run.name,
@@ -95,6 +112,8 @@ def _run_document(run: RunRow, outlines: list[history.Outline], now: float) -> D
         "agent_errors": sum(attempt.summary.agent_errors for attempt in run.attempts),
         "poisoned": history.poisoned(outlines, latest.id),
         "skipped_steps": history.skipped_steps(outlines),
+        "complete": None if running and not unknown else not unknown,
+        "unknown": unknown,
     }
 
 

@@ -40,7 +40,8 @@ class Queries(ABC):
 
         Keys: id, name, state, ranks, world_size, attempt, attempts, step, global_step, started,
         updated, exit_status, incidents, errors, warnings, dropped, agent_errors, poisoned,
-        skipped_steps. The state is running, finished, failed, stopped, interrupted or lost.
+        skipped_steps, complete, unknown. The state is running, finished, failed, stopped,
+        interrupted or lost.
         """
 
     @abstractmethod

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from gradaudit_auditor import unknowns
 from gradaudit_auditor.correlate import correlate
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.defaults import complete_incident
@@ -188,5 +189,6 @@ def _merge(
             incidents=Counter(f"{record.kind}/{record.severity}" for record in records),
             dropped=sum((Counter(member.dropped) for member in members), Counter()),
             agent_errors=sum(member.agent_errors for member in members),
+            unknown=unknowns.of_attempt(facts),
         ),
     )

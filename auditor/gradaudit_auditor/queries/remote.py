@@ -135,8 +135,8 @@ class RemoteQueries(Queries):
             return "connection refused"
         if "resolv" in text or "dns" in text:
             return "its name does not resolve"
-        if self._credentials.tls_ca and ("ssl" in text or "tls" in text or "peer name" in text):
-            return "the TLS handshake failed; check GRADAUDIT_TLS_CA and the host name"
+        if mismatch := self._credentials.tls_mismatch(details):
+            return mismatch
         if not self._credentials.tls_ca and ("closed" in text or "reset" in text):
             return "it closed the connection; if it uses TLS, set GRADAUDIT_TLS_CA"
         return details

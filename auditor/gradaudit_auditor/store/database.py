@@ -7,6 +7,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from sqlalchemy import Connection, Engine, create_engine, event, inspect, make_url, text
@@ -25,6 +26,20 @@ _POSTGRES_DEFAULTS = {
     "tcp_user_timeout": "30000",
     "application_name": "gradaudit",
 }
+# Those above protect the client. Without these, the server keeps the locks of a client that has
+# vanished until its own keepalive notices, after two hours. The URL's `options` outrank them.
+_POSTGRES_SESSION = """
+SELECT set_config(name, wanted, false)
+FROM pg_settings JOIN (VALUES
+    ('idle_in_transaction_session_timeout', '20s'),
+    ('lock_timeout', '25s'),
+    ('tcp_keepalives_idle', '10'),
+    ('tcp_keepalives_interval', '5'),
+    ('tcp_keepalives_count', '3'),
+    ('tcp_user_timeout', '30s')
+) AS ours (name, wanted) USING (name)
+WHERE source <> 'client'
+"""
 
 
 class Database:
@@ -137,19 +152,18 @@ class Database:
         port = f":{url.port}" if url.port else ""
         self.name = f"postgresql://{url.host or ''}{port}/{url.database or ''}"
         url = url.set(drivername="postgresql+psycopg", query={**_POSTGRES_DEFAULTS, **url.query})
+        reading = {
+            "isolation_level": "REPEATABLE READ",
+            "execution_options": {"postgresql_readonly": True},
+        }
         try:
-            if self._writing:
-                return create_engine(url, pool_pre_ping=True)
-            return create_engine(
-                url,
-                pool_pre_ping=True,
-                isolation_level="REPEATABLE READ",
-                execution_options={"postgresql_readonly": True},
-            )
+            engine = create_engine(url, pool_pre_ping=True, **({} if self._writing else reading))
         except ImportError:
             raise AuditorError(
                 "PostgreSQL needs the server extra: pip install 'gradaudit[server]'"
             ) from None
+        event.listen(engine, "connect", _limit_session)
+        return engine
 
     def _explain(self, error: Exception) -> str:
         cause = error.orig if isinstance(error, DBAPIError) else error
@@ -166,11 +180,19 @@ class Database:
         )
 
 
+def _limit_session(connection: Any, _record: object) -> None:
+    connection.execute(_POSTGRES_SESSION)
+    connection.commit()
+
+
 def _choose_journal(connection: sqlite3.Connection, path: Path) -> None:
     try:
         names = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
         if not names or schema.VERSION_TABLE in names:
             connection.execute(f"PRAGMA journal_mode={'WAL' if on_local_disk(path) else 'DELETE'}")
+        if not names:
+            # This writes the header, so that a file of 0 bytes is one that has lost its contents.
+            connection.execute("PRAGMA user_version=0")
     except sqlite3.OperationalError as error:
         # Another process is using the file, in a mode that serves as well.
         if "locked" not in str(error):

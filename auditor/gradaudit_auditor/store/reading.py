@@ -16,13 +16,14 @@ def read_run(connection: Connection, run_id: str) -> StoredRun | None:
     run = connection.execute(select(runs).where(runs.c.id == run_id)).first()
     if run is None:
         return None
-    rows = connection.execute(select(attempts).where(attempts.c.run_id == run_id))
+    rows = connection.execute(select(attempts).where(attempts.c.run_id == run_id)).all()
     stored = StoredRun(
         label=run.label,
         ending=load_ending(run.ending),
         attempts={
             row.id: (json.loads(row.settings)["started"], Summary.load(row.summary)) for row in rows
         },
+        heard={row.id: row.heard for row in rows},
     )
     incidents = schema.incidents
     for body in connection.scalars(select(incidents.c.body).where(incidents.c.run_id == run_id)):

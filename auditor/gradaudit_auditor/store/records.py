@@ -29,6 +29,8 @@ class Summary:
     totals: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
     agent_errors: int = 0
+    # From `unknowns.of_attempt`. None if an older release stored it.
+    unknown: list[dict[str, Any]] | None = None
 
     def outcome(self) -> str:
         """The state that users see, in which the wrapper's word counts for more."""
@@ -142,6 +144,8 @@ class StoredRun:
     attempts: dict[str, tuple[float, Summary]]
     # Of its incidents, by attempt id.
     outlines: dict[str, list[Outline]] = field(default_factory=dict)
+    # When each attempt was last heard.
+    heard: dict[str, float] = field(default_factory=dict)
 
 
 def dump_settings(facts: Facts) -> str:
@@ -155,6 +159,8 @@ def dump_member(member: Member) -> bytes:
         dropped=member.dropped,
         agent_errors=member.agent_errors,
         goodbye=member.goodbye,
+        findings_made=member.made,
+        not_audited=member.not_audited,
     )
     return batch.SerializeToString()
 

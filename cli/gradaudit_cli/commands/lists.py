@@ -12,6 +12,7 @@ from gradaudit_auditor.queries import Document, Page, Queries
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT
 from gradaudit_cli.commands.flags import RUNS_MEANT, json_flag, print_json, source_flags
 from gradaudit_cli.commands.values import one_of, parse_since
+from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.brief import brief
 from gradaudit_cli.render.text import plain, say
 from gradaudit_cli.run_names import NoSuchRunError, RunFilter, select_runs
@@ -43,10 +44,10 @@ Examples:
 def runs(source: Source, name: str | None, limit: int, as_json: bool) -> None:
     """List runs, newest first."""
     with source.open() as queries:
-        if (chosen := _select(queries, name, as_json)) is None:
+        if (chosen := _select(queries, name, as_json, source)) is None:
             return
         found = queries.runs(**chosen, limit=limit)
-    _print("runs", found, as_json)
+    _print("runs", found, as_json, source)
 
 
 @click.command(
@@ -99,10 +100,10 @@ def incidents(
         _follow(source, filters | _select_for_ever(source, name), limit, as_json)
         return
     with source.open() as queries:
-        if (chosen := _select(queries, name, as_json)) is None:
+        if (chosen := _select(queries, name, as_json, source)) is None:
             return
         found = _fetch(queries, filters | chosen, limit, page)
-    _print("incidents", found.incidents, as_json)
+    _print("incidents", found.incidents, as_json, source)
     if found.next_page:
         say(f"there are more; add --page {found.next_page}")
 
@@ -121,15 +122,15 @@ def hosts(source: Source, as_json: bool) -> None:
     """
     with source.open() as queries:
         found = queries.hosts()
-    _print("hosts", found, as_json)
+    _print("hosts", found, as_json, source)
 
 
-def _select(queries: Queries, name: str | None, as_json: bool) -> RunFilter | None:
+def _select(queries: Queries, name: str | None, as_json: bool, source: Source) -> RunFilter | None:
     """A name that matches nothing is no failure: programs ask whether a run has begun."""
     try:
         return select_runs(queries, name)
     except NoSuchRunError as error:
-        say(str(error))
+        say(str(error), *source.gaps())
         if as_json:
             print_json([])
         return None
@@ -144,9 +145,14 @@ def _select_for_ever(source: Source, name: str | None) -> RunFilter:
             return {"name_pattern": name or ""}
 
 
-def _print(what: str, documents: list[Document], as_json: bool) -> None:
+def _print(what: str, documents: list[Document], as_json: bool, source: Source) -> None:
+    say(*(gaps := source.gaps()))
+    if source.damaged and not documents:
+        raise Failure(f"there are no {what} in the rest of the store")
     if as_json:
         print_json(documents)
+    elif gaps and not documents:
+        click.echo(f"The store has no {what} so far.")
     else:
         from gradaudit_cli.render.tables import print_table
 
@@ -186,13 +192,14 @@ def _follow(source: Source, filters: dict[str, Any], limit: int, as_json: bool) 
 def _polls(source: Source, filters: dict[str, Any], limit: int) -> Iterator[list[Document]]:
     """A late report may carry an early time, so each poll looks a whole page back."""
     with source.open() as queries:
+        say(*source.gaps())
         yield _fetch(queries, filters, limit and max(limit, MAX_LIMIT), None).incidents
     away = False
     while True:
         time.sleep(_FOLLOW_SECONDS)
         try:
             # Opened afresh, since another node may have added its file to the store.
-            with source.open() as queries:
+            with source.afresh().open() as queries:
                 recent = queries.incidents(**filters, limit=MAX_LIMIT).incidents
         except AuditorError as error:
             if not away:

@@ -63,7 +63,8 @@ def _job_options(command: Command) -> Command:
             metavar="FILE",
             envvar="GRADAUDIT_REPORT",
             type=UserPath(dir_okay=False, readable=False),
-            help="When the job ends, however it ends, write its incidents there as a JSON array.",
+            help="When the job ends, however it ends, write its incidents there as a JSON array."
+            " It is empty only if every rank confirmed that it found nothing.",
         ),
         click.option(
             "--on-incident",
@@ -146,6 +147,7 @@ def _wrap(
     except OptionError as error:
         raise Failure(str(error), USAGE_STATUS) from None
     name = options.name or default_run_name(script)
-    options = dataclasses.replace(options, name=name, run_id=options.run_id or default_run_id(name))
+    run_id = options.run_id or default_run_id(name, script=script)
+    options = dataclasses.replace(options, name=name, run_id=run_id)
     config = WrapperConfig(options=options, report=report, on_incident=on_incident, metrics=metrics)
     exit_like(supervise(command, config))

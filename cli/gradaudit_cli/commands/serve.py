@@ -114,7 +114,7 @@ def serve(
     from gradaudit_protos.connect import read_secret
 
     config = ServerConfig(
-        db=database_to_write(os.path.expanduser(db or ""), folder_meant(dir)),
+        db="",
         metrics=_metrics_address(metrics),
         report_token=report_token,
         read_token=read_secret("GRADAUDIT_READ_TOKEN"),
@@ -134,7 +134,8 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("gradaudit_auditor").setLevel(logging.INFO)
-    server.serve(config, on_ready)
+    with database_to_write(os.path.expanduser(db or ""), folder_meant(dir)) as target:
+        server.serve(dataclasses.replace(config, db=target), on_ready)
 
 
 def _metrics_address(address: str) -> str | None:

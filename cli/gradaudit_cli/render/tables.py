@@ -18,6 +18,7 @@ _STYLES = SEVERITY_STYLES | {
     "failed": "red",
     "stopped": "red",
     "lost": "yellow",
+    "unknown": "yellow",
     "poisoned": "bold red",
 }
 # The room that the last column gets before the ones that can be spared are left out.
@@ -60,6 +61,10 @@ def _weights(document: Document) -> str | None:
     return "poisoned" if step is None else f"poisoned at {step}"
 
 
+def _outcome(run: Document) -> str | None:
+    return "unknown" if run["unknown"] else "known" if run["complete"] else None
+
+
 def _repeated(incident: Document) -> str | None:
     return incident["repeat_of"]["incident"] if incident["repeat_of"] else None
 
@@ -86,6 +91,7 @@ _TABLES = {
             Column(
                 "SKIPPED", lambda run: run["skipped_steps"], matters=itemgetter("skipped_steps")
             ),
+            Column("OUTCOME", _outcome, styled=True, matters=itemgetter("unknown")),
             Column("WEIGHTS", _weights, styled=True, matters=_weights),
             Column("STARTED", lambda run: run["started"], spare=4),
             Column("UPDATED", lambda run: run["updated"], spare=2),
@@ -142,6 +148,10 @@ def print_table(what: str, documents: Sequence[Document]) -> None:
     for row in zip(*cells.values(), strict=True):
         table.add_row(*row)
     output.print(table)
+    for run in documents if what == "runs" else ():
+        if reasons := list(dict.fromkeys(entry["summary"] for entry in run["unknown"])):
+            line = f"{run['name']} may have more faults: {'; '.join(reasons)}"
+            output.print(Text(plain(line), "yellow"), soft_wrap=True)
 
 
 def _tell_twins_apart(what: str, documents: Sequence[Document]) -> Sequence[Document]:

@@ -65,8 +65,12 @@ class Announcer:
         *,
         final: bool = False,
         from_spool: bool = False,
+        stored: bool = True,
     ) -> None:
-        """Take in the run's incidents as they stand, or with `from_spool` just a part of them."""
+        """Take in the run's incidents as they stand, or with `from_spool` just a part of them.
+
+        Unless they are `stored`, no command is suggested that would look for them.
+        """
         # A requeued job is the same run, and its earlier attempts are not news.
         attempts = {rank.attempt_id for rank in attached}
         with self._lock:
@@ -82,7 +86,8 @@ class Announcer:
                     incident["id"], now, self._diagnosis_seconds
                 )
                 if incident["severity"] != "info" and (final or not waiting):
-                    self._announce(incident, attached, partial_view=self._embedded or from_spool)
+                    partial = self._embedded or from_spool
+                    self._announce(incident, attached, partial_view=partial, stored=stored)
 
     def close(self) -> list[Document]:
         """Say no more, and return this launch's incidents."""
@@ -91,10 +96,11 @@ class Announcer:
             return list(self._incidents.values())
 
     def _announce(
-        self, incident: Document, attached: Sequence[Attached], *, partial_view: bool
+        self, incident: Document, attached: Sequence[Attached], *, partial_view: bool, stored: bool
     ) -> None:
         if self._is_new((incident["id"], incident["severity"])):
-            say(*brief(incident, self._source_flags))
+            lines = brief(incident, self._source_flags)
+            say(*(line for line in lines if stored or not line.startswith("  more: ")))
             here = {rank.rank for rank in attached if rank.attempt_id == incident["attempt"]}
             if self._page and _pages_from(here, incident, partial_view=partial_view):
                 self._page(incident)

@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 
 from gradaudit.launch import Launch
+from gradaudit_auditor.store.sqlite_reader import defect_of
 from gradaudit_cli.render.text import say
-from gradaudit_cli.store import claim_store_file
+from gradaudit_cli.store import claim_store_file, discard_if_empty
 
 # They are meant for some other auditor.
 FOREIGN_VARIABLES = (
@@ -38,11 +39,9 @@ class EmbeddedAuditor:
         self._log = launch.folder / "auditor.log"
         self._process: subprocess.Popen[bytes] | None = None
         self._started = -_RESTART_SECONDS
-        self._given_up = False
-        try:
-            self.db = claim_store_file(folder)
-        except OSError as error:
-            self._use_temporary_store(f"cannot write to {folder}: {error.strerror}")
+        self._given_up = self._was_listening = False
+        self.db = self._launch.folder / "store.db"
+        self._claim()
 
     @property
     def address(self) -> str | None:
@@ -55,19 +54,39 @@ class EmbeddedAuditor:
     def temporary(self) -> bool:
         return self.db.parent == self._launch.folder
 
+    def replace_damaged_store(self) -> None:
+        """Call it while the auditor is not running."""
+        if self._was_listening and not self.temporary and (defect := defect_of(self.db)):
+            say(f"{self.db} {defect}; it is left as it is, and another file takes its place")
+            self._was_listening = False
+            self._claim()
+
+    def discard_unused_store(self) -> None:
+        if not self._was_listening:
+            discard_if_empty(self.db)
+
+    def _claim(self) -> None:
+        try:
+            self.db = claim_store_file(self.folder)
+        except OSError as error:
+            self._use_temporary_store(f"cannot write to {self.folder}: {error.strerror}")
+
     def _use_temporary_store(self, reason: str) -> None:
-        say(f"{reason}; incidents will be printed and reported, but not kept")
+        say(f"{reason}; incidents will still be printed and reported")
+        self.discard_unused_store()
         self.db = self._launch.folder / "store.db"
 
     def keep_running(self) -> None:
         """Start the auditor, or start it again. Call it from the main thread."""
         if self._process is not None:
+            self._was_listening |= self.address is not None
             if self._process.poll() is None:
                 return
             if self.address is None and self._process.returncode > 0:
                 self._do_with_less()
             self._launch.address_file.unlink(missing_ok=True)
             self._process = None
+            self.replace_damaged_store()
         if not self._given_up and time.monotonic() - self._started >= _RESTART_SECONDS:
             self._started = time.monotonic()
             self._process = self._start()
@@ -76,6 +95,7 @@ class EmbeddedAuditor:
         """End the auditor. Killing it loses nothing that it has acknowledged."""
         if self._process is None:
             return
+        self._was_listening |= self.address is not None
         try:
             if not at_once and self.address:
                 self._process.terminate()
@@ -116,7 +136,7 @@ class EmbeddedAuditor:
         elif not self.temporary:
             self._use_temporary_store(reason)
         else:
-            say(f"{reason}; findings wait in the spool until the job ends")
+            say(f"{reason}; the wrapper will read its ranks' findings itself")
             self._given_up = True
 
 

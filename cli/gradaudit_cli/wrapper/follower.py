@@ -2,36 +2,32 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
-from pathlib import Path
+import time
 from time import monotonic
 
-from gradaudit.launch import Attached, Launch
+from gradaudit.launch import Attached
 from gradaudit.options import Options
-from gradaudit.report.spool import spooled_files
 from gradaudit_auditor.errors import AuditorError
+from gradaudit_auditor.in_memory import InMemory
 from gradaudit_cli.errors import Failure
-from gradaudit_cli.render.text import counted
 from gradaudit_cli.wrapper.announcer import Announcer
+from gradaudit_cli.wrapper.inbox import Inbox
 from gradaudit_cli.wrapper.job import is_alive
+from gradaudit_cli.wrapper.leftovers import spooled_by
 from gradaudit_cli.wrapper.link import Link
-from gradaudit_protos.v1.ingest_pb2 import RunEnd
 
 _POLL_SECONDS = 1.0
 # All the wrappers of a job together ask a shared auditor about this often, in a second.
 _POLLS_PER_JOB = 10
 _CALL_SECONDS = 5.0
-# At the job's end: for an auditor that has been answering, and at least for one that has not.
-_LAST_CALL_SECONDS = 2.0
-_LAST_CHANCE_SECONDS = 0.5
-# How long an auditor may be away before the user is told.
+# How long an auditor may be away before the user is told, and is told of errors without it.
 _ABSENCE_SECONDS = 10.0
 
 
 class Follower:
-    def __init__(self, options: Options, launch: Launch, link: Link, announcer: Announcer) -> None:
+    def __init__(self, options: Options, inbox: Inbox, link: Link, announcer: Announcer) -> None:
         self._options = options
-        self._launch = launch
+        self._inbox = inbox
         self._link = link
         self._announcer = announcer
         self._ended = threading.Event()
@@ -40,60 +36,25 @@ class Follower:
     def start(self) -> None:
         threading.Thread(target=self._follow, name="follower", daemon=True).start()
 
-    def finish(self, ending: RunEnd) -> bool:
-        """Deliver what is left and read the incidents. Return whether none can be missing."""
+    def stop(self) -> float:
+        """Return how long the auditor has left a call unanswered."""
         self._ended.set()
-        attached = self._launch.attached()
-        if not attached:
-            return True
-        ends = [RunEnd(run_id=run_id) for run_id in dict.fromkeys(r.run_id for r in attached)]
-        for end in ends:
-            end.MergeFrom(ending)
-        timeout = max(_LAST_CHANCE_SECONDS, _LAST_CALL_SECONDS - self._silence())
-        try:
-            delivery = self._link.deliver(self._spooled(attached), ends, timeout)
-            incidents = self._link.incidents([end.run_id for end in ends], _LAST_CALL_SECONDS)
-        except (AuditorError, Failure) as error:
-            return self._finish_alone(attached, ends, str(error))
-        self._name_kept(delivery.kept)
-        self._announcer.incidents(incidents, attached, monotonic(), final=True)
-        return not delivery.kept
-
-    def _finish_alone(self, attached: list[Attached], ends: Sequence[RunEnd], reason: str) -> bool:
-        paths = self._spooled(attached)
-        partial, kept = bool(self._options.auditor), []
-        try:
-            incidents, delivery = self._link.correlate_here(paths, ends)
-            self._name_kept(kept := delivery.kept)
-        except AuditorError as error:
-            incidents, partial, reason = [], True, str(error)
-        partial = partial or self._link.store_lost
-        self._announcer.incidents(incidents, attached, monotonic(), final=True, from_spool=partial)
-        if partial:
-            self._announcer.once(f"{reason}; only what this node saw is summed up")
-        if waiting := self._spooled(attached):
-            to = f" --auditor {self._options.auditor}" if self._options.auditor else ""
-            self._announcer.once(
-                f"{counted(len(waiting), 'finding')} left in the spool; send with"
-                f" `gradaudit deliver --dir {self._options.dir}{to}`"
-            )
-        return not (partial or kept)
+        return self._silence()
 
     def _follow(self) -> None:
         pause = _POLL_SECONDS
         while not self._ended.wait(pause):
             with contextlib.suppress(OSError):  # The launch folder goes when the job ends.
-                if attached := self._launch.attached():
+                if attached := self._inbox.attached():
                     self._announcer.ranks(attached, monotonic())
                     self._poll(attached)
+                    self._stand_in_for_auditor(attached)
                     pause = self._pause(attached)
 
     def _poll(self, attached: list[Attached]) -> None:
         self._unanswered_since = self._unanswered_since or monotonic()
         try:
-            dead = [rank for rank in attached if not is_alive(rank.pid)]
-            if paths := self._spooled(dead):
-                self._name_kept(self._link.deliver(paths, [], _CALL_SECONDS).kept)
+            self._deliver_for_the_dead([rank for rank in attached if not is_alive(rank.pid)])
             run_ids = {rank.run_id for rank in attached}
             incidents = [each for id in run_ids for each in self._link.poll(id, _CALL_SECONDS)]
         except (AuditorError, Failure) as error:
@@ -102,7 +63,31 @@ class Follower:
             return
         self._unanswered_since = None
         if not self._ended.is_set():
-            self._announcer.incidents(incidents, attached, monotonic())
+            self._announcer.incidents(incidents, attached, monotonic(), stored=self._link.keeps)
+
+    def _deliver_for_the_dead(self, dead: list[Attached]) -> None:
+        ids = {rank.process_id for rank in dead}
+        copies = [b for b in self._inbox.uncommitted() if b.findings and b.rank.process_id in ids]
+        # A store that will not be kept must not empty the spool.
+        paths = spooled_by(self._options.dir, dead) if self._link.keeps else []
+        if paths or copies:
+            kept = self._link.deliver(paths, copies, [], _CALL_SECONDS).kept
+            for line in kept:
+                self._announcer.once(line)
+            if not kept:
+                self._inbox.note_committed(copies)
+
+    def _stand_in_for_auditor(self, attached: list[Attached]) -> None:
+        """One that is away, or that answers and cannot write, must not hold back an error."""
+        now = time.time()
+        away = self._silence() > _ABSENCE_SECONDS
+        if self._ended.is_set() or not (
+            away or self._inbox.has_overdue_origin(now - _ABSENCE_SECONDS)
+        ):
+            return
+        seen = InMemory(self._inbox.reports(), now).incidents
+        errors = [each for each in seen if each["severity"] == "error" and each["origin_ranks"]]
+        self._announcer.incidents(errors, attached, monotonic(), from_spool=True, stored=False)
 
     def _silence(self) -> float:
         since = self._unanswered_since
@@ -113,17 +98,3 @@ class Follower:
         if not self._options.auditor or 0 in here:
             return _POLL_SECONDS
         return max(_POLL_SECONDS, attached[-1].world_size / len(here) / _POLLS_PER_JOB)
-
-    def _spooled(self, ranks: Sequence[Attached]) -> list[Path]:
-        # What a live process holds back, it may yet withdraw.
-        return [
-            path
-            for rank in ranks
-            for path in spooled_files(
-                self._options.dir, [rank.process_id], held=not is_alive(rank.pid)
-            )
-        ]
-
-    def _name_kept(self, lines: list[str]) -> None:
-        for line in lines:
-            self._announcer.once(line)

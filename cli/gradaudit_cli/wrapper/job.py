@@ -72,6 +72,9 @@ class Job:
             self.send(event)
         return None
 
+    def signalled_since_end(self) -> bool:
+        return self._ended and not self._events.empty()
+
     def send(self, number: int) -> None:
         self._launcher.send_signal(number)
 
@@ -104,12 +107,12 @@ class Job:
             self._probe.stdin.write(f"{line}\n".encode())
 
 
-def become(command: Sequence[str]) -> NoReturn:
+def become(command: Sequence[str], env: Mapping[str, str] = os.environ) -> NoReturn:
     """Replace this process with the plain job."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these two.
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvp(command[0], list(command))
+        os.execvpe(command[0], list(command), env)
     except OSError as error:
         raise _cannot_start(command, error) from None
 

@@ -1,79 +1,104 @@
 """The wrapper's side of the conversation with its auditor, embedded or not."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradaudit.launch import Launch
 from gradaudit_auditor.errors import AuditorError
-from gradaudit_auditor.queries import Document, Queries, open_auditor, open_database
+from gradaudit_auditor.queries import Document, Queries, open_auditor, open_database, open_files
 from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.delivery import Courier, Delivery, import_spool
-from gradaudit_cli.render.text import say
+from gradaudit_cli.store import checked_files
 from gradaudit_cli.wrapper.embedded import EmbeddedAuditor
 from gradaudit_cli.wrapper.other_files import OtherFiles
 from gradaudit_protos.connect import Credentials, auditor_for
-from gradaudit_protos.v1.ingest_pb2 import RunEnd
+from gradaudit_protos.v1.ingest_pb2 import Batch, RunEnd
+
+
+@dataclass(slots=True)
+class Answer:
+    """What a store holds of a launch's runs."""
+
+    # Oldest first.
+    incidents: list[Document] = field(default_factory=list)
+    # By id.
+    runs: dict[str, Document] = field(default_factory=dict)
+
+    def read(self, source: Queries, run_ids: Iterable[str]) -> "Answer":
+        for run_id in run_ids:
+            # In this order, the incidents are at least those of the ranks that have confirmed.
+            self.runs |= {run["id"]: run for run in source.runs(run_id=run_id)}
+            self.incidents += _incidents_of(source, run_id)
+        return self
 
 
 class Link:
     """Every method raises `AuditorError` when the auditor is not there to answer in time."""
 
-    def __init__(self, addresses: str, embedded: EmbeddedAuditor | None, launch: Launch) -> None:
+    def __init__(self, addresses: str, embedded: EmbeddedAuditor | None) -> None:
         self._addresses = addresses
         self._embedded = embedded
-        self._launch = launch
-        # The embedded store could not be read at the end, so what it held is out of reach.
-        self.store_lost = False
         self._other_files = OtherFiles(embedded.folder) if embedded else None
         self._polled: tuple[str, Queries] | None = None
 
+    @property
+    def embedded(self) -> bool:
+        return self._embedded is not None
+
+    @property
+    def keeps(self) -> bool:
+        """Whether what the auditor commits outlives the job."""
+        return not (self._embedded and self._embedded.temporary)
+
     def poll(self, run_id: str, timeout: float) -> list[Document]:
-        """Like `incidents`, over a connection that stays open. For one thread only."""
+        """The run's incidents, over a connection that stays open. For one thread only."""
         address = auditor_for(self._current_addresses(), run_id)
         if self._polled is None or self._polled[0] != address:
             source = open_auditor(address, self._credentials(reading=True), timeout=timeout)
             if self._polled is not None:
                 self._polled[1].close()
             self._polled = (address, source)
-        return self._linked(_incidents_of(self._polled[1], [run_id]))
+        return self._linked(_incidents_of(self._polled[1], run_id))
 
-    def incidents(self, run_ids: Iterable[str], timeout: float) -> list[Document]:
-        found = []
-        for run_id in run_ids:
-            address = auditor_for(self._current_addresses(), run_id)
+    def ask(self, ends: Sequence[RunEnd], timeout: float) -> Answer:
+        answer = Answer()
+        for end in ends:
+            address = auditor_for(self._current_addresses(), end.run_id)
             with open_auditor(address, self._credentials(reading=True), timeout=timeout) as source:
-                found += _incidents_of(source, [run_id])
-        return self._linked(found)
+                answer.read(source, [end.run_id])
+        return Answer(self._linked(answer.incidents), answer.runs)
 
-    def deliver(self, paths: Sequence[Path], ends: Sequence[RunEnd], timeout: float) -> Delivery:
+    def ask_all_nodes(self, ends: Sequence[RunEnd]) -> Answer | None:
+        """From every file of the embedded store, if there are others than this node's."""
+        with contextlib.suppress(AuditorError, OSError):
+            if self._embedded and len(paths := checked_files(self._embedded.folder).sound) > 1:
+                with open_files(paths) as store:
+                    return Answer().read(store, [end.run_id for end in ends])
+        return None
+
+    def deliver(
+        self, paths: Sequence[Path], copies: Sequence[Batch], ends: Sequence[RunEnd], timeout: float
+    ) -> Delivery:
         credentials = self._credentials(reading=False)
         with closing(Courier(self._current_addresses(), credentials, timeout)) as courier:
-            outcome = courier.deliver(paths)
+            outcome = courier.deliver(paths, copies)
             for end in ends:
                 courier.end_run(end)
         return outcome
 
-    def correlate_here(
-        self, paths: Sequence[Path], ends: Sequence[RunEnd]
-    ) -> tuple[list[Document], Delivery]:
-        """Do the auditor's work in this process, once the job has ended.
-
-        An embedded auditor's store takes the spool for good. For any other auditor the spool is
-        kept, and the answer covers only what is in it.
-        """
-        if self._embedded is not None:
-            self._embedded.stop(at_once=True)
-            try:
-                keep = self._embedded.temporary
-                incidents, outcome = _correlate(self._embedded.db, paths, ends, keep=keep)
-                return self._linked(incidents), outcome
-            except AuditorError as error:
-                say(str(error))
-                self.store_lost = True
-        if not paths:
-            return [], Delivery()
-        return _correlate(self._launch.folder / "spool.db", paths, ends, keep=True)
+    def import_to_store(
+        self, paths: Sequence[Path], copies: Sequence[Batch], ends: Sequence[RunEnd]
+    ) -> tuple[Delivery, Answer]:
+        """Do the embedded auditor's work in this process, once the job has ended."""
+        assert self._embedded is not None
+        self._embedded.stop(at_once=True)
+        self._embedded.replace_damaged_store()
+        delivery = import_spool(self._embedded.db, paths if self.keeps else [], ends, copies=copies)
+        with open_database(self._embedded.db) as source:
+            answer = Answer().read(source, [end.run_id for end in ends])
+        return delivery, Answer(self._linked(answer.incidents), answer.runs)
 
     def _linked(self, incidents: list[Document]) -> list[Document]:
         return self._other_files.link(incidents) if self._other_files else incidents
@@ -91,18 +116,6 @@ class Link:
         return Credentials(token=token)
 
 
-def _correlate(
-    db: Path, paths: Sequence[Path], ends: Sequence[RunEnd], *, keep: bool
-) -> tuple[list[Document], Delivery]:
-    outcome = import_spool(db, paths, ends, keep=keep)
-    with open_database(db) as source:
-        return _incidents_of(source, [end.run_id for end in ends]), outcome
-
-
-def _incidents_of(source: Queries, run_ids: list[str]) -> list[Document]:
+def _incidents_of(source: Queries, run_id: str) -> list[Document]:
     """Oldest first."""
-    return [
-        incident
-        for run_id in run_ids
-        for incident in reversed(list(source.all_incidents(run_id=run_id)))
-    ]
+    return list(source.all_incidents(run_id=run_id))[::-1]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.queries import Document, open_files
-from gradaudit_cli.store import store_files
+from gradaudit_cli.store import checked_files
 
 _LINKS = ("attempt_number", "repeat_of", "poisoned_by")
 
@@ -24,7 +24,7 @@ class OtherFiles:
         new = [each for each in incidents if _key(each) not in self._links]
         found: dict[str, Document] = {}
         with contextlib.suppress(AuditorError, OSError):
-            if new and len(paths := store_files(self._folder)) > 1:
+            if new and len(paths := checked_files(self._folder).sound) > 1:
                 with open_files(paths) as store:
                     for run_id in {each["run_id"] for each in new}:
                         found |= {each["id"]: each for each in store.all_incidents(run_id=run_id)}

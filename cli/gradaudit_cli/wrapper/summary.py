@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from gradaudit.launch import Attached, Launch
 from gradaudit_auditor import history
-from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.brief import step_name
 from gradaudit_cli.render.text import counted
+from gradaudit_cli.wrapper.outcome import Outcome
 
 
 def why_none_attached(launch: Launch) -> str:
@@ -30,10 +30,9 @@ def audited(attached: Sequence[Attached]) -> str:
     return "1 process" if processes == 1 else f"{processes:,} processes"
 
 
-def sum_up(
-    attached: Sequence[Attached], incidents: Sequence[Document], source: str, *, complete: bool
-) -> list[str]:
+def sum_up(attached: Sequence[Attached], result: Outcome, source: str) -> list[str]:
     """`source` holds the flags with which a query finds this run."""
+    incidents = result.incidents
     by_severity = {
         severity: [incident for incident in incidents if incident["severity"] == severity]
         for severity in ("error", "warning", "info")
@@ -44,7 +43,9 @@ def sum_up(
         for severity in ("error", "warning")
         if by_severity[severity]
     ]
-    outcome = " and ".join(counts) or ("no errors or warnings" if complete else "outcome unknown")
+    outcome = " and ".join(counts) or (
+        "outcome unknown" if result.unknown else "no errors or warnings"
+    )
     if repeats := sum(bool(incident["repeat_of"]) for incident in alarms):
         which = "" if repeats == len(alarms) else f" {repeats:,} of them"
         outcome += f",{which} as in an earlier attempt"
@@ -56,14 +57,13 @@ def sum_up(
         since = step_name(poisoned["step"], poisoned["global_step"])
         outcome += "; the weights are poisoned" + (since and f" since {since}")
         worst = poisoned["incident"]
+    if counts and result.unknown:
+        outcome += "; there may be more"
     line = f"run {attached[-1].run_name}, {audited(attached)} audited: {outcome}"
-    lines = [line + (f"; see `gradaudit show {worst}{source}`" if worst else "")]
+    lines = [line + (f"; see `gradaudit show {worst}{source}`" if worst and result.stored else "")]
     lines += [
         f"info: {incident['kind']} in {counted(incident['count'], 'step')}: {incident['summary']}"
         for incident in by_severity["info"]
     ]
-    if errors := sum(rank.agent_errors for rank in attached):
-        lines.append(
-            f"the agent had {counted(errors, 'internal error')}, and may have missed faults"
-        )
-    return lines
+    reasons = dict.fromkeys(entry["summary"] for entry in result.unknown)
+    return lines + [f"unknown: {reason}" for reason in reasons]

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.embedded import FOREIGN_VARIABLES, EmbeddedAuditor
 from gradaudit_cli.wrapper.job import Job, become, is_alive, shell_status
+from gradaudit_cli.wrapper.outcome import NOTHING_AUDITED, UNFINISHED, Outcome
 from gradaudit_cli.wrapper.pager import Pager
-from gradaudit_cli.wrapper.report_file import write_report
+from gradaudit_cli.wrapper.report_file import outdate_report, write_report
 from gradaudit_cli.wrapper.summary import sum_up, why_none_attached
 
 _TICK_SECONDS = 1.0
@@ -41,55 +43,88 @@ class WrapperConfig:
 
 def supervise(command: Sequence[str], config: WrapperConfig) -> int:
     """Run the job to its end. Return the status to exit with, negative for a signal."""
+    users_env = dict(os.environ)  # Before gRPC's settings for this process go into it.
     if config.options.auditor:  # A bad token is better refused now.
         credentials_from_env(reading=False)
         credentials_from_env(reading=True)
     try:
         folder = tempfile.TemporaryDirectory(prefix="gradaudit-", ignore_cleanup_errors=True)
     except OSError as error:
-        say(f"nothing is audited, for lack of a temporary folder: {error.strerror}")
-        write_report(config.report, [])
-        become(command)
+        say(reason := f"nothing is audited, for lack of a temporary folder: {error.strerror}")
+        _report_unknown(config, NOTHING_AUDITED, reason)
+        become(command, users_env)
     with folder:
         launch = Launch(Path(folder.name))
-        env = os.environ | config.options.to_env() | launch.to_env()
+        env = users_env | config.options.to_env() | launch.to_env()
         embedded = None
         if not config.options.auditor:
             embedded = EmbeddedAuditor(config.options.dir, launch, config.metrics)
             env = {name: value for name, value in env.items() if name not in FOREIGN_VARIABLES}
             env["GRADAUDIT_TOKEN"] = embedded.report_token
+        listener = _listen(launch)
+        outdate_report(config.report, config.options)
         try:
             job = Job(command, env, launch.folder)
-        except Failure:
-            write_report(config.report, [])  # An earlier launch's must not pass for this one's.
+        except Failure as failure:
+            _report_unknown(config, NOTHING_AUDITED, str(failure))
             raise
         with contextlib.closing(job):
             try:
-                return _accompany(job, launch, embedded, config)
+                return _accompany(job, launch, listener, embedded, config)
             except Exception as error:
-                return _see_out(job, launch, error)
+                return _see_out(job, launch, config, error)
             finally:
                 if embedded is not None:
                     embedded.stop()
+                    embedded.discard_unused_store()
 
 
-def _see_out(job: Job, launch: Launch, error: Exception) -> int:
+def _listen(launch: Launch) -> socket.socket | None:
+    """For the `Inbox`, whose imports wait until the job has started."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with launch.inbox_address() as address:
+            listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+    except OSError as error:
+        say(f"cannot listen in {launch.folder}: {error}; findings depend on the auditor and spool")
+        listener.close()
+        return None
+    listener.setblocking(False)
+    return listener
+
+
+def _report_unknown(config: WrapperConfig, reason: str, summary: str) -> None:
+    write_report(config.report, Outcome.unknown_since(reason, summary), config.options)
+
+
+def _see_out(job: Job, launch: Launch, config: WrapperConfig, error: Exception) -> int:
     """The wrapper is broken, and the job must not pay for that."""
+    reason = f"internal error in the wrapper: {type(error).__name__}: {error}"
+    source = Source(dir=config.options.dir, auditor=config.options.auditor)
     say(
-        f"internal error in the wrapper: {type(error).__name__}: {error}; the job is left to"
-        " finish, with no summary or report"
+        f"{reason}; the job is left to finish, and its outcome is unknown; for what was kept, see"
+        f" `gradaudit incidents{source.flags()}`"
     )
     while (status := job.wait(_TICK_SECONDS)) is None:
         pass
+    with contextlib.suppress(Exception):  # What is broken may be needed for this too.
+        _report_unknown(config, UNFINISHED, reason)
     return STOPPED_STATUS if launch.marked("stopped") else status
 
 
 def _accompany(
-    job: Job, launch: Launch, embedded: EmbeddedAuditor | None, config: WrapperConfig
+    job: Job,
+    launch: Launch,
+    listener: socket.socket | None,
+    embedded: EmbeddedAuditor | None,
+    config: WrapperConfig,
 ) -> int:
     # These are imported only now, while the launcher is starting.
     quieten_grpc()
+    from gradaudit_cli.wrapper.conclusion import Conclusion
     from gradaudit_cli.wrapper.follower import Follower
+    from gradaudit_cli.wrapper.inbox import Inbox
     from gradaudit_cli.wrapper.link import Link
     from gradaudit_protos.v1.ingest_pb2 import RunEnd
 
@@ -101,7 +136,8 @@ def _accompany(
         source=source,
         page=pager.page if pager else None,
     )
-    follower = Follower(options, launch, Link(options.auditor, embedded, launch), announcer)
+    inbox, link = Inbox(launch, listener), Link(options.auditor, embedded)
+    follower = Follower(options, inbox, link, announcer)
     follower.start()
     stopper = _Stopper(job, options.diagnose_seconds + _GRACE_SECONDS)
     status = None
@@ -110,36 +146,41 @@ def _accompany(
         try:
             if embedded is not None:
                 embedded.keep_running()
-            _announce_start(launch, announcer, final=False)
+            _announce_start(launch, inbox.attached(), announcer, final=False)
             if launch.marked("stopped"):
-                stopper.tick(launch.attached(), monotonic())
+                stopper.tick(inbox.attached(), monotonic())
         except OSError as error:
             announcer.once(f"{error}; training goes on", "files")
         status = job.wait(_TICK_SECONDS)
 
-    _announce_start(launch, announcer, final=True)
-    attached = launch.attached()
+    attached = inbox.attached()
+    _announce_start(launch, attached, announcer, final=True)
     stopped = launch.marked("stopped")
     status = STOPPED_STATUS if stopped else status
     ending = RunEnd(exit_status=shell_status(status), stopped=stopped, interrupted=job.interrupted)
-    complete = follower.finish(ending)
-    incidents = announcer.close()
-    write_report(config.report, incidents)
+    ending.not_audited.extend(launch.declined())
+    silence = follower.stop()
+    if attached:
+        outcome = Conclusion(options, inbox, link, announcer, ending).reach(silence)
+        last_words = sum_up(attached, outcome, source.flags())
+    else:
+        last_words = [f"no rank attached, so nothing was audited: {why_none_attached(launch)}"]
+        outcome = Outcome.unknown_since(NOTHING_AUDITED, last_words[0])
+    write_report(config.report, outcome, options)
     if pager:
-        pager.close()
+        pager.close(hurried=job.interrupted, signalled=job.signalled_since_end)
     if stopped:
         say(f"--on-nonfinite {options.on_nonfinite} ended the job, with exit status {status}")
-    if attached:
-        say(*sum_up(attached, incidents, source.flags(), complete=complete))
-    else:
-        say(f"no rank attached, so nothing was audited: {why_none_attached(launch)}")
+    say(*last_words)
     return status
 
 
-def _announce_start(launch: Launch, announcer: Announcer, *, final: bool) -> None:
+def _announce_start(
+    launch: Launch, attached: Sequence[Attached], announcer: Announcer, *, final: bool
+) -> None:
     for reason in launch.declined():
         announcer.once(f"not audited: {reason}")
-    announcer.ranks(launch.attached(), monotonic(), final=final)
+    announcer.ranks(attached, monotonic(), final=final)
 
 
 class _Stopper:

@@ -76,6 +76,22 @@ class Batch(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class FindingsMadeEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RANK_FIELD_NUMBER: builtins.int
     MODELS_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
@@ -83,6 +99,9 @@ class Batch(google.protobuf.message.Message):
     DROPPED_FIELD_NUMBER: builtins.int
     AGENT_ERRORS_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
+    FINDINGS_MADE_FIELD_NUMBER: builtins.int
+    NOT_AUDITED_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
     agent_errors: builtins.int
     """Errors inside the agent since the process started."""
     goodbye: builtins.bool
@@ -101,6 +120,20 @@ class Batch(google.protobuf.message.Message):
     def dropped(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Reports that this process dropped since it started, by reason."""
 
+    @property
+    def findings_made(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """With a goodbye: how many findings the process has made, by `Rank.process_id`. Only an auditor
+        that holds as many knows that none is missing.
+        """
+
+    @property
+    def not_audited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Why a model or a detector of this process is left out of the audit."""
+
+    @property
+    def end(self) -> global___RunEnd:
+        """In a spool only: how the job ended, from a wrapper that could tell no auditor."""
+
     def __init__(
         self,
         *,
@@ -111,11 +144,49 @@ class Batch(google.protobuf.message.Message):
         dropped: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         agent_errors: builtins.int = ...,
         goodbye: builtins.bool = ...,
+        findings_made: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        not_audited: collections.abc.Iterable[builtins.str] | None = ...,
+        end: global___RunEnd | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_errors", b"agent_errors", "dropped", b"dropped", "findings", b"findings", "goodbye", b"goodbye", "models", b"models", "progress", b"progress", "rank", b"rank"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_errors", b"agent_errors", "dropped", b"dropped", "end", b"end", "findings", b"findings", "findings_made", b"findings_made", "goodbye", b"goodbye", "models", b"models", "not_audited", b"not_audited", "progress", b"progress", "rank", b"rank"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class WrapperNote(google.protobuf.message.Message):
+    """What an agent tells the wrapper on its node, over a socket in the launch folder."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BATCH_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    WITHDRAWN_FIELD_NUMBER: builtins.int
+    ACK_FIELD_NUMBER: builtins.int
+    held: builtins.bool
+    """The finding stands only if its process dies before it can withdraw it."""
+    withdrawn: builtins.str
+    """The id of a finding that no longer stands."""
+    @property
+    def batch(self) -> global___Batch:
+        """The rank alone when it attaches, then with each revision of a finding, and its goodbye."""
+
+    @property
+    def ack(self) -> global___Ack:
+        """What an auditor has committed."""
+
+    def __init__(
+        self,
+        *,
+        batch: global___Batch | None = ...,
+        held: builtins.bool = ...,
+        withdrawn: builtins.str = ...,
+        ack: global___Ack | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "batch", b"batch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "batch", b"batch", "held", b"held", "withdrawn", b"withdrawn"]) -> None: ...
+
+global___WrapperNote = WrapperNote
 
 @typing.final
 class Ack(google.protobuf.message.Message):
@@ -162,12 +233,17 @@ class RunEnd(google.protobuf.message.Message):
     EXIT_STATUS_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     INTERRUPTED_FIELD_NUMBER: builtins.int
+    NOT_AUDITED_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     exit_status: builtins.int
     stopped: builtins.bool
     """`--on-nonfinite` ended the job."""
     interrupted: builtins.bool
     """The wrapper passed a signal on to the job."""
+    @property
+    def not_audited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in `Batch`, for all the processes of the node, including those that never reported."""
+
     def __init__(
         self,
         *,
@@ -175,8 +251,9 @@ class RunEnd(google.protobuf.message.Message):
         exit_status: builtins.int = ...,
         stopped: builtins.bool = ...,
         interrupted: builtins.bool = ...,
+        not_audited: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "interrupted", b"interrupted", "run_id", b"run_id", "stopped", b"stopped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "interrupted", b"interrupted", "not_audited", b"not_audited", "run_id", b"run_id", "stopped", b"stopped"]) -> None: ...
 
 global___RunEnd = RunEnd
 
@@ -234,7 +311,7 @@ class Rank(google.protobuf.message.Message):
     report_seconds: builtins.float
     """The longest gap between two batches of a healthy rank."""
     node_only: builtins.bool
-    """The auditor hears this node's ranks only."""
+    """The auditor hears this node's ranks only, and there are or may be others."""
     @property
     def job(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Versions and the script, for whoever reads an incident."""
