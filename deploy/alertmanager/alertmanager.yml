@@ -1,6 +1,6 @@
 route:
   receiver: on-call
-  group_by: [alertname, run, host]
+  group_by: [alertname, run, run_id, host]
   group_wait: 10s
   repeat_interval: 12h
 
@@ -14,4 +14,4 @@ receivers:
 inhibit_rules:
   - source_matchers: [alertname="GradauditRunStalled"]
     target_matchers: [alertname="GradauditNewError", kind="rank_stall"]
-    equal: [run]
+    equal: [run, run_id]

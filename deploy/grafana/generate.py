@@ -11,7 +11,8 @@ from grafana_foundation_sdk.models.common import DataSourceRef, ScaleDistributio
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
-RUN = 'run="$run"'
+# Two auditors may each have a run of one name.
+RUN = 'run="$run", instance=~"$auditor"'
 AUDITOR = 'job="gradaudit"'
 RUNNING = 'gradaudit_run_info{state="running"}'
 
@@ -56,15 +57,18 @@ def rate(metric: str) -> str:
 
 
 def fleet() -> list[Any]:
-    errors = 'sum by (run) (gradaudit_incidents_total{severity="error"}) > 0'
+    errors = 'sum by (instance, run) (gradaudit_incidents_total{severity="error"}) > 0'
     link = model.DashboardLink(
-        title="Show this run", url="/d/gradaudit?var-run=${__data.fields.run}&${__url_time_range}"
+        title="Show this run",
+        url="/d/gradaudit?var-run=${__data.fields.run}&var-auditor=${__data.fields.instance}"
+        "&${__url_time_range}",
     )
     sick = listing(
         "Sick runs",
         "Runs that have errors or warnings. Next: gradaudit incidents --name RUN",
-        'sum by (run, kind, severity) (gradaudit_incidents_total{severity!="info"} > 0)'
-        " * on (run) group_left (state) topk by (run) (1, gradaudit_run_info)",
+        'sum by (instance, run, kind, severity) (gradaudit_incidents_total{severity!="info"} > 0)'
+        " * on (instance, run) group_left (state)"
+        " (topk by (instance, run) (1, timestamp(gradaudit_run_info)) * 0 + 1)",
         "incidents",
         span=16,
     ).override_by_name("run", [model.DynamicConfigValue(id_val="links", value=[link])])
@@ -73,19 +77,19 @@ def fleet() -> list[Any]:
         number(
             "Running with errors",
             "Runs that train on although they have an error.",
-            f"count({errors} and on (run) {RUNNING}) or vector(0)",
+            f"count({errors} and on (instance, run) {RUNNING}) or vector(0)",
             alarming=True,
         ),
         number(
             "Running poisoned",
             "Runs that train on with NaN or Inf in their weights.",
-            f"count(gradaudit_weights_poisoned > 0 and on (run) {RUNNING}) or vector(0)",
+            f"count(gradaudit_weights_poisoned > 0 and on (instance, run) {RUNNING}) or vector(0)",
             alarming=True,
         ),
         number(
             "Skipping",
             "Running runs that have dropped steps for a NaN or Inf.",
-            f"count(gradaudit_skipped_steps > 0 and on (run) {RUNNING}) or vector(0)",
+            f"count(gradaudit_skipped_steps > 0 and on (instance, run) {RUNNING}) or vector(0)",
         ),
         number(
             "Stalled",
@@ -110,30 +114,30 @@ def one_run() -> list[Any]:
         graph(
             "Step rate",
             "Steps a second.",
-            {"steps": f"max(clamp_min(deriv(gradaudit_step{{{RUN}}}[$__rate_interval]), 0))"},
+            {"{{instance}}": f"clamp_min(deriv(gradaudit_step{{{RUN}}}[$__rate_interval]), 0)"},
         ),
         graph(
             "Gradient norm across ranks",
             "Each rank's norm before the reduction, and the reduced norm. A max far above the"
             " median is one rank that averaging hides.",
-            {"{{stat}}": f"max by (stat) (gradaudit_gradient_norm{{{RUN}}})"},
+            {"{{stat}}": f"gradaudit_gradient_norm{{{RUN}}}"},
             log=10,
         ),
         graph(
             "Loss scale",
             "The GradScaler's scale. Empty without one.",
-            {"scale": f"max(gradaudit_loss_scale{{{RUN}}})"},
+            {"scale": f"gradaudit_loss_scale{{{RUN}}}"},
             log=2,
         ),
         graph(
             "Ranks by state",
             "Lost ranks went away without a goodbye. Missing ones have never reported.",
-            {"{{state}}": f"sum by (state) (gradaudit_ranks{{{RUN}}})"},
+            {"{{state}}": f"gradaudit_ranks{{{RUN}}}"},
         ),
         listing(
             "Suspect ranks",
             "The ranks on which most of the run's open incidents were born.",
-            f"sort_desc(max by (rank, host) (gradaudit_suspect_rank_incidents{{{RUN}}}))",
+            f"sort_desc(max by (instance, rank, host) (gradaudit_suspect_rank_incidents{{{RUN}}}))",
             "incidents",
             span=16,
         ),
@@ -163,9 +167,13 @@ def auditors() -> list[Any]:
             {
                 "dropped: {{reason}}": dropped,
                 "refused: {{reason}}": refused,
-                "errors in agents": f"sum({rate('gradaudit_agent_errors_total')})",
                 "errors in auditors": f"sum({rate('gradaudit_internal_errors_total')})",
             },
+        ),
+        graph(
+            "Errors in agents",
+            "In all, for the runs that are exported. A rate would miss those from a run's start.",
+            {"errors": "sum(gradaudit_agent_errors_total)"},
         ),
         graph(
             "Load",
@@ -192,7 +200,9 @@ def auditors() -> list[Any]:
 
 
 def build() -> model.Dashboard:
-    incidents = f'gradaudit_incidents_total{{{RUN}, severity!="info"}}'
+    incidents = 'run:gradaudit_incidents:max{run="$run"}'
+    old = 'sum without (repeat) (run_repeat:gradaudit_old_incidents:max{run="$run"})'
+    before = f"max_over_time({incidents}[6h] offset 1m) or {old} or 0 * {incidents}"
     board = (
         dashboard.Dashboard("gradaudit")
         .uid("gradaudit")
@@ -207,13 +217,21 @@ def build() -> model.Dashboard:
             .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
             .sort(model.VariableSort.ALPHABETICAL_ASC)
         )
+        .with_variable(
+            dashboard.QueryVariable("auditor")
+            .datasource(SOURCE)
+            .query('label_values(gradaudit_run_info{run="$run"}, instance)')
+            .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+            .multi(True)
+            .include_all(True)
+        )
         .annotation(
             dashboard.AnnotationQuery()
             .name("Incidents")
             .datasource(SOURCE)
             .enable(True)
             .icon_color("red")
-            .expr(f"{incidents} - ({incidents} offset 1m or 0 * {incidents}) > 0")
+            .expr(f"{incidents} - ({before}) > 0")
             .step("1m")
             .title_format("{{kind}}")
             .text_format("{{severity}} in {{run}}")

@@ -24,6 +24,9 @@ spec:
         onExitCodes: {containerName: train, operator: In, values: [86]}
       - action: Ignore
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
+      # The pod failed because a peer was preempted: see its command.
+      - action: Ignore
+        onExitCodes: {containerName: train, operator: In, values: [75]}
   template:
     spec:
       restartPolicy: Never
@@ -32,7 +35,27 @@ spec:
       containers:
         - name: train
           image: registry.example.com/train:1
-          command: [gradaudit, run]
+          # Only the preempted pod is a DisruptionTarget. Its peers fail too, and would use up the
+          # backoffLimit. So it leaves a mark on the shared volume, and they exit with 75.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, -c, 'mkdir -p "$GRADAUDIT_DIR"; date +%s%N > "$GRADAUDIT_DIR/$JOB_UID.evicted"']
+          command:
+            - bash
+            - -c
+            - |
+              mark="$GRADAUDIT_DIR/$JOB_UID.evicted"
+              before=`cat "$mark" 2> /dev/null`
+              gradaudit run "$@" &
+              job=$!
+              trap 'kill -TERM $job' TERM
+              while wait $job; status=$?; kill -0 $job 2> /dev/null; do :; done
+              if [[ $status != 0 && $status != 86 && `cat "$mark" 2> /dev/null` != "$before" ]]; then
+                exit 75
+              fi
+              exit $status
+            - train
           args:
             - --on-nonfinite=stop
             - --nnodes=2

@@ -1,6 +1,29 @@
 groups:
   - name: gradaudit-runs
     rules:
+      # Gives each run's series their id: two auditors may each have a run of one name. After
+      # Prometheus restarts, a run's old and new `state` overlap for five minutes.
+      - record: instance_run:gradaudit_run_info:latest
+        expr: |
+          topk by (job, instance, run) (
+            1, max by (job, instance, run, run_id) (timestamp(gradaudit_run_info))
+          ) * 0 + 1
+
+      # For the dashboard's annotations.
+      - record: run:gradaudit_incidents:max
+        expr: |
+          max by (run, run_id, kind, severity) (
+            (gradaudit_incidents_total{severity!="info"} > 0)
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
+
+      - record: run_repeat:gradaudit_old_incidents:max
+        expr: |
+          max by (run, run_id, kind, severity, repeat) (
+            gradaudit_old_incidents
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
+
       # With the run's id, a job that reuses a name does not inherit the earlier job's count.
       # A fault that comes back after a restart is not counted again.
       - record: run:gradaudit_errors:max
@@ -11,15 +34,20 @@ groups:
                 - ignoring (severity) group_left () gradaudit_repeated_errors
               or gradaudit_incidents_total{severity="error"}
             )
-              * on (job, instance, run) group_left (run_id) gradaudit_run_info
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
           )
 
-      # increase() would miss a run whose first error comes before its first scrape.
+      # increase() would miss a run whose first error comes before its first scrape. For a job
+      # that was away for longer than this looks back, the auditor says which errors are old.
       - alert: GradauditNewError
         expr: |
-          run:gradaudit_errors:max
-            - (max_over_time(run:gradaudit_errors:max[6h] offset 15m) or 0 * run:gradaudit_errors:max)
-            > 0
+          run:gradaudit_errors:max - (
+            max_over_time(run:gradaudit_errors:max[6h] offset 15m)
+            or max by (run, run_id, kind) (
+              run_repeat:gradaudit_old_incidents:max{severity="error", repeat="false"}
+            )
+            or 0 * run:gradaudit_errors:max
+          ) > 0
         labels:
           severity: critical
         annotations:
@@ -30,9 +58,15 @@ groups:
 
       - alert: GradauditPoisonedRunTrains
         expr: |
-          max by (run) (gradaudit_weights_poisoned) > 0
-            and on (run) gradaudit_run_info{state="running"}
-            and on (run) changes(gradaudit_step[10m]) > 0
+          max by (run, run_id) (
+            (
+              gradaudit_weights_poisoned > 0
+                and on (job, instance, run) gradaudit_run_info{state="running"}
+                and on (job, instance, run)
+                  (changes(gradaudit_step[10m]) > 0 or changes(gradaudit_rounds[10m]) > 0)
+            )
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
         for: 2m
         labels:
           severity: critical
@@ -41,7 +75,11 @@ groups:
           command: *list-incidents
 
       - alert: GradauditRunStalled
-        expr: max by (run) (gradaudit_stalls) > 0
+        expr: |
+          max by (run, run_id) (
+            (gradaudit_stalls > 0)
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
         labels:
           severity: critical
         annotations:
@@ -49,11 +87,18 @@ groups:
           command: *list-incidents
 
       # For what is no incident: all ranks are stuck alike, so none waits for another.
+      # The step stands still while a script's second model catches up, and the rounds do not.
       - alert: GradauditRunNotAdvancing
         expr: |
-          max by (run) (changes(gradaudit_step[10m])) == 0
-            and on (run) gradaudit_ranks{state="connected"} > 0
-            unless on (run) gradaudit_stalls > 0
+          max by (run, run_id) (
+            (
+              changes(gradaudit_step[10m]) == 0
+                and on (job, instance, run) gradaudit_ranks{state="connected"} > 0
+                unless on (job, instance, run) changes(gradaudit_rounds[10m]) > 0
+                unless on (job, instance, run) gradaudit_stalls > 0
+            )
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
         for: 30m
         labels:
           severity: warning
@@ -82,6 +127,26 @@ groups:
           summary: >-
             {{ or $labels.instance "The auditor" }} cannot be scraped. Training goes on, and
             findings wait in each node's spool.
+          command: gradaudit runs
+
+      - record: job:gradaudit_targets:count
+        expr: count by (job) (up{job="gradaudit"})
+
+      # A pod that is deleted or pending is no target, so `up` says nothing of it. Where
+      # kube-state-metrics does not say how many there should be, the past day does.
+      - alert: GradauditAuditorMissing
+        expr: |
+          (
+            sum(max by (namespace) (kube_statefulset_replicas{statefulset="gradaudit"}))
+            or max(max_over_time(job:gradaudit_targets:count[1d]))
+          ) - max(job:gradaudit_targets:count) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            Auditors that are gone from the targets: {{ $value }}. Their runs train on unheard,
+            and findings wait in each node's spool.
           command: gradaudit runs
 
       - alert: GradauditStoreDown

@@ -64,7 +64,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'gradaudit_weights_poisoned{run="wasted"}', values: 0 1x29 0}
-      - {series: 'gradaudit_run_info{run="wasted", state="running"}', values: 1x31}
+      - {series: 'gradaudit_run_info{run="wasted", run_id="a", state="running"}', values: 1x31}
       - {series: 'gradaudit_step{run="wasted"}', values: 0+5x31}
       - {series: 'gradaudit_weights_poisoned{run="ended"}', values: 0 1x30}
       - {series: 'gradaudit_run_info{run="ended", state="failed"}', values: 1x31}
@@ -80,7 +80,7 @@ tests:
       - eval_time: 3m
         alertname: GradauditPoisonedRunTrains
         exp_alerts: &wasted
-          - exp_labels: {run: wasted, severity: critical}
+          - exp_labels: {run: wasted, run_id: a, severity: critical}
             exp_annotations:
               summary: Run wasted goes on training with NaN or Inf in its weights.
               command: gradaudit incidents --name 'wasted'
@@ -90,6 +90,8 @@ tests:
   - name: a stalled run, whose name is quoted and loses the suffix that tells twins apart
     interval: 1m
     input_series:
+      - series: gradaudit_run_info{run="ana's#b", run_id="b", state="running"}
+        values: 1x60
       - series: gradaudit_stalls{run="ana's#b"}
         values: 0 1x59 0
       - series: gradaudit_step{run="ana's#b"}
@@ -100,7 +102,7 @@ tests:
       - eval_time: 1m
         alertname: GradauditRunStalled
         exp_alerts:
-          - exp_labels: {run: "ana's#b", severity: critical}
+          - exp_labels: {run: "ana's#b", run_id: b, severity: critical}
             exp_annotations:
               summary: "The ranks of run ana's#b wait for one that does not come."
               command: gradaudit incidents --name 'ana'\''s'
@@ -110,6 +112,9 @@ tests:
   - name: only a run that is connected and makes no step is not advancing
     interval: 1m
     input_series:
+      - {series: 'gradaudit_run_info{run="stuck", run_id="a", state="running"}', values: 1x40}
+      - {series: 'gradaudit_run_info{run="ended", run_id="b", state="failed"}', values: 1x40}
+      - {series: 'gradaudit_run_info{run="healthy", run_id="c", state="running"}', values: 1x40}
       - {series: 'gradaudit_step{run="stuck"}', values: 7x40}
       - {series: 'gradaudit_ranks{run="stuck", state="connected"}', values: 8x40}
       - {series: 'gradaudit_step{run="ended"}', values: 7x40}
@@ -120,11 +125,61 @@ tests:
       - {eval_time: 29m, alertname: GradauditRunNotAdvancing, exp_alerts: []}
       - eval_time: 35m
         alertname: GradauditRunNotAdvancing
-        exp_alerts:
-          - exp_labels: {run: stuck, severity: warning}
+        exp_alerts: &stuck
+          - exp_labels: {run: stuck, run_id: a, severity: warning}
             exp_annotations:
               summary: Run stuck is connected, and has made no step for half an hour.
               command: gradaudit runs --name 'stuck'
+
+  - name: a second model that has yet to reach the first one's step is advancing
+    interval: 1m
+    input_series:
+      - {series: 'gradaudit_run_info{run="second", run_id="a", state="running"}', values: 1x40}
+      - {series: 'gradaudit_step{run="second"}', values: 900x40}
+      - {series: 'gradaudit_rounds{run="second"}', values: 900+5x40}
+      - {series: 'gradaudit_ranks{run="second", state="connected"}', values: 8x40}
+    alert_rule_test:
+      - {eval_time: 35m, alertname: GradauditRunNotAdvancing, exp_alerts: []}
+
+  - name: runs of one name on two auditors are two runs
+    interval: 1m
+    input_series:
+      - series: gradaudit_run_info{instance="x", run="stuck", run_id="a", state="running"}
+        values: 1x40
+      - series: gradaudit_run_info{instance="y", run="stuck", run_id="b", state="running"}
+        values: 1x40
+      - {series: 'gradaudit_step{instance="x", run="stuck"}', values: 7x40}
+      - {series: 'gradaudit_step{instance="y", run="stuck"}', values: 0+5x40}
+      - {series: 'gradaudit_ranks{instance="x", run="stuck", state="connected"}', values: 8x40}
+      - {series: 'gradaudit_ranks{instance="y", run="stuck", state="connected"}', values: 8x40}
+      - {series: 'gradaudit_weights_poisoned{instance="x", run="stuck"}', values: 1x40}
+      - {series: 'gradaudit_weights_poisoned{instance="y", run="stuck"}', values: 0x40}
+    alert_rule_test:
+      - {eval_time: 35m, alertname: GradauditRunNotAdvancing, exp_alerts: *stuck}
+      - {eval_time: 35m, alertname: GradauditPoisonedRunTrains, exp_alerts: []}
+
+  - name: an error fires while the run's old and new state overlap
+    interval: 1m
+    input_series:
+      - {series: 'gradaudit_run_info{run="tv", run_id="a", state="running"}', values: 1x5}
+      - {series: 'gradaudit_run_info{run="tv", run_id="a", state="failed"}', values: _x6 1x5}
+      - series: gradaudit_incidents_total{run="tv", kind="nonfinite", severity="error"}
+        values: 0x5 1x5
+    alert_rule_test:
+      - {eval_time: 7m, alertname: GradauditNewError, exp_alerts: *first-run}
+
+  - name: a job that is requeued after seven hours fires only for a new error
+    interval: 1m
+    input_series:
+      - series: gradaudit_run_info{run="tv", run_id="a", state="running"}
+        values: 1x20 stale _x420 1x20
+      - series: gradaudit_incidents_total{run="tv", kind="nonfinite", severity="error"}
+        values: 1x20 stale _x420 1x7 2x12
+      - series: gradaudit_old_incidents{run="tv", kind="nonfinite", severity="error", repeat="false"}
+        values: _x442 1x20
+    alert_rule_test:
+      - {eval_time: 445m, alertname: GradauditNewError, exp_alerts: []}
+      - {eval_time: 451m, alertname: GradauditNewError, exp_alerts: *first-run}
 
   - name: a host is suspect at its second fault, however many auditors say so
     interval: 1m
@@ -161,6 +216,34 @@ tests:
             exp_annotations:
               summary: The auditor cannot be scraped. Training goes on, and findings wait in each node's spool.
               command: gradaudit runs
+
+  - name: one of three auditors that stops being a target is missed, and a replaced pod is not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="gradaudit", instance="a"}', values: 1x40}
+      - {series: 'up{job="gradaudit", instance="b"}', values: 1x40}
+      - {series: 'up{job="gradaudit", instance="c"}', values: 1x5 stale}
+      - {series: 'up{job="gradaudit", instance="d"}', values: _x8 1x12 stale}
+    alert_rule_test:
+      - {eval_time: 12m, alertname: GradauditAuditorMissing, exp_alerts: []}
+      - eval_time: 30m
+        alertname: GradauditAuditorMissing
+        exp_alerts: &one-missing
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: >-
+                Auditors that are gone from the targets: 1. Their runs train on unheard, and
+                findings wait in each node's spool.
+              command: gradaudit runs
+
+  - name: a pod that was never scheduled is missed, until the set is scaled down
+    interval: 1m
+    input_series:
+      - {series: 'up{job="gradaudit", instance="a"}', values: 1x20}
+      - {series: 'kube_statefulset_replicas{statefulset="gradaudit"}', values: 2x10 1x10}
+    alert_rule_test:
+      - {eval_time: 6m, alertname: GradauditAuditorMissing, exp_alerts: *one-missing}
+      - {eval_time: 12m, alertname: GradauditAuditorMissing, exp_alerts: []}
 
   - name: a lost database, and reports that are dropped or refused
     interval: 1m

@@ -25,7 +25,22 @@ srun --kill-on-bad-exit=0 --cpus-per-task="$SLURM_CPUS_ON_NODE" \
 status=$?
 
 # After `stop`, a retry would meet the same fault. Other failures get a new attempt of the run.
-if ((status != 0 && status != STOPPED && ${SLURM_RESTART_COUNT:-0} < RETRIES)); then
-  scontrol requeue "$SLURM_JOB_ID"
+((status != 0 && status != STOPPED)) || exit "$status"
+
+# The id of an array's last task is also that of the whole array.
+job=$SLURM_JOB_ID
+[ -z "${SLURM_ARRAY_JOB_ID:-}" ] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+
+# Slurm itself sees to a job that is being preempted or cancelled.
+state=$(scontrol show job "$job")
+[[ $state != *JobState=RUNNING* || $state =~ PreemptTime=[0-9] ]] && exit "$status"
+
+# SLURM_RESTART_COUNT takes in preemptions, so it serves only if failures cannot be counted.
+tally=${GRADAUDIT_DIR:-.gradaudit}/slurm/$SLURM_JOB_ID.failures
+if mkdir -p "${tally%/*}" && echo "$status" >> "$tally"; then
+  failures=$(wc -l < "$tally")
+else
+  failures=$((${SLURM_RESTART_COUNT:-0} + 1))
 fi
+((failures > RETRIES)) || scontrol requeue "$job"
 exit "$status"

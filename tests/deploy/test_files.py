@@ -1,14 +1,20 @@
 """Each shipped file passes its own tool's validator, and agrees with the code."""
 
+import json
+import os
 import re
+import shlex
 import shutil
+import socket
+import subprocess
 import sys
 
 import kubernetes_validate
 import pytest
 import yaml
 
-from deploy.rig import DEPLOY, adapted, check, make_secrets, program
+from cli.harness import auditor
+from deploy.rig import DEPLOY, adapted, check, hosts, make_secrets, program
 from gradaudit.launch import STOPPED_STATUS
 from gradaudit_auditor.metrics import METRICS
 from gradaudit_cli.main import gradaudit
@@ -104,6 +110,61 @@ def test_the_training_job_is_valid_and_is_not_retried_after_stop():
     validate([service, job])
     rule = job["spec"]["podFailurePolicy"]["rules"][0]
     assert (rule["action"], rule["onExitCodes"]["values"]) == ("FailJob", [STOPPED_STATUS])
+
+
+def test_the_dashboard_counts_early_agent_errors_and_marks_an_incident_once(tmp_path):
+    board = json.loads(DASHBOARD.read_text())
+    exprs = [target["expr"] for panel in board["panels"] for target in panel.get("targets", [])]
+    (errors,) = (expr for expr in exprs if "agent_errors" in expr)
+    marks = board["annotations"]["list"][0]["expr"].replace("$run", "tv")
+    about = 'run="tv", kind="nonfinite", severity="error"'
+    series = {
+        'gradaudit_run_info{run="tv", run_id="a", state="running"}': "1x10 stale _x10 1x10",
+        f"gradaudit_incidents_total{{{about}}}": "1x10 stale _x10 1x5 2x5",
+        'gradaudit_agent_errors_total{run="tv"}': "2x10",
+    }
+    new = [{"labels": f'{{{about}, run_id="a"}}', "value": 1}]
+    expected = [(errors.replace("$__rate_interval", "5m"), "5m", [{"labels": "{}", "value": 2}])]
+    expected += [(marks, "22m", []), (marks, "28m", new)]
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [
+            {"expr": expr, "eval_time": at, "exp_samples": samples}
+            for expr, at, samples in expected
+        ],
+    }
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [case]}))
+    check(program("promtool"), "test", "rules", tmp_path / "test.yml")
+
+
+@pytest.mark.parametrize(
+    ("evicted", "status", "action"),
+    [("now", 1, "Ignore"), ("now", 86, "FailJob"), ("earlier", 1, "Count"), ("never", 1, "Count")],
+)
+def test_the_peer_of_a_preempted_pod_uses_up_no_retry(tmp_path, evicted, status, action):
+    _, job = yaml.safe_load_all((KUBERNETES / "training-job.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    hook = shlex.join(container["lifecycle"]["preStop"]["exec"]["command"])
+    env = {"GRADAUDIT_DIR": str(tmp_path / "shared"), "JOB_UID": "uid"}
+    if evicted == "earlier":
+        check("sh", "-c", hook, **env)
+    (tmp_path / "gradaudit").write_text(f"#!/bin/sh\n{hook * (evicted == 'now')}\nexit {status}\n")
+    (tmp_path / "gradaudit").chmod(0o755)
+    env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    ended = subprocess.run(container["command"] + container["args"], env=env).returncode
+    rules = [rule for rule in job["spec"]["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
+    actions = (rule["action"] for rule in rules if ended in rule["onExitCodes"]["values"])
+    assert next(actions, "Count") == action
+
+
+def test_the_images_metrics_listen_on_ipv4_and_ipv6(tmp_path):
+    addresses = dict(re.findall(r"(GRADAUDIT_\w+)=(\S+:\d+)", (DEPLOY / "Dockerfile").read_text()))
+    flags = ("--insecure", "--metrics", addresses["GRADAUDIT_METRICS"])
+    connect = "import socket, sys; socket.create_connection((sys.argv[1], 9470)).close()"
+    with hosts(1) as (host,), auditor(tmp_path, *flags, prefix=host.prefix):
+        for address in ("127.0.0.1", "::1") if socket.has_dualstack_ipv6() else ("127.0.0.1",):
+            check(*host.prefix, sys.executable, "-c", connect, address)
 
 
 def test_the_operators_resources_match_the_service_and_the_rules():

@@ -84,10 +84,11 @@ def dashboard_queries(run: str) -> list[str]:
     board = json.loads((DEPLOY / "grafana/dashboards/gradaudit.json").read_text())
     targets = [target for panel in board["panels"] for target in panel.get("targets", [])]
     queries = [target["expr"] for target in targets + board["annotations"]["list"]]
-    (variable,) = (entry for entry in board["templating"]["list"] if entry["type"] == "query")
-    metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
-    queries.append(f'{metric}{{{label}="$run"}}')
-    return [expr.replace("$run", run).replace("$__rate_interval", "1m") for expr in queries]
+    for variable in board["templating"]["list"]:
+        if variable["type"] == "query":
+            queries.append(re.fullmatch(r"label_values\((.+), \w+\)", variable["query"])[1])
+    queries = [expr.replace("$run", run).replace("$auditor", ".+") for expr in queries]
+    return [expr.replace("$__rate_interval", "1m") for expr in queries]
 
 
 def has_data(address: str, expr: str) -> bool:
