@@ -5,8 +5,10 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import grpc
+if TYPE_CHECKING:
+    import grpc
 
 KEEPALIVE_MS = 60_000
 
@@ -45,7 +47,10 @@ class Credentials:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
-    def open_channel(self, address: str) -> grpc.Channel:
+    def open_channel(self, address: str) -> "grpc.Channel":
+        # Only now, since it reads its settings from the environment as it is imported.
+        import grpc
+
         if not self.tls_ca:
             return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         authority = Path(os.path.expanduser(self.tls_ca))

@@ -53,13 +53,13 @@ def suggested_commands(output: str) -> list[str]:
     return re.findall(r"`((?:gradaudit|mv) [^`]+)`", output) + re.findall(r"more: (.+)", output)
 
 
-def paste(command: str, folder: Path) -> None:
+def paste(command: str, folder: Path, **env: str) -> None:
     """As a shell would split it. It runs in this process, which spares starting Python."""
     program, *arguments = shlex.split(command)
     if program != "gradaudit":
         check("sh", "-c", command, cwd=folder)
         return
-    result = in_process(folder, *arguments)
+    result = in_process(folder, *arguments, **env)
     assert result.returncode == 0, f"{command}: {result.stderr}"
 
 

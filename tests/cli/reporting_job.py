@@ -9,10 +9,8 @@ import signal
 import sys
 
 from cli.stand_in import batch, identity, pause
-from gradaudit.host.peers import PeerState
 from gradaudit.launch import Attached, Launch
 from gradaudit.options import Options
-from gradaudit.report.progress import ModelProgress
 from gradaudit.report.reporter import Reporter
 from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1 import ingest_pb2 as wire
@@ -26,7 +24,6 @@ def attach(number: int, world_size: int = 2, **fields: object) -> Reporter:
     names = {"run_id": options.run_id or "run-id", "run_name": options.name or "train"}
     rank = identity(number, world_size=world_size, **(names | fields))
     reporter = Reporter(rank, options, Credentials.from_env(), launch)
-    reporter.follow(ModelProgress(batch(rank).models[0], PeerState()))
     if launch:
         shared = ("run_id", "run_name", "attempt_id", "process_id", "rank", "world_size", "pid")
         launch.announce(Attached(**{name: getattr(rank, name) for name in shared}))
