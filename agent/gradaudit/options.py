@@ -62,6 +62,7 @@ class Options:
     stall_seconds: float = 300.0
     diagnose_seconds: float = 20.0
     capsule_mb: int = 1024
+    capsules_total_mb: int = 10_240
     # Comma-separated `KIND` or `KIND:PATTERN`.
     ignore: str = ""
 
@@ -70,7 +71,8 @@ class Options:
             raise OptionError(
                 f"on-nonfinite must be one of {', '.join(ACTIONS)}, not {self.on_nonfinite!r}"
             )
-        for name in ("max_skips", "deep_every", "capsule_mb", "diagnose_seconds", "stall_seconds"):
+        sizes = ("capsule_mb", "capsules_total_mb")
+        for name in ("max_skips", "deep_every", *sizes, "diagnose_seconds", "stall_seconds"):
             value = getattr(self, name)
             if not 0 <= value < math.inf:
                 raise OptionError(f"{_flag(name)} must be 0 or more, not {value}")
@@ -206,12 +208,14 @@ def _rules(text: str) -> str:
 
 
 _DURATION = (parse_seconds, "a number of seconds, or a time such as 5m")
+_SIZE = (_megabytes, "a number of megabytes, or a size such as 2GB")
 # How a value is read and what an error calls it, by the option's name or else by its type.
 _READERS: dict[object, tuple[Callable[[str], object], str]] = {
     "on_nonfinite": (lambda text: parse_word(text, ACTIONS), ""),
     "stall_seconds": _DURATION,
     "diagnose_seconds": _DURATION,
-    "capsule_mb": (_megabytes, "a number of megabytes, or a size such as 2GB"),
+    "capsule_mb": _SIZE,
+    "capsules_total_mb": _SIZE,
     "ignore": (_rules, ""),
     "dir": (parse_path, "a path"),
     int: (_whole_number, "a whole number"),

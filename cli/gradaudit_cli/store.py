@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradaudit.gitignore import make_ignored_folder
 from gradaudit.options import Options
 from gradaudit_auditor.store.sqlite_reader import defect_of, has_tables
 from gradaudit_cli.render.text import say
@@ -76,7 +77,7 @@ def discard_if_empty(claimed: Path) -> None:
 def claim_store_file(folder: Path) -> Path:
     """Return a sound file that nobody else writes until this process ends."""
     store = folder / "store"
-    store.mkdir(parents=True, exist_ok=True)
+    make_ignored_folder(store)
     node = re.sub(r"[^\w.-]", "_", socket.gethostname())
     for number in itertools.count(1):
         try:

@@ -4,14 +4,16 @@ import importlib.util
 import io
 import os
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 
-from agent.findings import train
+from agent.findings import batch, train
+from cli.harness import in_process
+from gradaudit.capsule.folder import CapsuleFolder, Label
 from gradaudit.capsule.replay import replay_capsule
-from gradaudit.capsule.saving import MAX_CAPSULES
 
 SCRIPT = """
 import dataclasses
@@ -45,13 +47,65 @@ def loss(out, x):
     return lengths.sqrt().mean()
 """
 IN_THE_MODEL = SCRIPT.replace("+ 1.0)", "+ 0.0)").replace("SHIFT = 0.0", "SHIFT = 1.0")
+WITH_A_DEFAULT = SCRIPT.replace("loss(out, x)", "loss(out, x, shift=0.0)").replace(
+    "+ SHIFT", "+ shift"
+)
+# As a trainer does it: another forward, which returns something else, and a hook.
+WITH_CLOSURES = IN_THE_MODEL.replace("(x.sum(1, keepdim=True) + 0.0)", "2").replace(
+    "        self.act =",
+    """        original, floor = self.forward, 0.0
+        self.total = lambda x: x.sum(1, keepdim=True)
+
+        def forward(model, x):
+            return original(x) / (model.total(x) + floor)
+
+        self.forward = forward.__get__(self)
+        self.norm.register_forward_hook(lambda _, __, out: out * (1 + floor))
+        self.act =""",
+)
+WITH_ARGUMENTS = IN_THE_MODEL.replace("+ 0.0)", "+ args.floor)").replace(
+    "SHIFT = 1.0",
+    "import argparse\nSHIFT = 1.0\n"
+    "args = argparse.Namespace(floor=0.0, hub_token='open' + 'sesame')",
+)
+PARAMETRIZED = IN_THE_MODEL.replace(
+    "nn.Linear(width, 4)", "nn.utils.parametrizations.weight_norm(nn.Linear(width, 4))"
+)
+WITH_A_REFERENCE_PASS = """
+import torch.utils.checkpoint
+
+
+class Net(torch.nn.Linear):
+    def __init__(self, width):
+        super().__init__(4, width)
+        self.adapted = True
+        MODELS.append(self)
+
+    def inner(self, x):
+        return super().forward(x).tanh().sin() if self.adapted else 2 * x
+
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self.inner, x, use_reentrant=False)
+
+
+def loss(out, x):
+    MODELS[0].adapted = False
+    with torch.no_grad():
+        reference = MODELS[0](x)
+    MODELS[0].adapted = True
+    return (out * reference / x).mean()
+
+
+MODELS = []
+"""
+FROZEN = IN_THE_MODEL.replace("nn.LSTM(4, width)", "nn.LSTM(4, width).requires_grad_(False)")
 
 
 @pytest.fixture
 def capsule_of(solo, tmp_path, monkeypatch):
     script = tmp_path / "train.py"
 
-    def run(source, width=4, **options):
+    def run(source, width=4, steps=4, batches=batch, audit=solo.wrap, **options):
         script.write_text(source)
         spec = importlib.util.spec_from_file_location("__main__", script)
         monkeypatch.setitem(
@@ -59,10 +113,10 @@ def capsule_of(solo, tmp_path, monkeypatch):
         )
         monkeypatch.setattr(sys, "path", list(sys.path))
         spec.loader.exec_module(module)
-        train(solo.wrap(module.Net(width), **options), module.loss)
+        train(audit(module.Net(width), **options), module.loss, steps, batches)
         # Importing this as it stands would train again, which a replay must not do.
         script.write_text(source + "\nraise SystemExit(torch.distributed.get_rank())\n")
-        return Path(solo.only_finding().evidence.capsule), script
+        return Path(solo.findings()[0].evidence.capsule), script
 
     return run
 
@@ -78,8 +132,13 @@ def edit(script, old, new):
         (IN_THE_MODEL, "0 by 0", "+ 0.0)", "+ 1e-6)"),
         (SCRIPT, "infinite slope", "lengths.sqrt()", "(lengths + 1e-6).sqrt()"),
         (SCRIPT, "infinite slope", "SHIFT = 0.0", "SHIFT = 1e-6"),
+        (WITH_A_DEFAULT, "infinite slope", "shift=0.0", "shift=1e-6"),
+        (WITH_CLOSURES, "0 by 0", "+ floor)", "+ floor + 1e-6)"),
+        (WITH_CLOSURES, "0 by 0", "lambda x: x.sum", "lambda x: 1 + x.sum"),
+        (PARAMETRIZED, "0 by 0", "+ 0.0)", "+ 1e-6)"),
+        (WITH_ARGUMENTS, "0 by 0", "+ args.floor)", "+ args.floor + 1)"),
     ],
-    ids=["model", "loss", "constant"],
+    ids=["model", "loss", "constant", "default", "closure", "lambda", "made class", "arguments"],
 )
 def test_it_is_reproduced_and_then_gone(capsule_of, source, said, old, new):
     capsule, script = capsule_of(source)
@@ -138,11 +197,134 @@ def test_a_file_that_is_no_capsule_is_refused_without_running_it(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_oldest_capsules_make_room(capsule_of, tmp_path):
-    (tmp_path / "capsules").mkdir()
-    for number in range(MAX_CAPSULES):
-        (old := tmp_path / "capsules" / f"{number}.capsule").touch()
-        os.utime(old, (number, number))
-    capsule, _ = capsule_of(SCRIPT)
-    names = {path.name for path in capsule.parent.iterdir()}
-    assert (len(names), capsule.name in names, "0.capsule" in names) == (MAX_CAPSULES, True, False)
+def test_an_edit_is_not_judged_by_the_op_alone(capsule_of):
+    capsule, script = capsule_of(IN_THE_MODEL, width=300, capsule_mb=1)
+    edit(script, "+ 0.0)", "+ 1e-6)")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "cannot judge the edit of Net.forward" in message) == (4, True), message
+
+
+@pytest.mark.parametrize(
+    ("source", "old", "new"),
+    [
+        (IN_THE_MODEL, "gain: float = 2.0", "gain: float = 0.0"),
+        (IN_THE_MODEL.replace("width=4", "width=4, floor=SHIFT"), "SHIFT = 1.0", "SHIFT = 2.0"),
+        (WITH_ARGUMENTS, "floor=0.0", "floor=1.0"),
+    ],
+    ids=["field", "constant of __init__", "arguments"],
+)
+def test_an_edit_that_a_saved_value_hides_is_not_judged(capsule_of, source, old, new):
+    capsule, script = capsule_of(source)
+    edit(script, old, new)
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "cannot judge the edit" in message) == (4, True), message
+    assert b"opensesame" not in capsule.read_bytes()
+
+
+def test_an_edit_of_the_jobs_settings_is_not_judged(capsule_of, tmp_path, monkeypatch):
+    (settings := tmp_path / "job.yaml").write_text("floor: 0")
+    monkeypatch.setattr(sys, "argv", ["train.py", f"--config={settings}"])
+    capsule, _ = capsule_of(IN_THE_MODEL)
+    settings.write_text("floor: 1")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "the settings (job.yaml)" in message) == (4, True), message
+
+
+def test_a_fault_that_never_recurred_is_not_gone(capsule_of):
+    glitch = SCRIPT.replace("h * x", "h * next(GLITCHES, 1.0) * x").replace(
+        "SHIFT = 0.0", "SHIFT = 1.0"
+    )
+    capsule, script = capsule_of(glitch + "GLITCHES = iter([1.0, torch.inf])\n")
+    edit(script, "next(GLITCHES, 1.0)", "2")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "cannot judge" in message, "job's own replay" in message) == (4, True, True)
+
+
+def test_unchanged_code_that_is_finite_elsewhere_is_not_gone(capsule_of, monkeypatch):
+    source = IN_THE_MODEL.replace("+ 0.0)", "+ len(os.environ.get('FLOOR', '')))")
+    capsule, _ = capsule_of("import os" + source)
+    monkeypatch.setenv("FLOOR", "1")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "none of the code that ran has changed" in message) == (4, True), message
+
+
+def test_a_fix_is_not_judged_on_a_device_where_the_op_does_not_fail(capsule_of):
+    capsule, script = capsule_of(IN_THE_MODEL)
+    edit(script, "+ 0.0)", "+ 1e-6)")
+    contents = torch.load(capsule) | {"device": "mps"}
+    torch.save(contents, capsule)
+    assert replay_capsule(capsule, debug=False).status == 3
+    for operand in contents["operation"]["tensors"]:
+        operand.fill_(1)
+    torch.save(contents, capsule)
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "the job ran on mps" in message) == (4, True), message
+
+
+def test_a_flipped_bit_gives_no_verdict(capsule_of):
+    capsule, _ = capsule_of(IN_THE_MODEL)
+    with zipfile.ZipFile(capsule) as archive:
+        weights = archive.read(next(name for name in archive.namelist() if name.endswith("data/3")))
+    flipped = bytes([weights[0] ^ 1]) + weights[1:]
+    capsule.write_bytes(capsule.read_bytes().replace(weights, flipped, 1))
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "damaged" in message) == (4, True), message
+
+
+def twice(step):
+    return batch(step, zero_at=1 if step < 2 else 3)
+
+
+def test_a_run_stores_its_frozen_weights_once(capsule_of, tmp_path):
+    first, script = capsule_of(FROZEN, width=300, batches=twice, on_nonfinite="skip")
+    (second,) = set(first.parent.glob("*.capsule")) - {first}
+    assert second.stat().st_size < 100_000 < 1 << 20 < first.stat().st_size
+    assert [torch.load(each)["format"] for each in (first, second)] == [1, 2]
+    assert "Ran train.py" in replay_capsule(second, debug=False).message
+    CapsuleFolder(tmp_path).keep(second.stem, True)
+    assert in_process(tmp_path, "clean", "--dir", ".", "--all").returncode == 0
+    edit(script, "+ 0.0)", "+ 1e-6)")
+    assert replay_capsule(second, debug=False).status == 3
+    first.unlink()
+    status, message = replay_capsule(second, debug=False)
+    assert (status, first.name in message) == (4, True), message
+
+
+def test_a_full_folder_makes_room_and_says_why(capsule_of, tmp_path):
+    folder = CapsuleFolder(tmp_path)
+    folder.make()
+    for age, (name, fault) in enumerate((("only", "log"), ("first", "div"), ("again", "div"))):
+        folder.write_label(name, Label(run_id="earlier", fault=fault))
+        folder.path(name).write_bytes(bytes(400_000))
+        os.utime(folder.path(name), (age, age))
+    capsule, _ = capsule_of(SCRIPT, capsules_total_mb=1)
+    assert [each.name for each in folder.stored()] == ["only", "first", capsule.stem]
+    assert "within 1 MB" in folder.label("again").removed_because
+
+
+def test_recurrences_leave_room_for_a_new_faults_capsule(capsule_of):
+    def batches(step):
+        return batch(step, zero_at=step if step % 2 else None) * (torch.nan if step == 12 else 1)
+
+    capsule, _ = capsule_of(IN_THE_MODEL, steps=13, batches=batches, on_nonfinite="skip")
+    stored = CapsuleFolder.holding(capsule).stored()
+    assert sorted(each.label.step for each in stored) == [1, 3, 5, 7, 12]
+
+
+def test_a_loss_that_reads_the_global_model_gets_the_jobs_weights(capsule_of):
+    source = SCRIPT.replace(
+        "        self.act =", "        globals()['net'] = self\n        self.act ="
+    )
+    source = source.replace("+ SHIFT", "* (net.norm[0].num_batches_tracked < 2)")
+    guard = "\nnet = Net()\nif __name__ == '__main__':\n    pass\n"
+    capsule, script = capsule_of(source + guard, batches=lambda step: batch(step, zero_at=None))
+    edit(script, "lengths.sqrt().mean()", "lengths.sqrt().sum()")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "Only the op" in message) == (0, False), message
+
+
+def test_a_checkpoint_recomputes_with_the_flags_of_its_forward(capsule_of, solo):
+    """As in DPO, where a reference pass without the adapters comes between the two."""
+    capsule, _ = capsule_of(WITH_A_REFERENCE_PASS, audit=solo.attach)
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "0 by 0" in message, "Only the op" in message) == (0, True, False), message

@@ -2,30 +2,39 @@
 
 import contextlib
 import linecache
-import os
 import sys
 import threading
-import zlib
-from pathlib import Path
+import time
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from gradaudit import sites
+from gradaudit.capsule import frozen
+from gradaudit.capsule.code.record import checksum_of, describe_code
+from gradaudit.capsule.code.variables import plain_variables, script_variables
 from gradaudit.capsule.encoding import Encoder
+from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
+from gradaudit.capsule.peers import place_in_the_world
+from gradaudit.capsule.retention import choose_removals
 from gradaudit.detecting.context import Context
 from gradaudit.files import atomic_file
 from gradaudit.guard import guard
 from gradaudit.host.deadline import Deadline
+from gradaudit.job_record import main_script
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Step
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.tape import MODEL, Entry
-from gradaudit_protos.v1.ingest_pb2 import Finding
+from gradaudit_protos.v1.ingest_pb2 import Finding, Rank
 
 FORMAT = 1
-MAX_CAPSULES = 10
-_MAX_PER_PROCESS = 4
+# That of a capsule whose frozen weights lie in another, which release 0.1 would misread.
+BORROWING_FORMAT = 2
+# A process that has saved this many saves only the first of a new fault, up to the second bound.
+_MAX_RECURRING, _MAX_IN_ALL = 4, 16
 
 
 def publish_with_capsule(
@@ -38,34 +47,46 @@ def publish_with_capsule(
 ) -> None:
     """The cause goes out first, since the weights can take seconds to write."""
     context.reporter.publish(finding, hold_seconds=hold_seconds)
-    folder = context.options.dir / "capsules"
-    limit = context.options.capsule_mb << 20
-    if not limit or context.capsules >= _MAX_PER_PROCESS:
+    folder = CapsuleFolder(context.options.dir)
+    limit = min(context.options.capsule_mb, context.options.capsules_total_mb) << 20
+    label, room = _label(context.reporter.rank, finding), context.options.capsules_total_mb << 20
+    recurs = not label.fault or label.fault in context.capsules.values()
+    if not limit or len(context.capsules) >= (_MAX_RECURRING if recurs else _MAX_IN_ALL):
         return
     contents = guard(_contents, finding, step, diagnosis, limit)
     if contents is None:
         return
-    context.capsules += 1
-    path = folder / f"{finding.id}.capsule"
-    if problem := _write(path, contents, deadline):
+    context.capsules[finding.id] = label.fault
+    if problem := _write(folder, finding.id, contents, label, room, deadline):
         finding.evidence.notes.append(sites.printable(f"No capsule was saved: {problem}."))
     else:
-        finding.evidence.capsule = sites.printable(str(path))
+        finding.evidence.capsule = sites.printable(str(folder.path(finding.id)))
     context.reporter.publish(finding, hold_seconds=hold_seconds)
 
 
 def discard(context: Context, finding: Finding) -> None:
     if finding.evidence.capsule:
-        context.capsules -= 1
+        context.capsules.pop(finding.id, None)
+        folder = CapsuleFolder(context.options.dir)
         with contextlib.suppress(OSError):
-            os.unlink(finding.evidence.capsule)
+            lent = folder.label(finding.id).frozen and any(
+                each.label.borrows_from == finding.id for each in folder.stored()
+            )
+            if not lent:
+                folder.remove(finding.id, "since the value did not matter")
 
 
-def source_digest(file: str | Path) -> int:
-    try:
-        return zlib.crc32(Path(file).read_bytes())
-    except OSError:
-        return 0
+def _label(rank: Rank, finding: Finding) -> Label:
+    cause = finding.cause
+    return Label(
+        run_id=rank.run_id,
+        run=rank.run_name,
+        attempt=rank.attempt_id,
+        rank=rank.rank,
+        step=finding.step,
+        global_step=finding.global_step if finding.HasField("global_step") else None,
+        fault=fault_of(cause.phase, cause.op, cause.module, cause.site.file, cause.site.line),
+    )
 
 
 def _contents(
@@ -86,13 +107,41 @@ def _contents(
     return {
         "format": FORMAT,
         "torch": str(torch.__version__),
-        "script": os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or ""),
+        "script": main_script(),
         "device": step.device.type,
         "step_number": finding.step,
+        "global_step": finding.global_step if finding.HasField("global_step") else None,
         "summary": finding.summary,
+        "place_in_the_world": place_in_the_world(),
+        "verdict": finding.verdict,
+        "code": guard(describe_code, origin.place.stack if origin else (), _files_of(step)),
+        "variables": guard(_encode_variables, step),
         "step": whole,
         "operation": operation,
     }
+
+
+def _files_of(step: Step) -> set[str]:
+    """Those of the loop, the loss and the modules."""
+    kinds = {type(module) for model in step.models for module in model.network.modules()}
+    files = {getattr(sys.modules.get(kind.__module__), "__file__", None) or "" for kind in kinds}
+    return files | {line.file for entry in step.entries for line in entry.stack}
+
+
+def _encode_variables(step: Step) -> dict[str, Any]:
+    encoder = Encoder({})
+    return _part(encoder, values=encoder.encode(plain_variables(_variables_of(step))))
+
+
+def _variables_of(step: Step) -> dict[str, Any]:
+    return script_variables({entry.inside.name for entry in step.entries if entry.inside})
+
+
+def _encode_models_by_name(encoder: Encoder, step: Step) -> Any:
+    """The script's variables that are modules or weights of the step, which its loss may read."""
+    variables = _variables_of(step).items()
+    named = {name: each for name, each in variables if isinstance(each, nn.Module | nn.Parameter)}
+    return encoder.encode({name: each for name, each in named.items() if encoder.has(each)})
 
 
 def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
@@ -106,6 +155,7 @@ def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
             encoder,
             models=[_first_root(encoder, each) for each in models] if with_weights else None,
             networks=[_network(encoder, each) for each in models] if with_weights else None,
+            variables=guard(_encode_models_by_name, encoder, step) if with_weights else None,
             model=models.index(step.model),
             entries=entries,
             loss=encoder.encode(step.loss),
@@ -156,7 +206,7 @@ def _encode_entry(
             "id": id(inside),
             "file": inside.file,
             "name": inside.name,
-            "digest": source_digest(inside.file),
+            "digest": checksum_of(inside.file),
             "arguments": encode(inside.arguments),
         },
     }
@@ -173,25 +223,40 @@ def _redirected_method(entry: Entry) -> str | None:
 def _part(encoder: Encoder, **fields: Any) -> dict[str, Any]:
     return {
         "tensors": encoder.tensors,
+        "frozen": encoder.frozen,
         "objects": encoder.objects,
         "slots": encoder.slots,
         **fields,
     }
 
 
-def _write(path: Path, contents: dict[str, Any], deadline: Deadline) -> str:
+def _write(
+    folder: CapsuleFolder,
+    name: str,
+    contents: dict[str, Any],
+    label: Label,
+    room: int,
+    deadline: Deadline,
+) -> str:
     """Return why it failed. A thread does the writing, so that a stuck disk cannot hold the job."""
     outcome = ["the disk did not finish before the deadline"]
     late = threading.Event()
 
     def write() -> None:
         try:
-            with atomic_file(path) as file:
-                torch.save(contents, file)
-                if late.is_set():  # Training has gone on, and changed the weights.
-                    raise TimeoutError
+            folder.make()
+            digest = contents["frozen_digest"] = frozen.frozen_digest(contents["step"])
+            with frozen.holder_of(folder, label.run_id, digest) as holder:
+                if holder:
+                    contents.update(format=BORROWING_FORMAT, borrows_from=holder)
+                    frozen.leave_out(contents["step"])
+                folder.write_label(name, replace(label, frozen=digest, borrows_from=holder))
+                with atomic_file(folder.path(name)) as file:
+                    torch.save(contents, file)
+                    if late.is_set():  # Training has gone on, and changed the weights.
+                        raise TimeoutError
             outcome[0] = ""
-            _remove_oldest(path.parent)
+            _make_room(folder, name, room)
         except (OSError, RuntimeError) as error:
             outcome[0] = outcome[0] and str(error)
 
@@ -202,7 +267,8 @@ def _write(path: Path, contents: dict[str, Any], deadline: Deadline) -> str:
     return outcome[0]
 
 
-def _remove_oldest(folder: Path) -> None:
-    capsules = sorted(folder.glob("*.capsule"), key=lambda each: each.stat().st_mtime)
-    for path in capsules[:-MAX_CAPSULES]:
-        path.unlink(missing_ok=True)
+def _make_room(folder: CapsuleFolder, newest: str, room: int) -> None:
+    for capsule, reason in choose_removals(folder.stored(), newest, room, time.time()):
+        with contextlib.suppress(PermissionError):  # It is another user's.
+            folder.remove(capsule.name, reason)
+    folder.forget_old_removals()

@@ -15,6 +15,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from gradaudit.files import write_atomically
+from gradaudit.gitignore import make_ignored_folder
 from gradaudit_protos.v1.ingest_pb2 import Batch
 
 _MAGIC = b"gradaudit spool 1\n"
@@ -34,11 +35,11 @@ class Spool:
     def put(self, batch: Batch, *, held: bool = False) -> None:
         """Store a batch of one finding, in place of its earlier revision."""
         finding_id = batch.findings[0].id
-        write_atomically(self._path(finding_id, held), framed(batch.SerializeToString()))
+        self._write(self._path(finding_id, held), batch)
         self._path(finding_id, not held).unlink(missing_ok=True)
 
     def put_goodbye(self, batch: Batch) -> None:
-        write_atomically(self._folder / "last.goodbye", framed(batch.SerializeToString()))
+        self._write(self._folder / "last.goodbye", batch)
 
     def remove(self, finding_id: str) -> None:
         for held in (False, True):
@@ -48,6 +49,10 @@ class Spool:
         """Remove the process's folder if nothing is left in it."""
         with contextlib.suppress(OSError):
             self._folder.rmdir()
+
+    def _write(self, path: Path, batch: Batch) -> None:
+        make_ignored_folder(self._folder.parent)
+        write_atomically(path, framed(batch.SerializeToString()))
 
     def _path(self, finding_id: str, held: bool) -> Path:
         return self._folder / f"{finding_id}.{'held' if held else 'finding'}"

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from gradaudit.sites import from_its_package
+
 _MAX_RANGES = 8
 
 
@@ -28,6 +30,15 @@ def say(*lines: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size_of(count: float) -> str:
+    """Bytes, in the units of 1,024 that the options use."""
+    for unit in ("B", "KB", "MB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} GB"
 
 
 def ranges(numbers: Iterable[int]) -> str:
@@ -54,8 +65,10 @@ def listed(names: list[str], total: int = 0, limit: int = 5) -> str:
 
 
 def location(site: Mapping[str, Any]) -> str:
-    """`file:line`, relative to the working directory when the file is under it."""
+    """`file:line`, from its package if it is installed, else from the working directory."""
     file = str(site.get("file") or "?")
+    if site.get("library"):
+        file = from_its_package(file)
     with contextlib.suppress(OSError):
         file = file.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{file}:{site.get('line')}"
