@@ -51,6 +51,12 @@ def test_a_failure_of_an_arrays_last_task_requeues_only_that_task(tmp_path, slur
     assert sorted(starts(tmp_path)) == ["0", "1", "1"]
 
 
+def test_srun_does_not_say_how_many_ranks_a_node_has(slurm):
+    names = slurm("srun", "--ntasks=2", "bash", "-c", "compgen -e").split()
+    assert "SLURM_PROCID" in names
+    assert "LOCAL_WORLD_SIZE" not in names
+
+
 def test_preemptions_use_up_no_retries(tmp_path, slurm):
     script = """
         echo start >> starts

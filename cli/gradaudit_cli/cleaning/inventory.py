@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gradaudit.capsule.folder import CapsuleFolder, Stored
 from gradaudit.job_record import read_job_record
-from gradaudit.report.spool import SpoolError, read_spooled, spooled_files
+from gradaudit.report.spool import SpoolError, read_spooled, spooled_files, spooled_goodbyes
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.queries import Document
 from gradaudit_auditor.store.removal import stored_runs
@@ -26,7 +26,7 @@ class StoredRun:
     incidents: set[str] = field(default_factory=set)
     databases: list[Path] = field(default_factory=list)
     capsules: list[Stored] = field(default_factory=list)
-    # Findings that no auditor has yet.
+    # Findings and goodbyes that no auditor has yet.
     spooled: list[Path] = field(default_factory=list)
     job_records: list[Path] = field(default_factory=list)
 
@@ -40,7 +40,7 @@ class StoredRun:
             "capsules": len(self.capsules),
             "kept": sum(each.kept for each in self.capsules),
             "capsule_bytes": sum(each.size for each in self.capsules),
-            "undelivered": len(self.spooled),
+            "undelivered": sum(path.suffix != ".goodbye" for path in self.spooled),
         }
 
 
@@ -75,7 +75,7 @@ def take_inventory(folder: Path) -> Inventory:
             run.incidents |= row.incidents
             run.databases.append(file)
             run_of_process |= dict.fromkeys(row.processes, row.id)
-    for path in spooled_files(folder):
+    for path in spooled_files(folder) + spooled_goodbyes(folder):
         try:
             rank = read_spooled(path).rank
             inventory.run(rank.run_id, rank.run_name, path.stat().st_mtime).spooled.append(path)

@@ -18,6 +18,7 @@ from gradaudit_auditor.queries import Document
 from gradaudit_cli.delivery import Delivery, read_files
 from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.text import counted
+from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper import leftovers
 from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.inbox import Inbox
@@ -172,7 +173,8 @@ class Conclusion:
                 break
             if not self._unknown(whole):
                 return []
-        why = "to this node's auditor; `gradaudit runs` has all the nodes that share --dir"
+        command = f"gradaudit runs{Source(dir=self._options.dir).flags()}"
+        why = f"to this node's auditor; `{command}` has all the nodes that share that folder"
         return [
             each | {"reason": OTHER_NODES, "summary": f"{each['summary']} {why}"}
             if each in absent

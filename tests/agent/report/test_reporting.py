@@ -45,5 +45,5 @@ def test_a_sweep_reports_progress_only_for_its_latest_models(tmp_path):
         progress.removed = progress is not models[0]
         reporter.follow(progress)
     models[1].add(Round(0, 1.0, 1.0, 0))
-    reporter.close()
     assert reporter._current_models() == models[:2] + models[-8:]
+    reporter.close()
