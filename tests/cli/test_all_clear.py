@@ -66,7 +66,7 @@ def test_a_dead_rank_an_agent_error_and_a_declined_detector_are_each_declared(tm
         False,
     )
     assert reasons(entry) == reasons(run) == ["unconfirmed", "agent_errors", "not_audited"]
-    assert "spikes are not looked for" in in_process(tmp_path, "runs").stdout
+    assert "spikes are not looked for" in in_process(tmp_path, "runs").stderr
 
 
 def test_a_fault_is_reported_with_no_folder_and_a_paused_auditor(tmp_path):

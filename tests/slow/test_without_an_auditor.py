@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 from pathlib import Path
 
 from cli.harness import GRADAUDIT, TWO_RANKS, auditor, background, gradaudit, python, query
@@ -41,6 +42,28 @@ def test_a_store_that_is_cut_during_the_job_loses_no_finding(tmp_path):
             os.truncate(path, 0)
         assert wrapper.finish() == 0
     assert [(run["errors"], run["complete"]) for run in query(tmp_path, "runs")] == [(1, True)]
+
+
+def test_a_rank_that_outlasts_its_launcher_may_still_confirm(tmp_path):
+    code = ATTACH + (
+        "launcher_ended, held = os.pipe(); attached, told = os.pipe()\n"
+        "if os.fork() == 0:\n"
+        "    os.close(held); r = attach(1); r.wait_until_spooled(); os.write(told, b'x')\n"
+        "    os.read(launcher_ended, 1); r.close(); os._exit(0)\n"
+        "os.read(attached, 1); attach(0).close()"
+    )
+    assert "no errors or warnings" in gradaudit(tmp_path, "exec", "--", *python(code)).stderr
+
+
+def test_a_job_that_is_told_to_end_does_not_wait_out_a_page_that_hangs(tmp_path):
+    code = ATTACH + "r = attach(0, 1); r.publish(fault(r)); pause()"
+    command = [GRADAUDIT, "exec", "--on-incident", "echo paging; sleep 600", "--", *python(code)]
+    with background(tmp_path, command) as wrapper:
+        wrapper.wait_for("paging")
+        wrapper.process.terminate()
+        wrapper.wait_for("waiting up to 3 s for --on-incident")
+        assert wrapper.finish() == -signal.SIGTERM
+        assert "may not have paged" in wrapper.stderr
 
 
 def two_nodes(tmp_path, flags_of) -> list[list[dict]]:

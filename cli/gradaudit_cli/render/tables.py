@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.terminal import SEVERITY_STYLES, console
-from gradaudit_cli.render.text import listed, plain, ranges, size_of
+from gradaudit_cli.render.text import listed, plain, ranges, say, size_of
 from gradaudit_cli.run_names import labels
 
 _STYLES = SEVERITY_STYLES | {
@@ -165,8 +165,7 @@ def print_table(what: str, documents: Sequence[Document]) -> None:
     output.print(table)
     for run in documents if what == "runs" else ():
         if reasons := list(dict.fromkeys(entry["summary"] for entry in run["unknown"])):
-            line = f"{run['name']} may have more faults: {'; '.join(reasons)}"
-            output.print(Text(plain(line), "yellow"), soft_wrap=True)
+            say(f"the outcome of {run['name']} is unknown: {'; '.join(reasons)}")
 
 
 def _tell_twins_apart(what: str, documents: Sequence[Document]) -> Sequence[Document]:

@@ -94,8 +94,7 @@ class Conclusion:
         answer = link.ask(self._ends, _CALL_SECONDS)
         reasons = {entry["reason"] for entry in self._unknown(answer)}
         # A store that was replaced during the job has forgotten what it acknowledged.
-        doubt = unknowns.FINDINGS_MISSING in reasons or (link.embedded and reasons)
-        if doubt and any(batch.findings for batch in self._copies()):
+        if unknowns.FINDINGS_MISSING in reasons or (link.embedded and reasons):
             link.deliver([], self._copies(), [], _CALL_SECONDS)
             answer = link.ask(self._ends, _CALL_SECONDS)
         for pause in () if link.embedded else _PEER_PAUSES:
@@ -141,13 +140,19 @@ class Conclusion:
         for end in self._ends:
             ours = {rank.attempt_id for rank in self._attached if rank.run_id == end.run_id}
             run = answer.runs.get(end.run_id)
-            if run is None or run["attempt"] not in ours or run["attempts"] < len(ours):
+            if run is None or not self._holds(run, ours):
                 summary = "some ranks never reached the auditor"
                 found.append(unknowns.unknown(unknowns.NEVER_REPORTED, summary))
             elif run["complete"] is None:
                 found += self._unknown_here(end.run_id)
             found += [each for each in run["unknown"] if each["attempt"] in ours] if run else []
         return found
+
+    def _holds(self, run: Document, attempts: set[str]) -> bool:
+        """A run names its latest attempt only, which on a shared auditor may be another node's."""
+        delivered = set() if self._link.embedded else {b.rank.attempt_id for b in self._copies()}
+        latest_is_ours = run["attempt"] in attempts
+        return run["attempts"] >= len(attempts) and (latest_is_ours or attempts <= delivered)
 
     def _unknown_here(self, run_id: str) -> list[Document]:
         """An auditor of an older release does not say, so only this node's ranks can vouch."""

@@ -16,6 +16,7 @@ from gradaudit_cli.wrapper.job import is_alive
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Batch, WrapperNote
 
 _READ_SECONDS = 1.0
+_LOOK_SECONDS = 0.05
 _MAX_NOTE_BYTES = 8 << 20
 # Beyond this a new finding is not copied. If it reaches no auditor either, it counts as missing.
 _MAX_BYTES = 256 << 20
@@ -73,6 +74,15 @@ class Inbox:
             for each in self._standing()
             for finding in each.batch.findings
         )
+
+    def wait_for_goodbyes(self, seconds: float) -> None:
+        """A launcher that is rank 0 itself, as Lightning's is, ends before the other ranks do."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and any(
+            not batch.goodbye and not batch.findings and is_alive(batch.rank.pid)
+            for _, batch in self.reports()
+        ):
+            time.sleep(_LOOK_SECONDS)
 
     def note_committed(self, batches: list[Batch]) -> None:
         for batch in batches:

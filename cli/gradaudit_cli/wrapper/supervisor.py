@@ -30,6 +30,8 @@ _GRACE_SECONDS = 10.0
 # After `stop`: how long the launcher may outlast its ranks, and then SIGTERM.
 _LINGER_SECONDS = 3.0
 _KILL_SECONDS = 35.0
+# How long ranks may outlast a launcher that has succeeded.
+_LAST_RANK_SECONDS = 5.0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -153,6 +155,8 @@ def _accompany(
             announcer.once(f"{error}; training goes on", "files")
         status = job.wait(_TICK_SECONDS)
 
+    if status == 0:
+        inbox.wait_for_goodbyes(_LAST_RANK_SECONDS)
     attached = inbox.attached()
     _announce_start(launch, attached, announcer, final=True)
     stopped = launch.marked("stopped")
