@@ -161,8 +161,10 @@ def test_a_silent_rank_is_blamed_only_by_elimination():
     story = waiting(heard_long_ago(Story()), ranks=[0])
     assert story.blames() == [("rank_stall", 6, [])]
     assert waiting(story, ranks=[2]).blames() == [("rank_stall", 6, [1])]
-    alone = waiting(heard_long_ago(Story(node_only=True)), seconds=30)
-    assert alone.blames() == [("rank_stall", 6, [])]
+    on_another_node = waiting(Story(node_only=True).wait(10), seconds=30)
+    assert on_another_node.blames() == [("rank_stall", 6, [])]
+    on_this_node = waiting(heard_long_ago(Story(node_only=True)), seconds=30)
+    assert on_this_node.blames() == [("rank_stall", 6, [1])]
 
 
 def test_silence_is_not_held_against_a_rank_while_the_auditor_was_away():
