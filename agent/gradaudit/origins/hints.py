@@ -122,6 +122,13 @@ def _forward(origin: Origin, name: str) -> Hint | None:
             "The tensor is empty, so its mean is 0/0.",
             "Divide the sum by `max(count, 1)`, or skip the term when nothing is selected.",
         )
+    if name.startswith(("std", "var")) and not any(o.nans or o.infs for o in origin.operands):
+        if any(math.prod(each.shape) < 2 for each in origin.operands):
+            return Hint(
+                f"{name} of fewer than two values",
+                "It divides by one less than the number of values, as in a last batch of one.",
+                "Skip the normalisation for such a batch, or pass `correction=0`.",
+            )
     return _overflow(origin, name)
 
 

@@ -113,7 +113,7 @@ def test_a_statistic_of_the_step_before_has_that_step(either, kept_in):
         net.scale.copy_(scale)
     finding = either.only_finding()
     blames(finding, "forward", "std")
-    assert finding.global_step == 2
+    assert (finding.global_step, finding.summary) == (2, "std of fewer than two values")
 
 
 def test_what_a_loader_delivered_or_a_constant_put_there_is_an_input(either):
