@@ -15,7 +15,7 @@ from gradaudit import torch_internals
 from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.guard import guard
 from gradaudit.host.events import ROUTE, Receiver, handle
-from gradaudit.host.notices import decline
+from gradaudit.host.notices import decline, mention
 from gradaudit.options import OptionError, Options, disabled
 from gradaudit.torch_internals.distributed import rank_and_world_size
 
@@ -121,7 +121,7 @@ class Attachment:
             return known
         self._left_alone.add(wrapper)
         if not any(parameter.requires_grad for parameter in wrapper.parameters()):
-            decline(f"{type(wrapper).__name__} has no trainable parameter")
+            mention(f"{type(wrapper).__name__} has no trainable parameter, and is not audited")
             return None
         if self._prepare() is None:
             return None

@@ -13,7 +13,7 @@ from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.backends.single import SingleProcess, readable
 from gradaudit.guard import guard
 from gradaudit.host.events import ROUTE, handle
-from gradaudit.host.notices import decline
+from gradaudit.host.notices import mention
 from gradaudit.launch import Launch
 from gradaudit.options import disabled, misspelt_variables
 from gradaudit.torch_internals.distributed import is_one_of_several_ranks
@@ -61,7 +61,7 @@ def attach(model: nn.Module, overrides: Mapping[str, Any]) -> Handle:
     Credentials.from_env()
     if Launch.from_env() is None:  # The wrapper has warned already.
         for warning in misspelt_variables(os.environ):
-            decline(warning)
+            mention(warning)
     if disabled():
         return Handle(None)
     guard(lambda: patches.install(automatic=False))
@@ -76,7 +76,7 @@ def _audit_plain(module: nn.Module) -> AuditedModel | None:
     """An earlier audit of it ends, so that a notebook's cell can be run again."""
     parameters = [each for each in module.parameters() if readable(each)]
     if not parameters:
-        decline(f"{type(module).__name__} has no trainable parameter")
+        mention(f"{type(module).__name__} has no trainable parameter")
         return None
     if (agent := ATTACHMENT.start()) is None:
         return None

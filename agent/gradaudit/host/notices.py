@@ -22,3 +22,9 @@ def decline(reason: str) -> None:
                 launch.decline(reason)
         elif os.environ.get("LOCAL_RANK", "0") == "0":
             log.warning("gradaudit: %s", reason)
+
+
+def mention(text: str) -> None:
+    """Say something that leaves no gap in the audit, such as that a frozen model needs none."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        log.warning("gradaudit: %s", text)
