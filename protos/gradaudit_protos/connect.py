@@ -5,8 +5,10 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import grpc
+if TYPE_CHECKING:
+    import grpc
 
 KEEPALIVE_MS = 60_000
 
@@ -19,6 +21,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", 64 << 20),
 )
+
+_TLS_WORDS = ("ssl_", "ssl routines", "tls handshake", "certificate", "peer name", "verification")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -43,12 +47,25 @@ class Credentials:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self.token}"),) if self.token else ()
 
-    def open_channel(self, address: str) -> grpc.Channel:
+    def open_channel(self, address: str) -> "grpc.Channel":
+        # Only now, since it reads its settings from the environment as it is imported.
+        import grpc
+
         if not self.tls_ca:
             return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         authority = Path(os.path.expanduser(self.tls_ca))
         roots = None if self.tls_ca.lower() == "system" else authority.read_bytes()
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
+
+    def tls_mismatch(self, details: str) -> str | None:
+        """gRPC calls these UNAVAILABLE, like an outage, though waiting will not cure them."""
+        text = details.lower()
+        if self.tls_ca and any(word in text for word in _TLS_WORDS):
+            return (
+                "the TLS handshake failed; check GRADAUDIT_TLS_CA and the host name, and that the"
+                " certificate has not expired"
+            )
+        return None
 
 
 def read_secret(name: str, env: Mapping[str, str] = os.environ) -> str:
