@@ -141,6 +141,8 @@ def _incident(facts: Facts, episode: Episode, patience: Patience) -> Incident | 
         evidence.notes.append(f"Rank {lead.rank} waits in {call.op}{where}.")
     if culprits:
         _explain(incident, culprits[0])
+        if lead.wait is not None and not lead.wait.by_wrapper:
+            evidence.why = evidence.why.replace("each reduction", "each collective", 1)
     else:
         _explain_unknown(facts, incident, [rank for rank in blame.unheard if rank not in waiters])
     return incident
@@ -169,7 +171,7 @@ def _explain(incident: Incident, culprit: Culprit) -> None:
     summary = f"the other ranks wait for {name_ranks(incident.origin_ranks)}"
     subject = ", which" if len(incident.origin_ranks) == 1 else f"; rank {culprit.rank}"
     evidence.why = (
-        f"Every rank must take part in each collective. After {evidence.waited_seconds:.0f} s,"
+        f"Every rank must take part in each reduction. After {evidence.waited_seconds:.0f} s,"
         f" rank {culprit.rank} had not reached the one that {name_ranks(incident.received_ranks)}"
         " had entered."
     )

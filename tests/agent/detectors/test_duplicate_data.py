@@ -1,5 +1,7 @@
 """What one rank says of its batches. The auditor's side is in `tests/auditor`."""
 
+from collections import deque
+
 import pytest
 import torch
 from torch import nn
@@ -13,9 +15,19 @@ def digests(solo, batches, net=None, steps=5, **options):
     model = solo.wrap(net or Around(), **options)
     (audited,) = ATTACHMENT.agent.models
     audited.backend.ranks = (0, 1)  # A lone replica is not worth a digest.
+    made = []
+
+    class Copied(deque):
+        """The reporter's thread empties the queue."""
+
+        def append(self, digest):
+            made.append(digest)
+            super().append(digest)
+
+    audited.progress.batch_digests = Copied()
     train(model, steps=steps, batches=batches)
     solo.close()
-    return list(audited.progress.batch_digests)
+    return made
 
 
 def test_equal_inputs_have_one_digest_with_or_without_dropout(solo):
