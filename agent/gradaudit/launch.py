@@ -8,7 +8,8 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from gradaudit.stopping import STOPPED_STATUS as STOPPED_STATUS
 
 LAUNCH_VARIABLE = "GRADAUDIT_LAUNCH"
 BOOT_FOLDER = Path(__file__).parent / "boot"
+_MAX_SOCKET_PATH = 100
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -51,6 +53,19 @@ class Launch:
         """Holds the embedded auditor's HOST:PORT once it listens. Agents read it to reconnect."""
         return self.folder / "auditor"
 
+    @contextmanager
+    def inbox_address(self) -> Iterator[str]:
+        """The Unix socket on which the wrapper takes copies of findings."""
+        path = self.folder / "inbox"
+        if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
+            yield str(path)
+            return
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            yield f"/proc/self/fd/{descriptor}/{path.name}"
+        finally:
+            os.close(descriptor)
+
     def announce(self, rank: Attached) -> None:
         path = self.folder / "ranks" / f"{rank.process_id}.json"
         write_atomically(path, json.dumps(asdict(rank)).encode())
@@ -66,6 +81,20 @@ class Launch:
 
     def marked(self, event: str) -> bool:
         return (self.folder / event).exists()
+
+    @property
+    def journals(self) -> Path:
+        """Holds each rank's last collectives, and the way it ended."""
+        return self.folder / "journals"
+
+    def note_exit(self, pid: int, status: int) -> None:
+        """Record that a rank has ended by itself. The status is negative for a signal."""
+        if self.journals.exists():
+            write_atomically(self.journals / f"{pid}.exit", str(status).encode())
+
+    def exit_status(self, pid: int) -> int | None:
+        path = self.journals / f"{pid}.exit"
+        return int(path.read_text()) if path.exists() else None
 
     def decline(self, reason: str) -> None:
         """Record why a model is not audited."""
@@ -86,11 +115,12 @@ def default_run_name(script: str = "", env: Mapping[str, str] = os.environ) -> s
     return f"{stem}-{time.strftime('%Y%m%d-%H%M', time.gmtime())}"
 
 
-def default_run_id(name: str, env: Mapping[str, str] = os.environ) -> str:
+def default_run_id(name: str, env: Mapping[str, str] = os.environ, *, script: str = "") -> str:
     """An id that a requeued job gets again, and that no other job gets."""
     if job := env.get("SLURM_JOB_ID"):
-        # Jobs launched side by side in one allocation differ in their step.
-        parts = (env.get("SLURM_CLUSTER_NAME", ""), job, env.get("SLURM_STEP_ID", ""), name)
+        # Launches in one allocation differ in their step, or with no `srun` in their script.
+        step = env.get("SLURM_STEP_ID") or ascii(script or sys.argv[0])
+        parts = (env.get("SLURM_CLUSTER_NAME", ""), job, step, name)
     elif "KUBERNETES_SERVICE_HOST" in env and env.get("JOB_UID"):
         parts = ("kubernetes", env["JOB_UID"], "", name)
     else:

@@ -2,12 +2,15 @@
 
 from gradaudit.detecting.detector import Detector
 from gradaudit.detectors.checkpoints import Checkpoints
+from gradaudit.detectors.duplicate_data import DuplicateData
 from gradaudit.detectors.gradient_spike import GradientSpike
 from gradaudit.detectors.layer_history import LayerHistories
 from gradaudit.detectors.missing_gradient import MissingGradient
 from gradaudit.detectors.nonfinite import NonFinite
 from gradaudit.detectors.silent_mutation import SilentMutation
 from gradaudit.detectors.skipped_backward import SkippedBackward
+from gradaudit.detectors.stale_gradient import StaleGradient
+from gradaudit.detectors.stuck_parameter import StuckParameter
 from gradaudit.detectors.unregistered_parameter import UnregisteredParameter
 from gradaudit.detectors.version_conflict import VersionConflict
 
@@ -22,4 +25,7 @@ DETECTORS: list[type[Detector]] = [
     VersionConflict,
     GradientSpike,
     SkippedBackward,
+    StuckParameter,
+    StaleGradient,
+    DuplicateData,
 ]

@@ -44,6 +44,7 @@ def install() -> None:
     _patch_optimizers()
     _patch_modules()
     SAVES.install()
+    wrap("utils.data.DistributedSampler.__iter__", routed("sampler_started"))
     if torch_internals.has(torch_internals.REPLAY):
         _patch_for_replays()
 
@@ -117,7 +118,8 @@ def _parameters_added(args: Any, kwargs: Any) -> Reaction:
 
     def finish(_result: Any, error: BaseException | None) -> None:
         if error is None and not ROUTE.receiver.replaying:
-            live.note_optimizer(args[0])
+            if live.note_optimizer(args[0]):
+                built.note(args[0])
             ROUTE.receiver.optimizer_changed(args[0])
 
     return finish

@@ -18,6 +18,8 @@ from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Progress, Rank
 SEVERITIES = ("error", "warning", "info")
 MAX_DROP_REASONS = 16
 MAX_LAST_WORDS = 64
+MAX_NOT_AUDITED = 16
+MAX_PROCESSES = 4096
 
 
 class Moment(NamedTuple):
@@ -49,6 +51,7 @@ class Report:
         "poisoned",
         "rank",
         "received",
+        "remains",
         "resolved",
         "revision",
         "role",
@@ -59,6 +62,7 @@ class Report:
         "time",
         "usual_norm",
         "verdict",
+        "wait",
         "waited",
     )
 
@@ -95,6 +99,8 @@ class Report:
         self.usual_norm = evidence.usual_norm
         self.waited = evidence.waited_seconds if math.isfinite(evidence.waited_seconds) else 0.0
         self.failed = evidence.collective_failed
+        # A `Wait` and a `Remains`, or None. As copies, they do not keep the whole batch alive.
+        self.wait, self.remains = _copy(finding, "wait"), _copy(finding, "remains")
 
     def finding(self) -> Finding:
         return Finding.FromString(self.payload)
@@ -107,6 +113,11 @@ class Report:
 
 def optional(message: Message, name: str) -> Any:
     return getattr(message, name) if message.HasField(name) else None
+
+
+def _copy(finding: Finding, name: str) -> Any:
+    part = optional(finding, name)
+    return None if part is None else type(part).FromString(part.SerializeToString())
 
 
 def furthest(reports: Iterable[Report]) -> Report:
@@ -160,6 +171,9 @@ class Member:
     last_words: dict[str, Progress] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
     agent_errors: int = 0
+    # How many findings each of its processes had made when it said goodbye.
+    made: dict[str, int] = field(default_factory=dict)
+    not_audited: tuple[str, ...] = ()
 
     def hear(self, batch: Batch) -> bool:
         """Take a batch's counters and goodbye. Returns whether anything changed."""
@@ -170,11 +184,24 @@ class Member:
             if room and count > self.dropped.get(reason, 0):
                 self.dropped[reason] = count
                 changed = True
+        if batch.not_audited:
+            known, self.not_audited = (
+                self.not_audited,
+                _bounded(*self.not_audited, *batch.not_audited),
+            )
+            changed |= known != self.not_audited
+        for process, count in batch.findings_made.items():
+            if count and len(self.made) < MAX_PROCESSES:
+                self.made[process[:200]] = count
         if batch.goodbye:
             self.goodbye = changed = True
             for progress in batch.progress[:MAX_LAST_WORDS]:
                 self.last_words[progress.model] = last_words(progress)
         return changed
+
+
+def _bounded(*reasons: str) -> tuple[str, ...]:
+    return tuple(sorted({reason[:500] for reason in reasons})[:MAX_NOT_AUDITED])
 
 
 def last_words(progress: Progress) -> Progress:
@@ -200,10 +227,19 @@ class Ending:
     exit_status: int = 0
     stopped: bool = False
     interrupted: bool = False
+    not_audited: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "not_audited", _bounded(*self.not_audited))
 
     @classmethod
     def of(cls, end: RunEnd) -> "Ending":
-        return cls(exit_status=end.exit_status, stopped=end.stopped, interrupted=end.interrupted)
+        return cls(
+            exit_status=end.exit_status,
+            stopped=end.stopped,
+            interrupted=end.interrupted,
+            not_audited=tuple(end.not_audited),
+        )
 
     def merged(self, other: "Ending | None") -> "Ending":
         """Combine two nodes' endings. A failure on either is a failure."""
@@ -213,6 +249,7 @@ class Ending:
             exit_status=max(self.exit_status, other.exit_status, key=lambda s: (abs(s), s)),
             stopped=self.stopped or other.stopped,
             interrupted=self.interrupted or other.interrupted,
+            not_audited=self.not_audited + other.not_audited,
         )
 
 
@@ -256,6 +293,11 @@ class Facts:
     def settle_seconds(self) -> float:
         """How long the rest of the ranks may take to report what one of them has reported."""
         return 2 * self.report_seconds + 2
+
+    @property
+    def others_elsewhere(self) -> bool:
+        """Whether the ranks that were never heard may be reporting to another node's auditor."""
+        return self.node_only and len(self.members) < self.world_size
 
     def add_member(self, rank: Rank) -> bool:
         if rank.rank in self.members:

@@ -6,6 +6,7 @@ from gradaudit_auditor.correlate.facts import Facts
 from gradaudit_auditor.correlate.layers import Layers
 from gradaudit_auditor.correlate.stall import waited_in_full
 from gradaudit_auditor.ingest.blame import find_blame
+from gradaudit_auditor.ingest.digests import Digests
 from gradaudit_auditor.ingest.ledger import Ledger
 from gradaudit_protos.v1.ingest_pb2 import Finding, Progress
 
@@ -21,6 +22,7 @@ class Observer:
     def __init__(self, facts: Facts) -> None:
         self.ledgers: dict[str, Ledger] = {}
         self._facts = facts
+        self._digests = Digests(facts)
         self._sampled = 0.0
         self._unsampled = False
         self._layers: dict[tuple[str, int], Layers] = {}
@@ -34,6 +36,7 @@ class Observer:
         ledger = self.ledgers.get(progress.model) or self._open(progress.model, now)
         if ledger is not None:
             ledger.add(rank, progress, now)
+            self._digests.add(rank, progress, now)
             self._unsampled = True
 
     def number(self, stall: Finding) -> None:
@@ -64,6 +67,8 @@ class Observer:
                 note("drifts", (model, 0), ledger.drift(now), merge=True)
         while self._layers:
             note("layers", *self._layers.popitem(), merge=False)
+        for table, key, concluded in self._digests.conclude(now, closed):
+            note(table, key, concluded, merge=True)
         for episode in facts.episodes("gradient_spike"):
             key = (episode.model, episode.round)
             peers = known.peer_norms.get(key)
@@ -91,7 +96,7 @@ class Observer:
 
     def _sample_due(self, now: float, closed: bool) -> bool:
         facts = self._facts
-        if not (self._unsampled and facts.node_only and len(facts.members) < facts.world_size):
+        if not (self._unsampled and facts.others_elsewhere):
             return False
         self._sampled = self._sampled or now
         return closed or now - self._sampled >= _SAMPLE_SECONDS

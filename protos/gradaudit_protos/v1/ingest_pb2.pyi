@@ -76,6 +76,22 @@ class Batch(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class FindingsMadeEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RANK_FIELD_NUMBER: builtins.int
     MODELS_FIELD_NUMBER: builtins.int
     FINDINGS_FIELD_NUMBER: builtins.int
@@ -83,6 +99,9 @@ class Batch(google.protobuf.message.Message):
     DROPPED_FIELD_NUMBER: builtins.int
     AGENT_ERRORS_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
+    FINDINGS_MADE_FIELD_NUMBER: builtins.int
+    NOT_AUDITED_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
     agent_errors: builtins.int
     """Errors inside the agent since the process started."""
     goodbye: builtins.bool
@@ -101,6 +120,20 @@ class Batch(google.protobuf.message.Message):
     def dropped(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Reports that this process dropped since it started, by reason."""
 
+    @property
+    def findings_made(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """With a goodbye: how many findings the process has made, by `Rank.process_id`. Only an auditor
+        that holds as many knows that none is missing.
+        """
+
+    @property
+    def not_audited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Why a model or a detector of this process is left out of the audit."""
+
+    @property
+    def end(self) -> global___RunEnd:
+        """In a spool only: how the job ended, from a wrapper that could tell no auditor."""
+
     def __init__(
         self,
         *,
@@ -111,11 +144,49 @@ class Batch(google.protobuf.message.Message):
         dropped: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         agent_errors: builtins.int = ...,
         goodbye: builtins.bool = ...,
+        findings_made: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        not_audited: collections.abc.Iterable[builtins.str] | None = ...,
+        end: global___RunEnd | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_errors", b"agent_errors", "dropped", b"dropped", "findings", b"findings", "goodbye", b"goodbye", "models", b"models", "progress", b"progress", "rank", b"rank"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_errors", b"agent_errors", "dropped", b"dropped", "end", b"end", "findings", b"findings", "findings_made", b"findings_made", "goodbye", b"goodbye", "models", b"models", "not_audited", b"not_audited", "progress", b"progress", "rank", b"rank"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class WrapperNote(google.protobuf.message.Message):
+    """What an agent tells the wrapper on its node, over a socket in the launch folder."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BATCH_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    WITHDRAWN_FIELD_NUMBER: builtins.int
+    ACK_FIELD_NUMBER: builtins.int
+    held: builtins.bool
+    """The finding stands only if its process dies before it can withdraw it."""
+    withdrawn: builtins.str
+    """The id of a finding that no longer stands."""
+    @property
+    def batch(self) -> global___Batch:
+        """The rank alone when it attaches, then with each revision of a finding, and its goodbye."""
+
+    @property
+    def ack(self) -> global___Ack:
+        """What an auditor has committed."""
+
+    def __init__(
+        self,
+        *,
+        batch: global___Batch | None = ...,
+        held: builtins.bool = ...,
+        withdrawn: builtins.str = ...,
+        ack: global___Ack | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "batch", b"batch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "batch", b"batch", "held", b"held", "withdrawn", b"withdrawn"]) -> None: ...
+
+global___WrapperNote = WrapperNote
 
 @typing.final
 class Ack(google.protobuf.message.Message):
@@ -162,12 +233,17 @@ class RunEnd(google.protobuf.message.Message):
     EXIT_STATUS_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     INTERRUPTED_FIELD_NUMBER: builtins.int
+    NOT_AUDITED_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     exit_status: builtins.int
     stopped: builtins.bool
     """`--on-nonfinite` ended the job."""
     interrupted: builtins.bool
     """The wrapper passed a signal on to the job."""
+    @property
+    def not_audited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in `Batch`, for all the processes of the node, including those that never reported."""
+
     def __init__(
         self,
         *,
@@ -175,8 +251,9 @@ class RunEnd(google.protobuf.message.Message):
         exit_status: builtins.int = ...,
         stopped: builtins.bool = ...,
         interrupted: builtins.bool = ...,
+        not_audited: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "interrupted", b"interrupted", "run_id", b"run_id", "stopped", b"stopped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "interrupted", b"interrupted", "not_audited", b"not_audited", "run_id", b"run_id", "stopped", b"stopped"]) -> None: ...
 
 global___RunEnd = RunEnd
 
@@ -214,6 +291,7 @@ class Rank(google.protobuf.message.Message):
     STALL_SECONDS_FIELD_NUMBER: builtins.int
     REPORT_SECONDS_FIELD_NUMBER: builtins.int
     NODE_ONLY_FIELD_NUMBER: builtins.int
+    IGNORES_MISMATCH_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """Unique to a job, and constant over its restarts."""
     run_name: builtins.str
@@ -234,7 +312,9 @@ class Rank(google.protobuf.message.Message):
     report_seconds: builtins.float
     """The longest gap between two batches of a healthy rank."""
     node_only: builtins.bool
-    """The auditor hears this node's ranks only."""
+    """The auditor hears this node's ranks only, and there are or may be others."""
+    ignores_mismatch: builtins.bool
+    """`--ignore` covers `collective_mismatch`, which only the auditor can find."""
     @property
     def job(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Versions and the script, for whoever reads an incident."""
@@ -256,8 +336,9 @@ class Rank(google.protobuf.message.Message):
         stall_seconds: builtins.float = ...,
         report_seconds: builtins.float = ...,
         node_only: builtins.bool = ...,
+        ignores_mismatch: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_started", b"attempt_started", "device", b"device", "host", b"host", "job", b"job", "node_only", b"node_only", "pid", b"pid", "process_id", b"process_id", "rank", b"rank", "report_seconds", b"report_seconds", "run_id", b"run_id", "run_name", b"run_name", "stall_seconds", b"stall_seconds", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_started", b"attempt_started", "device", b"device", "host", b"host", "ignores_mismatch", b"ignores_mismatch", "job", b"job", "node_only", b"node_only", "pid", b"pid", "process_id", b"process_id", "rank", b"rank", "report_seconds", b"report_seconds", "run_id", b"run_id", "run_name", b"run_name", "stall_seconds", b"stall_seconds", "world_size", b"world_size"]) -> None: ...
 
 global___Rank = Rank
 
@@ -322,6 +403,8 @@ class Progress(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     SKIPPED_BACKWARD_STEP_FIELD_NUMBER: builtins.int
     BYPASSED_FIELD_NUMBER: builtins.int
+    BATCH_DIGESTS_FIELD_NUMBER: builtins.int
+    SLICE_DIGESTS_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     model: builtins.str
     step: builtins.int
@@ -363,6 +446,10 @@ class Progress(google.protobuf.message.Message):
         """The training thread, innermost first. Sent once the rank has been idle for a while."""
 
     @property
+    def batch_digests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchDigest]: ...
+    @property
+    def slice_digests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SliceDigests]: ...
+    @property
     def layers(self) -> global___LayerHistory:
         """Now and then, from one replica. It replaces the one before."""
 
@@ -386,10 +473,12 @@ class Progress(google.protobuf.message.Message):
         activity: builtins.str = ...,
         skipped_backward_step: builtins.int | None = ...,
         bypassed: builtins.bool = ...,
+        batch_digests: collections.abc.Iterable[global___BatchDigest] | None = ...,
+        slice_digests: collections.abc.Iterable[global___SliceDigests] | None = ...,
         layers: global___LayerHistory | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "layers", b"layers", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "layers", b"layers", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "batch_digests", b"batch_digests", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "layers", b"layers", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "slice_digests", b"slice_digests", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
@@ -422,6 +511,69 @@ class LayerHistory(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["modules", b"modules", "numbers", b"numbers", "steps", b"steps"]) -> None: ...
 
 global___LayerHistory = LayerHistory
+
+@typing.final
+class BatchDigest(google.protobuf.message.Message):
+    """The model's inputs in a few rounds in a row. Only sent if they changed from round to round."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    GLOBAL_STEP_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    NORM_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    """The first of those rounds, and its step."""
+    step: builtins.int
+    global_step: builtins.int
+    value: builtins.int
+    norm: builtins.float
+    """The sum of the rounds' local gradient norms. Unset if they drew random numbers."""
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        step: builtins.int = ...,
+        global_step: builtins.int | None = ...,
+        value: builtins.int = ...,
+        norm: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_norm", b"_norm", "global_step", b"global_step", "norm", b"norm"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_norm", b"_norm", "global_step", b"global_step", "norm", b"norm", "round", b"round", "step", b"step", "value", b"value"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_norm", b"_norm"]) -> typing.Literal["norm"] | None: ...
+
+global___BatchDigest = BatchDigest
+
+@typing.final
+class SliceDigests(google.protobuf.message.Message):
+    """One slice of the weights that a round's forward used. The round decides which slice."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Positions in `Model.parameter_names`, and a digest of the values that each has in the slice."""
+
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        parameters: collections.abc.Iterable[builtins.int] | None = ...,
+        values: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parameters", b"parameters", "round", b"round", "values", b"values"]) -> None: ...
+
+global___SliceDigests = SliceDigests
 
 @typing.final
 class WeightDigests(google.protobuf.message.Message):
@@ -468,6 +620,8 @@ class Finding(google.protobuf.message.Message):
     RESOLVED_FIELD_NUMBER: builtins.int
     LAST_STEP_FIELD_NUMBER: builtins.int
     LAST_GLOBAL_STEP_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    REMAINS_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     LATER_CHECKPOINTS_FIELD_NUMBER: builtins.int
     ONSET_FIELD_NUMBER: builtins.int
@@ -505,6 +659,14 @@ class Finding(google.protobuf.message.Message):
     @property
     def evidence(self) -> global___Evidence: ...
     @property
+    def wait(self) -> global___Wait:
+        """For a stall, if the collective is known."""
+
+    @property
+    def remains(self) -> global___Remains:
+        """The wrapper sends it for each rank of a failed job, in a `rank_stall` that has no model."""
+
+    @property
     def checkpoint(self) -> global___Checkpoint:
         """The newest checkpoint from before the fault that was still there unchanged at this revision."""
 
@@ -537,12 +699,14 @@ class Finding(google.protobuf.message.Message):
         resolved: builtins.bool = ...,
         last_step: builtins.int | None = ...,
         last_global_step: builtins.int | None = ...,
+        wait: global___Wait | None = ...,
+        remains: global___Remains | None = ...,
         checkpoint: global___Checkpoint | None = ...,
         later_checkpoints: collections.abc.Iterable[global___Checkpoint] | None = ...,
         onset: global___Onset | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "onset", b"onset", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "later_checkpoints", b"later_checkpoints", "model", b"model", "onset", b"onset", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "onset", b"onset", "remains", b"remains", "step", b"step", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "later_checkpoints", b"later_checkpoints", "model", b"model", "onset", b"onset", "remains", b"remains", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict", "wait", b"wait"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
@@ -600,6 +764,141 @@ class Onset(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "measure", b"measure", "module", b"module", "step", b"step"]) -> None: ...
 
 global___Onset = Onset
+
+@typing.final
+class Wait(google.protobuf.message.Message):
+    """Where a rank stands among its collectives."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    BY_WRAPPER_FIELD_NUMBER: builtins.int
+    SKIPPED_BACKWARD_STEP_FIELD_NUMBER: builtins.int
+    LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    by_wrapper: builtins.bool
+    """The model's wrapper issued it, and not the script."""
+    skipped_backward_step: builtins.int
+    limit_seconds: builtins.float
+    """The wait that counts as a stall. Less than `stall_seconds` if the group's timeout is near that."""
+    @property
+    def collectives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Collective]:
+        """Oldest first. The last is the one that it waits in, or the last that it made."""
+
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]: ...
+    def __init__(
+        self,
+        *,
+        collectives: collections.abc.Iterable[global___Collective] | None = ...,
+        groups: collections.abc.Iterable[global___Group] | None = ...,
+        by_wrapper: builtins.bool = ...,
+        skipped_backward_step: builtins.int | None = ...,
+        limit_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_skipped_backward_step", b"_skipped_backward_step", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_skipped_backward_step", b"_skipped_backward_step", "by_wrapper", b"by_wrapper", "collectives", b"collectives", "groups", b"groups", "limit_seconds", b"limit_seconds", "skipped_backward_step", b"skipped_backward_step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_skipped_backward_step", b"_skipped_backward_step"]) -> typing.Literal["skipped_backward_step"] | None: ...
+
+global___Wait = Wait
+
+@typing.final
+class Collective(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    OP_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    number: builtins.int
+    """Its place among the group's collectives, from 1. 0 for a `send` or a `recv`."""
+    op: builtins.str
+    values: builtins.int
+    """Only where all ranks must agree in them."""
+    dtype: builtins.str
+    peer: builtins.int
+    """The global rank at the other end of a `send` or a `recv`."""
+    @property
+    def site(self) -> global___Site: ...
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        number: builtins.int = ...,
+        op: builtins.str = ...,
+        values: builtins.int | None = ...,
+        dtype: builtins.str = ...,
+        peer: builtins.int | None = ...,
+        site: global___Site | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_peer", b"_peer", "_values", b"_values", "peer", b"peer", "site", b"site", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_peer", b"_peer", "_values", b"_values", "dtype", b"dtype", "group", b"group", "number", b"number", "op", b"op", "peer", b"peer", "site", b"site", "values", b"values"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peer", b"_peer"]) -> typing.Literal["peer"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_values", b"_values"]) -> typing.Literal["values"] | None: ...
+
+global___Collective = Collective
+
+@typing.final
+class Group(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Empty for the whole world."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "ranks", b"ranks"]) -> None: ...
+
+global___Group = Group
+
+@typing.final
+class Remains(google.protobuf.message.Message):
+    """How a rank of a failed job ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXIT_STATUS_FIELD_NUMBER: builtins.int
+    EXCEPTION_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    exit_status: builtins.int
+    """Negative for a signal. Unset if the launcher ended the rank, or did not tell."""
+    exception: builtins.str
+    """The class of the exception that nothing caught."""
+    failure: builtins.str
+    """`timeout`, `connection` or `other` if a collective failed, and training did not go on."""
+    model: builtins.str
+    """Of its last collective."""
+    round: builtins.int
+    def __init__(
+        self,
+        *,
+        exit_status: builtins.int | None = ...,
+        exception: builtins.str = ...,
+        failure: builtins.str = ...,
+        model: builtins.str = ...,
+        round: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exception", b"exception", "exit_status", b"exit_status", "failure", b"failure", "model", b"model", "round", b"round"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
+
+global___Remains = Remains
 
 @typing.final
 class Cause(google.protobuf.message.Message):
