@@ -39,7 +39,7 @@ class LayerHistories(Detector):
         self.findings.annotators.append(lambda finding: self.guarded(self._annotate, finding))
 
     def before_backward(self, backward: Backward) -> None:
-        self._loss = backward.entry and backward.entry.loss
+        self._loss = backward.entry.loss if backward.entry else None
 
     def after_backward(self, step: MeasuredStep) -> None:
         model = step.model

@@ -93,7 +93,7 @@ class Sample:
             self._by_layer, ("gradient", "weight", "change", "changed")
         )
         scale = 1.0 if math.isnan(self.loss_scale) else self.loss_scale
-        numbers = []
+        numbers: list[float] = []
         for layer in range(self._count):
             ratio = change[layer] / changed[layer] if changed[layer] else math.nan
             numbers += (gradient[layer] / scale, weight[layer], ratio)
