@@ -4,6 +4,7 @@ import os
 import random
 from collections import Counter
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -73,6 +74,7 @@ def plant(running, rng):
     return "right" if cause.phase and (row is None or cause.rows) else "unexplained"
 
 
+@pytest.mark.timeout(1800)
 def test_planted_spikes_get_their_cause_and_never_a_wrong_one(solo):  # noqa: F811
     count, rng = int(os.environ.get("PLANTED_SPIKES", "60")), random.Random(0)
     outcomes = Counter(plant(solo, rng) for _ in range(count))

@@ -17,6 +17,8 @@ from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding, Onset
 _KINDS = ("nonfinite", "gradient_spike")
 # Samples lie a sixteenth of the run so far apart, within these bounds.
 _SHORTEST_GAP, _LONGEST_GAP = 8, 128
+# A sample's cost grows with the tensors, so a model of many has wider bounds.
+_STEPS_PER_TENSOR = (0.25, 4)
 _SENT_EVERY_SECONDS = 30.0
 
 
@@ -83,7 +85,9 @@ class LayerHistories(Detector):
         sample, history.sample = history.sample, None
         if sample is not None:
             history.series.add(sample.step, sample.numbers())
-            history.due = sample.step + min(max(sample.step // 16, _SHORTEST_GAP), _LONGEST_GAP)
+            least, most = (int(len(model.network.parameters) * x) for x in _STEPS_PER_TENSOR)
+            gap = max(sample.step // 16, _SHORTEST_GAP, least)
+            history.due = sample.step + min(gap, max(_LONGEST_GAP, most))
         if time.monotonic() - history.sent > _SENT_EVERY_SECONDS:
             self._send(model, history)
 
