@@ -114,11 +114,11 @@ class _Search:
         pairs = [(each, before.traced[k]) for k, each in now.traced.items() if k in before.traced]
         if len(pairs) < 0.9 * len(now.traced):
             raise TrialFailed("an ordinary batch runs other operations")
-        suspects: dict[Place, tuple[Traced, Traced]] = {}
-        for traced, usual in pairs:
-            if _amplifies(traced, usual, ratio):
-                suspects.setdefault(traced.place, (traced, usual))
-        for traced, usual in list(suspects.values())[:_CANDIDATES]:
+        suspects = dict.fromkeys(pair[0].place for pair in pairs if _amplifies(*pair, ratio))
+        for place in list(suspects)[:_CANDIDATES]:
+            # The line's first gain may fall just short, where later operations multiply it.
+            on_the_line = (pair for pair in pairs if pair[0].place == place)
+            traced, usual = next(x for x in on_the_line if _amplifies(*x, math.sqrt(ratio)))
             # A derivative may amplify by itself, as that of a division does.
             limits: dict[Hashable, Traced] = {
                 key: each for key, each in before.traced.items() if each.place == traced.place
