@@ -10,7 +10,7 @@ from torch import nn
 from gradaudit import patches, torch_internals
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.backends import WRAPPER_BACKENDS
-from gradaudit.backends.single import SingleProcess, readable
+from gradaudit.backends.unwrapped.single import SingleProcess, readable
 from gradaudit.guard import guard
 from gradaudit.host.events import ROUTE, handle
 from gradaudit.host.notices import decline

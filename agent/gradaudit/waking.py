@@ -6,7 +6,7 @@ from gradaudit.attachment import ATTACHMENT
 from gradaudit.host import live
 from gradaudit.host.events import ROUTE, Reaction, Receiver
 from gradaudit.options import disabled
-from gradaudit.torch_internals.distributed import is_one_of_several_ranks
+from gradaudit.torch_internals.distributed import awaits_its_peers, is_one_of_several_ranks
 from gradaudit.watch.roots import is_training
 
 # So many calls of modules are looked at. After them, a process that only infers pays nothing.
@@ -28,7 +28,10 @@ class WakeOnTraining(Receiver):
         return None
 
     def optimizer_changed(self, optimizer: Any) -> None:
-        self._wake()
+        if is_one_of_several_ranks():  # A wrapper may yet come, so it waits for a forward.
+            self._calls, ROUTE.hearing = 0, not ATTACHMENT.has_wrapper
+        else:
+            self._wake()
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         return ROUTE.receiver.before_update(optimizer, args, kwargs) if self._wake() else None
@@ -40,7 +43,7 @@ class WakeOnTraining(Receiver):
         return ROUTE.receiver.backward(args, kwargs) if self._wake() else None
 
     def _wake(self) -> bool:
-        if ATTACHMENT.has_wrapper or disabled() or is_one_of_several_ranks():
+        if ATTACHMENT.has_wrapper or disabled() or awaits_its_peers():
             return False
         if (agent := ATTACHMENT.start()) is None:
             return False

@@ -4,7 +4,7 @@ from gradaudit.backends.ddp import DDP
 from gradaudit.backends.fsdp2 import FSDP2
 from gradaudit.watch.backend import WrapperBackend
 
-# `single.py` takes the models that have none of these wrappers.
+# `unwrapped/` takes the models that have none of these wrappers.
 WRAPPER_BACKENDS: tuple[type[WrapperBackend], ...] = (DDP, FSDP2)
 
 # Ways to train that have no back end, each by a module and the function there that begins it.

@@ -30,7 +30,7 @@ class Findings:
             severity=DECLARED[kind].severity,
             role=ROLE_ORIGIN,
             model=model.key,
-            round=model.round,
+            round=model.round_of_fault(step) if kind == "nonfinite" else model.round,
             last_round=model.round,
             step=step,
             last_step=step,

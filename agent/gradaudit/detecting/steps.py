@@ -36,6 +36,8 @@ def step_behind_gradient(
         step.doubts.append("the first micro-batches are no longer on record")
     if sum(entry.kind == BACKWARD for entry in step.entries) > 1:
         step.doubts.append("it leaves out the sum over micro-batches")
+    if model.backend.values_cross_ranks:
+        step.doubts.append("the value may have come from another rank")
     if follows_a_fault:
         step.doubts.append("the step before was not finite either")
     if any(entry.kind == SCALE for entry in step.entries) and not loss_was_bad(step.entries):

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradaudit import graph, sites, torch_internals
-from gradaudit.backends.single import SingleProcess, optimizer_groups, readable
+from gradaudit.backends.unwrapped import backend_for
+from gradaudit.backends.unwrapped.single import optimizer_groups, readable
 from gradaudit.detecting.context import Context
 from gradaudit.host import live
 from gradaudit.host.events import handle
 from gradaudit.host.notices import decline
 from gradaudit.loop.listening import Listening
-from gradaudit.torch_internals.distributed import is_one_of_several_ranks
+from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.network import Network
@@ -38,7 +39,7 @@ class Discovery:
         remove: Callable[[AuditedModel], None],
     ) -> None:
         self._models, self._recorder = context.models, context.recorder
-        self._listening = listening
+        self._listening, self._link = listening, context.link
         self._add, self._remove = add, remove
         self._automatic = self._stale = False
         # The models that were found, by an optimizer or in a graph. The others were attached.
@@ -98,7 +99,9 @@ class Discovery:
 
     def refresh(self) -> None:
         if self._stale and self._listening.on_training_thread() and self._recorder.open is None:
-            if is_one_of_several_ranks():  # The process group came after the optimizer.
+            reporter = self._link.opened
+            if reporter and reporter.rank.world_size < rank_and_world_size()[1]:
+                decline("training began before the process group, so only a wrapper is audited")
                 self.set_automatic(False)
                 return
             try:
@@ -125,7 +128,7 @@ class Discovery:
 
     def _audit(self, parameters: Iterable[Tensor]) -> AuditedModel:
         parameters = list(parameters)
-        return self._add(SingleProcess(Network(roots_of(parameters), parameters)))
+        return self._add(backend_for(Network(roots_of(parameters), parameters)))
 
     def remove_dropped(self) -> None:
         for model in [each for each in self._models if each.backend.is_dropped()]:

@@ -126,20 +126,34 @@ class Updates(Receiver):
         self._tell(Detector.before_update, update)
         own = is_the_scripts_own(optimizer)
         self._policy.before_update(update, can_be_wrong=own)
+        for model, _ in update.models:
+            if model.backend.reduces_later:
+                self._check_reduced_by_hand(model, own)
         if own:
             self._recorder.begin_stretch(OPTIMIZER, self._models)
             self._listening.refresh()
 
     def _check_gradients(self, models: list[AuditedModel]) -> None:
         for model in models:
-            if model.measured_healthy and (names := model.spoilt_gradients()):
-                fault = self._tell(Detector.gradients_spoilt, model, names)
-                self._policy.gradients_spoilt(model, fault)
+            if model.measured_healthy and not model.backend.reduces_later:
+                self._look_at_gradients(model)
+
+    def _check_reduced_by_hand(self, model: AuditedModel, own: bool) -> None:
+        """An optimizer of the script's own may do the reducing, so its update is judged instead."""
+        left_to_scaler = model.progress.loss_scale >= 1
+        if not left_to_scaler and (not own or self._policy.must_see_gradients()):
+            self._look_at_gradients(model)
+
+    def _look_at_gradients(self, model: AuditedModel) -> None:
+        if names := model.spoilt_gradients():
+            fault = self._tell(Detector.gradients_spoilt, model, names)
+            self._policy.gradients_spoilt(model, fault)
 
     def _check_weights(self, update: OptimizerStep) -> None:
         """Now, while the gradients that the optimizer has used are still there."""
         for model, _ in update.models:
-            if model.measured_healthy and (names := model.spoilt_weights()):
+            unjudged = model.measured_healthy or model.backend.reduces_later
+            if unjudged and (names := model.spoilt_weights()):
                 fault = self._tell(Detector.weights_spoilt, model, names)
                 self._policy.weights_spoilt(model, fault)
 

@@ -51,6 +51,11 @@ class Policy:
             return
         fault = fault or Fault(not step.scaler_may_explain, step.not_finite.weights)
         counted, skips.left_to_scaler = skips.dropping or skips.left_to_scaler, scaled
+        if model.backend.reduces_later and not (scaled or fault.fatal):
+            # The script's reduction needs the gradients, and brings the value to the peers.
+            if fault.real and live.optimized_ids().isdisjoint(model.network.names):
+                self._act(model, step.number, fault, scaled=False, counted=counted, alone=True)
+            return
         shared = (any(step.not_finite) or fault.fatal) and not model.backend.peers.bypassed
         if fault.real and (shared or self._updated_alone(step)):
             self._act(model, step.number, fault, scaled=scaled, counted=counted)
@@ -153,6 +158,10 @@ class Policy:
         alone = barrier.add("arrived", 0) < ranks
         counted, skips.healthy = skips.dropping, False
         self._act(model, model.measured_step, fault, scaled=False, counted=counted, alone=alone)
+
+    def must_see_gradients(self) -> bool:
+        """Whether the coming update can only be kept from the weights before it begins."""
+        return self._context.options.on_nonfinite != "report" and self._before_update is None
 
     def before_update(self, update: OptimizerStep, *, can_be_wrong: bool) -> None:
         """With `can_be_wrong`, the optimizer is the script's own, and its update may be undone."""

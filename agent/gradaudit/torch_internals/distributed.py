@@ -39,6 +39,11 @@ def is_one_of_several_ranks() -> bool:
     return rank_and_world_size()[1] > 1 or (announced.isdecimal() and int(announced) > 1)
 
 
+def awaits_its_peers() -> bool:
+    """A launcher has announced several ranks, and no process group joins them."""
+    return is_one_of_several_ranks() and rank_and_world_size()[1] == 1
+
+
 def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 

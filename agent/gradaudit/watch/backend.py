@@ -25,6 +25,8 @@ class Backend:
     holds_whole_model = True
     # Peers have met in a collective by the time that the model is audited.
     meets_peers_when_built = False
+    # A gradient that is not finite after backward may have come from a peer.
+    values_cross_ranks = False
 
     def __init__(self, network: Network, ranks: Sequence[int] = (0,)) -> None:
         self.network = network
@@ -42,6 +44,8 @@ class Backend:
         self.replicas_agree = False
         # The script reduces gradients its own way, which may keep replicas apart.
         self.custom_reduction = False
+        # The script shares gradients after backward, so peers learn of a fault only at the update.
+        self.reduces_later = False
         # The dtype in which gradients are summed, where it is narrower than their own.
         self.wire_dtype: torch.dtype | None = None
         # The latest forward expects a reduction, or else was made under `no_sync`.

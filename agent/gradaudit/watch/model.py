@@ -69,6 +69,8 @@ class AuditedModel:
         # The step of the latest backward, and whether that left the model finite.
         self.measured_step = self.step
         self.measured_healthy = False
+        # The latest step that has had a backward, and the round of its first.
+        self._step_began = (-1, self.round)
         self.update_progress()
 
     @property
@@ -87,6 +89,11 @@ class AuditedModel:
     def rounds(self) -> int:
         """How many of them have been this model's own. Its key may have had earlier owners."""
         return self.round - self._first_round
+
+    def round_of_fault(self, step: int) -> int:
+        """Ranks that learn of one fault at different moments of a step must name one round."""
+        began, first = self._step_began
+        return first if self.backend.reduces_later and step == began else self.round
 
     def global_step(self, *, exactly: bool = True) -> int | None:
         """The user's number for the step under way. Reading it exactly may wait for the device."""
@@ -134,6 +141,8 @@ class AuditedModel:
     def finish_round(self, step: MeasuredStep | None) -> None:
         """Ranks are compared by the round, so it advances here even if nothing was measured."""
         finished = self.round
+        if self._step_began[0] != self.step:
+            self._step_began = (self.step, finished)
         self.measured_step, self.measured_healthy = self.step, bool(step and step.healthy)
         try:
             self.backend.finish_round()

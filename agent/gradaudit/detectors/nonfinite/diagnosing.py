@@ -102,6 +102,7 @@ class Diagnoser:
     def _barrier(self, step: MeasuredStep) -> StoreBarrier:
         model = step.model
         shared = any(step.not_finite) and not model.backend.peers.bypassed
+        shared &= not model.backend.reduces_later
         key = f"{self._context.reporter.rank.attempt_id}/{model.key}/{model.round}"
         return StoreBarrier(key, len(model.backend.ranks) if shared else 1)
 
@@ -126,7 +127,9 @@ class Diagnoser:
         if not real and diagnosis.origin is None:
             return False
         self.write_into(finding, diagnosis)
-        if diagnosis.origin is not None or diagnosis.verdict == "compiled_only":
+        if model.backend.values_cross_ranks and not (diagnosis.origin and diagnosis.origin.phase):
+            finding.role = ROLE_SUSPECT
+        elif diagnosis.origin is not None or diagnosis.verdict == "compiled_only":
             finding.role = ROLE_ORIGIN
         elif diagnosis.met_collective or _synchronizes(model):
             finding.role = ROLE_SUSPECT

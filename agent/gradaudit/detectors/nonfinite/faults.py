@@ -150,6 +150,8 @@ class Faults:
     def born_late(self, model: AuditedModel, names: list[str], *, in_weights: bool) -> Fault:
         """No reduction follows, so peers need not have the value, and do not wait for this rank."""
         context, history = self._context, self._histories[model]
+        if model.backend.reduces_later and history.faulty_in_a_row and history.finding is not None:
+            return Fault(True, False, history.finding)
         if history.finding is not None and not history.allowance.take(model.round):
             context.findings.count_again(history.finding, model)
             return Fault(True, False, history.finding)

@@ -5,6 +5,7 @@ from torch import Tensor
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.findings import name_parameters
 from gradaudit.detectors.nonfinite import wording
+from gradaudit.detectors.nonfinite.from_peers import blame_only_if_shown
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins.earlier import Birth, Walk
 from gradaudit.origins.search import Diagnosis
@@ -23,6 +24,7 @@ def spoilt_gradient_finding(context: Context, model: AuditedModel, names: list[s
     gradient = model.network.parameters[names[0]].grad
     if gradient is not None:
         _follow(context, model, finding, gradient, names)
+    blame_only_if_shown(finding, model)
     return finding
 
 

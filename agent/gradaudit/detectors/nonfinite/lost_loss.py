@@ -137,6 +137,7 @@ class LostLoss:
             and calls.is_collective(entry.target, calls.name_of(entry.target) or "")
             for entry in entries
         )
+        shared |= model.backend.values_cross_ranks
         if diagnosis.origin is None and (shared or loss is None):
             return  # It may be a peer's value, or an error about something else.
         if diagnosis.origin is not None and diagnosis.origin.deliberate:

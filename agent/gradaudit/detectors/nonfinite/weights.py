@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.detectors.nonfinite.from_peers import blame_only_if_shown
 from gradaudit.detectors.nonfinite.late_values import follow_weight
 from gradaudit.operands import describe
 from gradaudit.sites import Place, printable
@@ -43,7 +44,10 @@ def bad_weights_finding(
         set_place(finding, Place(update.stack))
         _explain_update(finding, update, model.network.parameters[names[0]])
         if update.by_the_script:
+            if model.backend.reduces_later:  # Its state may hold what a peer has sent.
+                finding.verdict = "inconclusive"
             follow_weight(context, model, finding, names)
+    blame_only_if_shown(finding, model)
     return finding
 
 

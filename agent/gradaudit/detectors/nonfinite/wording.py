@@ -80,7 +80,7 @@ def describe_gradient(finding: Finding, step: MeasuredStep, *, born_here: bool) 
         finding.summary = "the gradient was not finite" + " before it was reduced" * reduces
         finding.diagnosing, finding.verdict = True, "inconclusive"
         # Its norm is infinite, as that of huge finite values is too.
-        if reduces and not measured.certain:
+        if model.backend.values_cross_ranks or (reduces and not measured.certain):
             finding.role = ROLE_SUSPECT
         return
     name_parameters(finding, model.bad_gradients())

@@ -1,0 +1,18 @@
+"""Several ranks and no wrapper: the script, a hook or the optimizer reduces gradients, if any does.
+
+Nothing says that the ranks are in step, so the agent makes no collective.
+"""
+
+import torch.distributed as dist
+
+from gradaudit.backends.unwrapped.single import SingleProcess
+from gradaudit.watch.network import Network
+
+
+class ReducedByHand(SingleProcess):
+    values_cross_ranks = True
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self.ranks = range(dist.get_world_size())
+        self.reduces_later = self.custom_reduction = True

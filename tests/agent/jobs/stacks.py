@@ -1,0 +1,126 @@
+"""One small network, and each way to spread it over ranks, as a function that trains one step."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from gradaudit.host.events import ROUTE
+
+
+def divide(h):
+    return h / (h.detach() * 0)  # div
+
+
+def overflow(h):
+    return torch.exp(h + 200)  # exp
+
+
+def logarithm(h):
+    return torch.log(h - 200)  # log
+
+
+def root(h):
+    return h + torch.sqrt(h - h.detach())  # SqrtBackward0
+
+
+def angle(h):
+    return h + torch.acos(h - h.detach() + 1)  # AcosBackward0
+
+
+FAULTS = {
+    "div": divide,
+    "exp": overflow,
+    "log": logarithm,
+    "SqrtBackward0": root,
+    "AcosBackward0": angle,
+}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(4, 12)
+        self.down = nn.Linear(12, 4)
+        self.fault = self.in_replay = ""
+
+    def forward(self, x):
+        if ROUTE.receiver.replaying and self.in_replay == "raises":
+            raise ValueError
+        while ROUTE.receiver.replaying and self.in_replay == "lingers":
+            time.sleep(0.01)
+        h = self.up(x)
+        return x + self.down(FAULTS.get(self.fault, torch.tanh)(h))
+
+
+class Job(NamedTuple):
+    step: Callable
+    weights: Callable
+    # This rank's blocks, by their paths.
+    blocks: dict
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4), Block(), Block(), nn.Linear(4, 1))
+
+
+def blocks_of(net):
+    return {name: each for name, each in net.named_children() if isinstance(each, Block)}
+
+
+def batch(step, replica):
+    return torch.randn(8, 4, generator=torch.Generator().manual_seed(100 * step + replica))
+
+
+def loss_of(model, x):
+    return F.mse_loss(model(x).float(), x[:, :1].float())
+
+
+def average(parameters):
+    for each in parameters:
+        dist.all_reduce(each.grad)
+        each.grad /= dist.get_world_size()
+
+
+def plain_job(model, blocks, optimizer=None, reduce=lambda parameters: None, replica=None):
+    optimizer = optimizer or torch.optim.Adam(model.parameters())
+
+    def step(number):
+        optimizer.zero_grad()
+        for x in batch(number, dist.get_rank() if replica is None else replica).chunk(2):
+            loss_of(model, x).backward()
+        reduce(model.parameters())
+        optimizer.step()
+
+    return Job(step, model.parameters, blocks)
+
+
+def by_hand():
+    net = network()
+    return plain_job(net, blocks_of(net), reduce=average)
+
+
+def by_hand_in_hooks():
+    net = network()
+    for each in net.parameters():
+        each.register_post_accumulate_grad_hook(lambda parameter: average([parameter]))
+    return plain_job(net, blocks_of(net))
+
+
+class Averaging(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            mean = torch.empty(dist.get_world_size(), *each.shape)
+            dist.all_gather(list(mean), each.grad)
+            each.sub_(mean.mean(0), alpha=0.01)
+
+
+def by_hand_in_the_optimizer():
+    net = network()
+    return plain_job(net, blocks_of(net), Averaging(net.parameters(), {}))
