@@ -101,7 +101,7 @@ def _contents(
         limit -= encoder.tensor_bytes
         if limit < 0:
             return None
-    whole = _encode_step(step, limit)
+    whole = _encode_step(step, limit) if step.model.fits_in_a_capsule else None
     if whole is None and operation is None:
         return None
     return {

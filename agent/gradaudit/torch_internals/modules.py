@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def plain_name(name: str) -> str:
-    wrappers = ("_orig_mod", "_checkpoint_wrapped_module")
+    wrappers = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
 

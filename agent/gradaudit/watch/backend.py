@@ -27,6 +27,8 @@ class Backend:
     meets_peers_when_built = False
     # A gradient that is not finite after backward may have come from a peer.
     values_cross_ranks = False
+    # Its modules can be rebuilt in a process that has no peers. Else a capsule has one operation.
+    fits_in_a_capsule = True
 
     def __init__(self, network: Network, ranks: Sequence[int] = (0,)) -> None:
         self.network = network

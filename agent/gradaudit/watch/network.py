@@ -20,6 +20,7 @@ class Network:
         self._roots = [weakref.ref(root) for root in roots]
         self._prefixes = _prefixes(roots)
         wanted = {id(each): each for each in parameters}
+        self.names: dict[int, str] = {}
         self.parameters = {
             name: wanted.pop(id(each))
             for name, each in self.named_tensors().items()
@@ -28,6 +29,11 @@ class Network:
         self.parameters |= {f"parameter {n}": each for n, each in enumerate(wanted.values())}
         self.names = {id(each): name for name, each in self.parameters.items()}
         self.class_name = "+".join(map(_class_name, roots[:4])) or "tensors"
+
+    def rename(self, parameter: Tensor, name: str) -> None:
+        if id(parameter) in self.names:
+            self.names[id(parameter)] = name
+            self.parameters = {self.names[id(each)]: each for each in self.parameters.values()}
 
     @property
     def roots(self) -> list[nn.Module]:
@@ -51,7 +57,7 @@ class Network:
         for reference, prefix in zip(self._roots, self._prefixes, strict=True):
             if (root := reference()) is not None:
                 for name, tensor in (*root.named_parameters(), *root.named_buffers()):
-                    found[prefix + plain_name(name)] = tensor
+                    found[self.names.get(id(tensor)) or prefix + plain_name(name)] = tensor
         return found
 
     def gradients(self) -> list[Tensor]:

@@ -124,3 +124,35 @@ class Averaging(torch.optim.Optimizer):
 def by_hand_in_the_optimizer():
     net = network()
     return plain_job(net, blocks_of(net), Averaging(net.parameters(), {}))
+
+
+def fsdp1(**options):
+    from torch.distributed.fsdp import FullyShardedDataParallel, wrap
+
+    net = network()
+    blocks, policy = blocks_of(net), wrap.ModuleWrapPolicy({Block})
+    cpu = torch.device("cpu")
+    model = FullyShardedDataParallel(net, auto_wrap_policy=policy, device_id=cpu, **options)
+    return plain_job(model, blocks)
+
+
+def fsdp1_original_parameters_in_bf16():
+    from torch.distributed.fsdp import MixedPrecision
+
+    return fsdp1(use_orig_params=True, mixed_precision=MixedPrecision(torch.bfloat16))
+
+
+def fsdp1_unsharded():
+    from torch.distributed.fsdp import ShardingStrategy
+
+    return fsdp1(sharding_strategy=ShardingStrategy.NO_SHARD)
+
+
+def fsdp2():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    net, mesh = network(), init_device_mesh("cpu", (dist.get_world_size(),))
+    for each in (*blocks_of(net).values(), net):
+        fully_shard(each, mesh=mesh)
+    return plain_job(net, blocks_of(net))

@@ -1,0 +1,193 @@
+"""`FullyShardedDataParallel`, whose units each join their parameters into one flat shard."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradaudit import nested, torch_internals
+from gradaudit.guard import guard
+from gradaudit.host.events import ROUTE, Instead, Reaction
+from gradaudit.host.notices import decline
+from gradaudit.host.patching import routed, when_loaded, wrap
+from gradaudit.torch_internals import fsdp1 as internals
+from gradaudit.torch_internals.engine import in_backward
+from gradaudit.torch_internals.modes import in_graph_capture
+from gradaudit.watch.agreeing import Sharded, joined_shards
+from gradaudit.watch.backend import Audits, Backend, WrapperBackend
+from gradaudit.watch.measurement import Scan, norm_of
+from gradaudit.watch.network import Network, trainable
+
+_NAMED_PARTS = 4
+
+
+class FSDP1(Sharded, WrapperBackend):
+    wrapper_name = "FSDP"
+    fits_in_a_capsule = False
+
+    @classmethod
+    def patch(cls, audits: Audits) -> None:
+        when_loaded("torch.distributed.fsdp", _Patches(audits).install)
+
+    @classmethod
+    def claims(cls, module: nn.Module) -> bool:
+        return internals.is_unit(module)
+
+    @classmethod
+    def around(cls, wrapper: Any) -> Backend | str:
+        units = internals.units(wrapper)
+        if any(map(internals.has_extension, units)):
+            return "FSDP1 with tensor parallelism is not supported"
+        if not internals.handles(wrapper):
+            return "an FSDP1 model that shards no parameter is not supported"
+        if len({_size(internals.groups_of(each)) for each in units}) > 1:
+            return "FSDP1 with units over different ranks is not supported"
+        groups = internals.groups_of(wrapper)
+        if len(groups) > 1 and _size(groups) < dist.get_world_size():
+            return "FSDP1's hybrid sharding over a part of the ranks is not supported"
+        return cls(wrapper)
+
+    def __init__(self, root: Any) -> None:
+        groups = internals.groups_of(root)
+        whole_world = _size(groups) == dist.get_world_size()
+        ranks = dist.get_process_group_ranks(None if whole_world else groups[0])
+        super().__init__(Network([root], trainable(root)), ranks, root)
+        self.groups = [None] if whole_world else groups
+        self._device: torch.device = root.compute_device
+        # By the id of each flat parameter: what the script's optimizer has of it.
+        self.parameters_in: dict[int, list[Tensor]] = {}
+        handles = internals.handles(root)
+        for handle in handles:
+            originals = internals.original_parameters(handle)
+            self.parameters_in[id(handle.flat_param)] = originals or [handle.flat_param]
+            if originals is None:
+                self._name_after_its_parts(handle)
+        shards = max(each.world_size if each.uses_sharded_strategy else 1 for each in handles)
+        self._replicas = len(ranks) // shards
+
+    def _name_after_its_parts(self, handle: Any) -> None:
+        paths = self.network.module_paths()
+        holders = internals.holders_of(handle)
+        names = [f"{paths[id(module)]}.{name}".lstrip(".") for module, name in holders]
+        more = [f"{len(names) - _NAMED_PARTS} more"] if len(names) > _NAMED_PARTS else []
+        self.network.rename(handle.flat_param, "+".join(names[:_NAMED_PARTS] + more))
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def _handles(self) -> list[Any]:
+        return [each for root in self.network.roots for each in internals.handles(root)]
+
+    def scan_unit(self, handle: Any) -> None:
+        norm = guard(norm_of, handle.flat_param.grad)
+        parameters = self.parameters_in[id(handle.flat_param)]
+        self.scans.append(Scan(parameters, self.zero() if norm is None else norm))
+        self.updates_in_backward |= internals.updates_in_backward(handle)
+        self.peers.begin_waiting()
+
+    def has_gradients_to_measure(self) -> bool:
+        self.accumulating = not self.scans
+        return bool(self.scans)
+
+    def share_of_squares(self) -> Tensor:
+        return super().share_of_squares() / self._replicas
+
+    def whole_sizes(self) -> list[int]:
+        return [internals.whole_size(each) * each.flat_param.itemsize for each in self._handles()]
+
+    def gathered(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for handle in self._handles():
+            whole = internals.local_shard(handle).to(self.device, internals.forward_dtype(handle))
+            if handle.uses_sharded_strategy:
+                whole = joined_shards(whole, handle.process_group)
+            whole = whole[: internals.whole_size(handle)]
+            if (originals := internals.original_parameters(handle)) is None:
+                yield handle.flat_param, whole
+            else:
+                parts = (each.values for each in internals.parts_of(handle, whole))
+                yield from zip(originals, parts, strict=True)
+
+    def prepare_replay(self) -> None:
+        for root in self.network.roots:
+            for unit in internals.units(root):
+                vars(unit)["forward"] = functools.partial(_forward_alone, unit, unit is root)
+
+    def call_locally(self, args: Any, kwargs: Any) -> Any:
+        moved = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self.device))
+        return super().call_locally(*moved)
+
+
+def _size(groups: list[Any]) -> int:
+    return math.prod(map(dist.get_world_size, groups))
+
+
+def _forward_alone(unit: Any, is_root: bool, /, *args: Any, **kwargs: Any) -> Any:
+    handle, policy = internals.handle_of(unit), unit.mixed_precision
+    if handle and internals.original_parameters(handle) is None:
+        for holders, values in internals.parts_of(handle, internals.flat_parameter_of(unit)):
+            for module, name in holders:
+                vars(module)[name] = values
+    casts = (is_root and policy.cast_root_forward_inputs) or (handle and policy.cast_forward_inputs)
+    if casts and (dtype := policy.param_dtype) is not None:
+        args, kwargs = nested.replace(
+            (args, kwargs), Tensor, lambda t, _: t.to(dtype) if t.is_floating_point() else t
+        )
+    return internals.call_wrapped(unit, args, kwargs)
+
+
+class _Patches:
+    def __init__(self, audits: Audits) -> None:
+        self._audits = audits
+        self._inside_a_call = False
+
+    def install(self) -> None:
+        wrap(f"{internals.FSDP1}.__init__", self._built)
+        try:
+            for reduction in internals.REDUCTIONS:
+                wrap(reduction, self._unit_reduced)
+        except AttributeError:
+            decline(f"FSDP1 of torch {torch.__version__} is not supported")
+            return
+        wrap(f"{internals.FSDP1}.forward", self._unit_called)
+        when_loaded("torch.distributed.fsdp.sharded_grad_scaler", _patch_scaler)
+
+    def _built(self, args: Any, kwargs: Any) -> None:
+        self._audits.expect_wrapper()
+
+    def _unit_called(self, args: Any, kwargs: Any) -> Reaction:
+        """The outermost unit that is called is the model."""
+        if self._inside_a_call or ROUTE.receiver.replaying or in_backward():
+            return None
+        if self._audits.wants(args[0]) and self._audits.expect_wrapper():
+            self._audits.audit(args[0])
+        inner = ROUTE.receiver.model_call(args, kwargs)
+        self._inside_a_call = True
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            self._inside_a_call = False
+            if inner is not None and not isinstance(inner, Instead):
+                inner(result, error)
+
+        return finish
+
+    def _unit_reduced(self, args: Any, kwargs: Any) -> Reaction:
+        flat = id(args[1].flat_param)
+        backend = next((each for each in FSDP1.all() if flat in each.parameters_in), None)
+        if backend is None or in_graph_capture():
+            return None
+        backend.scan_unit(args[1])
+        return lambda _result, _error: backend.peers.end_waiting()
+
+
+def _patch_scaler() -> None:
+    """It overrides the methods of `GradScaler` that are patched already."""
+    path = "distributed.fsdp.sharded_grad_scaler.ShardedGradScaler"
+    own = vars(torch_internals.resolve(path))
+    events = {"scale": "scale_loss", "step": "scaler_step", "unscale_": "unheard_call"}
+    for name in events.keys() & own.keys():
+        wrap(f"{path}.{name}", routed(events[name]))

@@ -1,0 +1,95 @@
+"""`FullyShardedDataParallel`: its units, and the handle of each unit's flat parameter."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+FSDP1 = "distributed.fsdp.FullyShardedDataParallel"
+# Each takes a unit and its handle, while the flat gradient is still the local one.
+REDUCTIONS = tuple(
+    f"distributed.fsdp._runtime_utils.{name}" for name in ("_reduce_grad", "_reduce_grad_no_shard")
+)
+
+
+class FlatPart(NamedTuple):
+    """One of the user's parameters. A tied one is held by several modules."""
+
+    holders: list[tuple[nn.Module, str]]
+    values: Tensor
+
+
+def is_unit(module: object) -> bool:
+    return any(kind.__name__ == "FullyShardedDataParallel" for kind in type(module).__mro__) and (
+        hasattr(module, "_is_root")
+    )
+
+
+def units(root: nn.Module) -> list[Any]:
+    return [each for each in root.modules() if is_unit(each)]
+
+
+def handles(root: nn.Module) -> list[Any]:
+    return [each._handle for each in units(root) if each._handle]
+
+
+def handle_of(unit: Any) -> Any:
+    return unit._handle
+
+
+def has_extension(unit: Any) -> bool:
+    """Its flat parameter is made of tensor-parallel ones."""
+    return bool(unit._handle) and any(unit._handle.flat_param._param_extensions)
+
+
+def groups_of(unit: Any) -> list[Any]:
+    """The group that shards, and under hybrid sharding the one that replicates."""
+    across = getattr(unit, "_inter_node_pg", None)
+    return [unit.process_group] if across is None else [unit.process_group, across]
+
+
+def original_parameters(handle: Any) -> list[Tensor] | None:
+    """None without `use_orig_params`."""
+    return list(handle.flat_param._params) if handle._use_orig_params else None
+
+
+def holders_of(handle: Any) -> list[tuple[nn.Module, str]]:
+    return [(each.module, each.param_name) for each in handle.flat_param._param_infos]
+
+
+def local_shard(handle: Any) -> Tensor:
+    shard: Tensor = handle.flat_param._local_shard
+    return shard
+
+
+def whole_size(handle: Any) -> int:
+    return int(handle.flat_param._unpadded_unsharded_size.numel())
+
+
+def forward_dtype(handle: Any) -> torch.dtype:
+    dtype: torch.dtype = handle._fwd_bwd_param_dtype
+    return dtype
+
+
+def parts_of(handle: Any, whole: Tensor) -> Iterator[FlatPart]:
+    tied = handle.flat_param._shared_param_infos
+    for holder, view in zip(holders_of(handle), handle._get_unflat_views(whole), strict=True):
+        others = [
+            (t.module, t.param_name) for t in tied if (t.prim_module, t.prim_param_name) == holder
+        ]
+        yield FlatPart([holder, *others], view)
+
+
+def flat_parameter_of(unit: Any) -> Tensor:
+    """As its module holds it now. In a replay that is a stand-in."""
+    parameter: Tensor = unit.module._flat_param
+    return parameter
+
+
+def call_wrapped(unit: Any, args: Any, kwargs: Any) -> Any:
+    return unit._fsdp_wrapped_module(*args, **kwargs)
+
+
+def updates_in_backward(handle: Any) -> bool:
+    return bool(getattr(handle, "_has_optim_in_backward", False))
