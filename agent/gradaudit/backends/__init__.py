@@ -1,16 +1,16 @@
 """One file for each way to train. `watch/backend.py` says what each must answer."""
 
 from gradaudit.backends.ddp import DDP
+from gradaudit.backends.deepspeed import DeepSpeed
 from gradaudit.backends.fsdp1 import FSDP1
 from gradaudit.backends.fsdp2 import FSDP2
 from gradaudit.watch.backend import WrapperBackend
 
 # `unwrapped/` takes the models that have none of these wrappers.
-WRAPPER_BACKENDS: tuple[type[WrapperBackend], ...] = (DDP, FSDP1, FSDP2)
+WRAPPER_BACKENDS: tuple[type[WrapperBackend], ...] = (DDP, DeepSpeed, FSDP1, FSDP2)
 
 # Ways to train that have no back end, each by a module and the function there that begins it.
 UNSUPPORTED = {
-    "DeepSpeed": ("deepspeed", "DeepSpeedEngine.__init__"),
     "pipeline parallelism": ("torch.distributed.pipelining", "PipelineStage.__init__"),
     "tensor parallelism": ("torch.distributed.tensor.parallel", "parallelize_module"),
 }

@@ -90,6 +90,9 @@ class Receiver:
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """May return other arguments for `step`."""
 
+    def wrapper_update(self, wrapper: Any, optimizer: Any) -> Finish | None:
+        """A wrapper that owns its optimizer is about to apply what it has accumulated."""
+
     def after_step_hooks(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """The optimizer's own hooks have run too. Reported only where it has been asked for."""
 

@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 
 from gradaudit import sites, torch_internals
 from gradaudit.detecting.detector import Detector, OptimizerStep
-from gradaudit.host.events import Reaction, Receiver
+from gradaudit.guard import guard
+from gradaudit.host.events import Finish, Reaction, Receiver
 from gradaudit.host.loop_patches import AFTER_HOOKS
 from gradaudit.host.patching import around
 from gradaudit.loop.backward import Backwards
@@ -30,6 +31,7 @@ class Updates(Receiver):
         self._records = torch_internals.has(torch_internals.REPLAY)
         self._updates = 0
         self._awaiting_hooks: int | None = None
+        self._inside_wrapper = False
 
     def optimizer_changed(self, optimizer: Any) -> None:
         self._discovery.optimizer_changed(optimizer)
@@ -158,13 +160,33 @@ class Updates(Receiver):
                 self._policy.weights_spoilt(model, fault)
 
     def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not self._follows():
-            return
+        if self._follows():
+            self._updated(self._step_of(optimizer))
+
+    def wrapper_update(self, wrapper: Any, optimizer: Any) -> Finish | None:
+        """The optimizer has the wrapper's copies of the weights, so its own events say nothing."""
+        if (model := self._models.wrapped_in(wrapper)) is None:
+            return None
+        update = OptimizerStep(optimizer, [(model, list(model.network.parameters.values()))])
+
+        def finish(_result: Any, error: BaseException | None) -> None:
+            self._inside_wrapper = False
+            if error is None:
+                self._updated(update)
+
+        try:
+            self._backwards.measure([model], guard(model.backend.own_loss_scale))
+        finally:
+            self._recorder.note_measured([model])
+        self._inside_wrapper = True
+        return self._listening.until_return(quiet=True, then=finish)
+
+    def _updated(self, update: OptimizerStep) -> None:
         own = self._recorder.trail.stretch.name == OPTIMIZER
         resume = self._listening.until_return(quiet=True)
         try:
             self._updates += 1
-            update, stack = self._step_of(optimizer), sites.current_stack()
+            optimizer, stack = update.optimizer, sites.current_stack()
             if self._records:
                 self._recorder.note_update(optimizer, stack)
             for model, parameters in update.models:
@@ -184,7 +206,8 @@ class Updates(Receiver):
 
     def _follows(self) -> bool:
         listening = self._listening
-        return not listening.in_backward and listening.hears() and not in_graph_capture()
+        inside = listening.in_backward or self._inside_wrapper
+        return not inside and listening.hears() and not in_graph_capture()
 
     def _step_of(self, optimizer: Optimizer) -> OptimizerStep:
         self._discovery.note_optimizer(optimizer)

@@ -103,6 +103,9 @@ class Policy:
 
     def _drop_gradients(self, model: AuditedModel) -> None:
         self._skips[model].dropping = True
+        buffers.restore(self._skips[model].buffers or [])
+        if model.backend.drop_update():
+            return
         audited = {key for each in self._context.models for key in each.network.names}
         stepped = (
             each for optimizer in live.optimizers() for each in live.parameters_of(optimizer)
@@ -111,7 +114,6 @@ class Policy:
         outside = [each for each in stepped if id(each) not in audited]
         for parameter in (*model.network.parameters.values(), *outside):
             parameter.grad = None
-        buffers.restore(self._skips[model].buffers or [])
 
     def _stop(self, model: AuditedModel, step: int, reason: str) -> None:
         reporter, launch = self._context.reporter, self._context.link.launch

@@ -16,7 +16,7 @@ from gradaudit import nested
 from gradaudit.replay.python_state import PythonState
 from gradaudit.torch_internals.modes import with_function_modes
 from gradaudit.torch_internals.modules import child_table, local_batch_norm
-from gradaudit.torch_internals.tensors import gradient_hooks, reserve_storage_key, storage_key
+from gradaudit.torch_internals.tensors import gradient_hooks, is_freed, reserve_storage_key, storage_key
 from gradaudit.watch.attributes import COPIED_ELEMENTS
 from gradaudit.watch.random_state import RandomState
 from gradaudit.watch.variables import Variable
@@ -114,7 +114,7 @@ class Sandbox:
         if type(real) is Tensor and real.requires_grad and real.is_leaf:
             return _with_hooks_of(real, real.data.requires_grad_())
         if not isinstance(real, nn.Parameter):
-            small = real.numel() <= _OWN_COPY_ELEMENTS
+            small = real.numel() <= _OWN_COPY_ELEMENTS and not is_freed(real)
             return self.copy_of(real) if small else real.data
         if id(real) in self._whole_weights:
             return nn.Parameter(self._whole_weights[id(real)], real.requires_grad)
@@ -131,6 +131,8 @@ class Sandbox:
                     self._large_attributes.append((state, name, state[name]))
             elif type(value) in _CONTAINERS and "hook" not in name:
                 state[name] = self._copy_container(value)
+            elif name == "_parameters" and isinstance(value, dict):  # ZeRO's gathers when read.
+                state[name] = self._copy_container(dict(value.items()))
         if isinstance(module, nn.SyncBatchNorm):
             state["forward"] = local_batch_norm(module)
         if isinstance(module, nn.DataParallel) and module.device_ids:

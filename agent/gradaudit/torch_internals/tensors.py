@@ -65,6 +65,15 @@ def has_plain_values(tensor: Tensor) -> bool:
     return not tensor.is_meta
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP frees memory under views that stay about. Reading one would crash the process."""
+    if not storage_key(tensor) or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    return tensor.layout == torch.strided and not tensor.untyped_storage().nbytes() and bool(
+        tensor.numel()
+    )
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from gradaudit.torch_internals.tensors import is_freed
 from gradaudit.watch.variables import SCALARS
 
 COPIED_ELEMENTS = 1 << 12
@@ -39,7 +40,7 @@ class Attributes:
             value = vars(module).get(name, ...)
             if type(value) in SCALARS:
                 found.append(Attribute(module, name, value))
-            elif type(value) is Tensor and value.numel() <= COPIED_ELEMENTS:
+            elif type(value) is Tensor and value.numel() <= COPIED_ELEMENTS and not is_freed(value):
                 found.append(Attribute(module, name, value.detach().clone()))
         return found
 

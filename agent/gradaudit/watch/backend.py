@@ -116,6 +116,13 @@ class Backend:
         self.step += 1
         self.syncing = False
 
+    def own_loss_scale(self) -> Tensor | None:
+        """That of a scaler which the wrapper has inside it."""
+
+    def drop_update(self) -> bool:
+        """Keep the coming update from the weights. False where clearing each `grad` does that."""
+        return False
+
     def note_update(self, optimizer: Optimizer) -> None:
         """The optimizer has stepped, or a scaler has skipped its step."""
 

@@ -39,6 +39,7 @@ def run(stack, name, action=None, planted=None, left_out=None, in_replay="", sec
     folder = Path(f"{stack}-{name}-{dist.get_rank()}")
     planted, stopped = dict(planted or {}), False
     gc.collect()  # An optimizer of an earlier run would be audited too.
+    gc.freeze()
     ATTACHMENT.__init__()
     if action:
         os.environ["GRADAUDIT_DIR"], os.environ["GRADAUDIT_ON_NONFINITE"] = str(folder), action
@@ -91,9 +92,9 @@ def scenarios(stack, plantings):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
-    results = {
-        stack: {name: run(stack, name, **how) for name, how in scenarios(stack, int(sys.argv[1]))}
-        for stack in sys.argv[2:]
-    }
-    Path(f"results-{dist.get_rank()}.json").write_text(json.dumps(results))
+    results = {}
+    for stack in sys.argv[2:]:
+        runs = scenarios(stack, int(sys.argv[1]))
+        results[stack] = {name: run(stack, name, **how) for name, how in runs}
+        Path(f"results-{dist.get_rank()}.json").write_text(json.dumps(results))
     dist.destroy_process_group()

@@ -46,6 +46,7 @@ class Block(nn.Module):
         super().__init__()
         self.up = nn.Linear(4, 12)
         self.down = nn.Linear(12, 4)
+        self.gain = nn.Parameter(torch.ones(4))
         self.fault = self.in_replay = ""
 
     def forward(self, x):
@@ -54,7 +55,7 @@ class Block(nn.Module):
         while ROUTE.receiver.replaying and self.in_replay == "lingers":
             time.sleep(0.01)
         h = self.up(x)
-        return x + self.down(FAULTS.get(self.fault, torch.tanh)(h))
+        return x + self.gain * self.down(FAULTS.get(self.fault, torch.tanh)(h))
 
 
 class Job(NamedTuple):
@@ -156,3 +157,46 @@ def fsdp2():
     for each in (*blocks_of(net).values(), net):
         fully_shard(each, mesh=mesh)
     return plain_job(net, blocks_of(net))
+
+
+def zero(stage, dtype=torch.float32, **config):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Gloo needs no compiler.
+    config |= {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
+    config["zero_optimization"] = {
+        "stage": stage,
+        "reduce_bucket_size": 1000,
+        "allgather_bucket_size": 1000,
+        "stage3_param_persistence_threshold": 0,
+    }
+    net = network()
+    optimizer = torch.optim.Adam(net.parameters())
+    engine, *_ = deepspeed.initialize(model=net, optimizer=optimizer, config=config)
+
+    def step(number):
+        for x in batch(number, dist.get_rank()).chunk(2):
+            engine.backward(loss_of(engine, x.to(dtype)))
+            engine.step()
+
+    return Job(step, lambda: [getattr(p, "ds_tensor", p) for p in net.parameters()], blocks_of(net))
+
+
+def zero0():
+    return zero(0)
+
+
+def zero1_in_bf16():
+    return zero(1, torch.bfloat16, bf16={"enabled": True})
+
+
+def zero2():
+    return zero(2)
+
+
+def zero2_in_fp16():
+    return zero(2, torch.half, fp16={"enabled": True, "loss_scale": 128})
+
+
+def zero3():
+    return zero(3)

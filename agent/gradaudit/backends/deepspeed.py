@@ -1,0 +1,203 @@
+"""DeepSpeed's engine, with ZeRO stages 0 to 3. A step is measured just before its update.
+
+The engine reduces and frees gradients inside backward, so a hook reads each as it is made.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradaudit import nested
+from gradaudit.host.events import ROUTE, Instead, Reaction, handle
+from gradaudit.host.patching import around, replace, routed, when_loaded
+from gradaudit.torch_internals import deepspeed as internals
+from gradaudit.values import is_finite
+from gradaudit.watch import measurement
+from gradaudit.watch.agreeing import Sharded, joined_shards
+from gradaudit.watch.backend import Audits, Backend, WrapperBackend
+from gradaudit.watch.measurement import NotFinite, Scan, gather
+from gradaudit.watch.network import Network, trainable
+
+
+class DeepSpeed(Sharded, WrapperBackend):
+    wrapper_name = "DeepSpeed"
+    fits_in_a_capsule = False
+
+    @classmethod
+    def patch(cls, audits: Audits) -> None:
+        when_loaded("deepspeed", functools.partial(_patch, audits))
+
+    @classmethod
+    def claims(cls, module: nn.Module) -> bool:
+        return isinstance(module, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
+
+    @classmethod
+    def around(cls, wrapper: Any) -> Backend | str:
+        if not hasattr(wrapper, internals.UPDATE):
+            return "this release of DeepSpeed is not supported"
+        if feature := internals.feature_beyond_zero(wrapper):
+            return f"DeepSpeed with {feature} is not supported"
+        return cls(wrapper)
+
+    def __init__(self, engine: Any) -> None:
+        network = Network([engine.module], trainable(engine.module))
+        super().__init__(network, range(dist.get_world_size()), engine)
+        self._device: torch.device = engine.device
+        self._measured: Sequence[Scan] = ()
+        # Set while the optimizer is made to refuse its update.
+        self.restore_optimizer: Callable[[], None] | None = None
+        self._hooks = [
+            each.register_hook(_hook(functools.partial(self._scan, each)))
+            for each in network.parameters.values()
+        ]
+        self.accumulating = True
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def close(self) -> None:
+        super().close()
+        for hook in self._hooks:
+            hook.remove()
+
+    def _scan(self, parameter: Tensor, gradient: Tensor) -> None:
+        """The gradient will be gone, so it must be known now whether a norm has only overflowed."""
+        scan = measurement.scan(gradient, [parameter], exactly=not gradient.is_cpu)
+        if scan.largest is None and not is_finite(scan.norm):
+            scan = measurement.scan(gradient, [parameter])
+        self.scans.append(scan if scan.largest is not None else scan._replace(largest=scan.norm))
+
+    def has_gradients_to_measure(self) -> bool:
+        return False
+
+    def finish_round(self) -> None:
+        super().finish_round()
+        self._measured = ()
+
+    def take_scans(self) -> list[Scan]:
+        self._measured = scans = super().take_scans()
+        return scans
+
+    def share_of_squares(self) -> Tensor:
+        """The reduced gradient is the optimizer's own affair, so this is the local ones' mean."""
+        norms = gather([each.norm for each in self._measured], self.device)
+        return norms.square().sum() / len(self.ranks)
+
+    def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:
+        if reduced_norm is not None and not is_finite(self._reduced_norm):
+            largest = [each.largest for each in self._measured if each.largest is not None]
+            seen = seen._replace(gradient=not is_finite(gather(largest, self.device)))
+        return super().agree(seen, reduced_norm)
+
+    def own_loss_scale(self) -> Tensor | None:
+        scale = internals.loss_scale(self.wrapper())
+        return None if scale is None else torch.tensor(scale, device=self.device)
+
+    def drop_update(self) -> bool:
+        if self.restore_optimizer is None:
+            self.restore_optimizer = internals.refuse_update(self.wrapper())
+        return True
+
+    def _partitioned(self) -> list[Any]:
+        every = (each for root in self.network.roots for each in root.parameters())
+        return [each for each in every if internals.is_partitioned(each)]
+
+    def whole_sizes(self) -> list[int]:
+        sizes = [each.ds_numel * each.itemsize for each in self._partitioned()]
+        on_disk = sizes and internals.keeps_weights_on_disk(self.wrapper())
+        return [sys.maxsize] if on_disk else sizes
+
+    def gathered(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for each in self._partitioned():
+            whole = joined_shards(each.ds_tensor.to(self.device), each.ds_process_group)
+            yield each, whole[: each.ds_numel].view(each.ds_shape)
+
+    def prepare_replay(self) -> None:
+        for module in self.network.modules():
+            internals.remove_engine_hooks(module)
+
+    def call_locally(self, args: Any, kwargs: Any) -> Any:
+        engine: Any = self.wrapper()
+        if engine.fp16_auto_cast():
+            args = nested.replace(args, Tensor, lambda t, _: t.half() if t.is_floating_point() else t)
+        with internals.autocast_of(engine):
+            return super().call_locally(args, kwargs)
+
+
+def _hook(scan: Any) -> Any:
+    def hook(gradient: Tensor | None) -> None:
+        if gradient is not None and not ROUTE.receiver.replaying:
+            handle(scan, gradient)
+
+    return hook
+
+
+def _patch(audits: Audits) -> None:
+    engine = sys.modules["deepspeed"].DeepSpeedEngine
+
+    def wrap(name: str, handler: Any) -> None:
+        replace(engine, name, around(getattr(engine, name), handler))
+
+    wrap("__init__", functools.partial(_built, audits))
+    if not hasattr(engine, internals.UPDATE):
+        return
+    wrap("forward", routed("model_call"))
+    wrap("backward", _backward)
+    if hasattr(engine, "scale"):
+        wrap("scale", _scale)
+    wrap("step", routed("unheard_call"))
+    wrap(internals.UPDATE, _update)
+
+
+def _backend_of(engine: object) -> DeepSpeed | None:
+    return next((each for each in DeepSpeed.all() if each.wrapper() is engine), None)
+
+
+def _built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
+    if not audits.expect_wrapper():
+        return None
+
+    def finish(_result: Any, error: BaseException | None) -> None:
+        if error is None and internals.trains(args[0]):
+            audits.audit(args[0])
+
+    return finish
+
+
+def _backward(args: Any, kwargs: Any) -> Reaction:
+    """On the tape it is the backward of the loss as it was given, before any scaling."""
+    if _backend_of(args[0]) is None:
+        return None
+    loss = args[1] if len(args) > 1 else kwargs["loss"]
+    retain = kwargs.get("retain_graph", args[2] if len(args) > 2 else False)
+    if ROUTE.receiver.replaying:
+        return Instead(lambda *_: torch.autograd.backward(loss, retain_graph=retain))
+    return ROUTE.receiver.backward((loss,), {"retain_graph": retain})
+
+
+def _scale(args: Any, kwargs: Any) -> Reaction:
+    """The script scales the loss and calls its `backward` itself."""
+    scaler = SimpleNamespace(is_enabled=lambda: _backend_of(args[0]) is not None)
+    return ROUTE.receiver.scale_loss((scaler, args[1] if len(args) > 1 else kwargs["loss"]), {})
+
+
+def _update(args: Any, kwargs: Any) -> Reaction:
+    if (backend := _backend_of(args[0])) is None:
+        return None
+    inner = ROUTE.receiver.wrapper_update(args[0], args[0].basic_optimizer)
+
+    def finish(result: Any, error: BaseException | None) -> None:
+        restore, backend.restore_optimizer = backend.restore_optimizer, None
+        if restore is not None:
+            restore()
+        if inner is not None:
+            inner(result, error)
+
+    return finish
