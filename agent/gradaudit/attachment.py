@@ -22,6 +22,7 @@ from gradaudit.torch_internals.distributed import rank_and_world_size
 if TYPE_CHECKING:
     from gradaudit.host.identity import RunIdentity
     from gradaudit.loop.agent import Agent
+    from gradaudit.watch.backend import Backend
     from gradaudit.watch.model import AuditedModel
     from gradaudit.watch.model_keys import ModelKeys
 
@@ -130,6 +131,15 @@ class Attachment:
             decline(backend)
             return None
         self._left_alone.discard(wrapper)
+        return self.adopt(backend)
+
+    def leave_alone(self, root: nn.Module) -> None:
+        for module in root.modules():
+            self._left_alone.add(module)
+            if self.agent and (model := self.agent.models.wrapped_in(module)):
+                self.agent.remove(model)
+
+    def adopt(self, backend: Backend) -> AuditedModel | None:
         if (agent := self.start()) is None:
             return None
         for plain in agent.models.unwrapped_with(backend.network.parameters.values()):

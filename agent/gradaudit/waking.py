@@ -3,6 +3,7 @@
 from typing import Any
 
 from gradaudit.attachment import ATTACHMENT
+from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.host import live
 from gradaudit.host.events import ROUTE, Reaction, Receiver
 from gradaudit.options import disabled
@@ -44,6 +45,10 @@ class WakeOnTraining(Receiver):
 
     def _wake(self) -> bool:
         if ATTACHMENT.has_wrapper or disabled() or awaits_its_peers():
+            return False
+        modules = live.modules() if is_one_of_several_ranks() else ()
+        if any(backend.claims(each) for each in modules for backend in WRAPPER_BACKENDS):
+            ATTACHMENT.note_wrapper()  # `fully_shard` shows only when its module is called.
             return False
         if (agent := ATTACHMENT.start()) is None:
             return False

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from gradaudit.guard import guard
+from gradaudit.guard import absorb
 from gradaudit.torch_internals.modes import no_function_modes
 
 T = TypeVar("T")
@@ -90,6 +90,9 @@ class Receiver:
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """May return other arguments for `step`."""
 
+    def step_ended(self, wrapper: Any) -> None:
+        """A schedule has run all the backwards of a step."""
+
     def wrapper_update(self, wrapper: Any, optimizer: Any) -> Finish | None:
         """A wrapper that owns its optimizer is about to apply what it has accumulated."""
 
@@ -123,7 +126,11 @@ ROUTE = Route()
 def handle(handler: Callable[..., T], *args: Any) -> T | None:
     """Run the agent's code unseen by modes and tensor subclasses, and absorb its errors."""
     with no_function_modes():
-        return guard(handler, *args)
+        try:
+            return handler(*args)
+        except Exception as error:
+            absorb(error)
+            return None
 
 
 def call_through(reaction: Reaction, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -112,6 +112,17 @@ class Backwards(Receiver):
         for step, fault in judged:
             guard(self._policy.after_backward, step, fault)
 
+    def step_ended(self, wrapper: Any) -> None:
+        if (model := self._models.wrapped_in(wrapper)) is None:
+            return
+        resume = self._listening.until_return(quiet=True)
+        try:
+            self.measure([model], self._loss_scale)
+        finally:
+            self._recorder.note_measured([model])
+            self._recorder.begin_stretch(AFTER_BACKWARD, self._models)
+            resume(None, None)
+
     def joined_round(self, args: Any, kwargs: Any) -> Reaction:
         model = self._models.wrapped_in(args[0])
         return (lambda _result, _error: model.note_joined_round()) if model else None

@@ -123,12 +123,15 @@ class Discovery:
             if not optimized.isdisjoint(model.network.names):
                 self._remove(model)
         for group in new.values():
-            model = self._audit(group.values())
-            self._optimized.append(model)
+            self._optimized += self._audit(group.values())
 
-    def _audit(self, parameters: Iterable[Tensor]) -> AuditedModel:
+    def _audit(self, parameters: Iterable[Tensor]) -> list[AuditedModel]:
         parameters = list(parameters)
-        return self._add(backend_for(Network(roots_of(parameters), parameters)))
+        backend = backend_for(Network(roots_of(parameters), parameters))
+        if isinstance(backend, str):
+            decline(backend)
+            return []
+        return [self._add(backend)]
 
     def remove_dropped(self) -> None:
         for model in [each for each in self._models if each.backend.is_dropped()]:
@@ -147,8 +150,7 @@ class Discovery:
             known = {key for model in self._models for key in model.network.names}
             held = {id(p): p for root in roots for p in root.parameters() if id(p) not in known}
             if parameters := list(filter(readable, held.values())):
-                model = self._audit(parameters)
-                self._without_optimizer.append(model)
+                self._without_optimizer += self._audit(parameters)
 
     def drop_untrained(self) -> None:
         """The script was only inferring, and may want the memory of those modules back."""
@@ -177,9 +179,9 @@ class Discovery:
             return []
         for model in [each for each in self._without_optimizer if not each.network.roots]:
             self._remove(model)
-        model = self._audit(parameters)
-        self._without_optimizer.append(model)
-        return [model]
+        found = self._audit(parameters)
+        self._without_optimizer += found
+        return found
 
     def between_backwards(self, keeps_graph: bool) -> None:
         # With no optimizer, nothing else will say when the script is done with a model.

@@ -51,6 +51,8 @@ class Trace:
     taint: Taint = field(default_factory=dict)
     parameters: list[str] = field(default_factory=list)
     loss_taint: Taint = field(default_factory=dict)
+    # For each origin, the number of the first backward in which it reached a gradient.
+    backwards: dict[Origin, int] = field(default_factory=dict)
 
 
 def diagnose(
@@ -96,9 +98,15 @@ def trace(
     result = Trace(replay, tracer)
 
     def found(name: str, gradient: Tensor) -> None:
-        result.parameters.append(name)
-        for origin, path in tracer.taint_of(gradient).items():
+        if name in step.model.network.parameters and name not in result.parameters:
+            result.parameters.append(name)
+        taint = tracer.taint_of(gradient)
+        if any(origin.received for origin in taint):  # What a stage sent on has come back.
+            for root in replay.roots if step.model.receives_activations else ():
+                taint = taint if is_finite(root) else tracer.taint_of(root) | taint
+        for origin, path in taint.items():
             result.taint.setdefault(origin, (*path, name))
+            result.backwards.setdefault(origin, replay.backwards)
 
     def look_at_loss() -> None:
         loss = replay.values.get(step.loss) if step.loss else None
@@ -114,7 +122,12 @@ def trace(
 
     replay.on_loss = note_loss
     replay.watch_gradients(step.model, found)
+    tracer.exchange = step.exchange
+    if step.exchange is not None:
+        step.exchange.begin_replay()
     replay.run([step.loss] if step.loss else [], look_at_loss)
+    if step.exchange is not None:
+        step.exchange.leave()
     return result
 
 
@@ -143,6 +156,8 @@ def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -
     if origin is None:
         names = ", ".join(each.op or each.argument or str(each.tensor) for each in candidates[:8])
         diagnosis.notes.append(f"Several values may be behind it, from: {names}.")
+    elif origin.received:
+        diagnosis.notes.append("The value came to this rank from another.")
     elif origin.guessed or (
         origin.after_guess and not _holds_for_any_peers(origin, step, deadline)
     ):
@@ -163,7 +178,8 @@ def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -
         if step.trail is not None:
             _look_earlier(diagnosis, origin, step, step.trail, deadline, first.replay)
     if sum(entry.kind == BACKWARD for entry in step.entries) > 1 and first.replay.backwards:
-        diagnosis.micro_batch = first.replay.backwards - 1
+        backward = first.backwards.get(origin or candidates[0], first.replay.backwards - 1)
+        diagnosis.micro_batch = step.model.micro_batch_of(backward)
 
 
 def _holds_for_any_peers(origin: Origin, step: Step, deadline: Deadline) -> bool:
@@ -190,7 +206,7 @@ def _look_earlier(
             diagnosis.origin, diagnosis.verdict = birth.origin, "reproduced"
             diagnosis.path = (*birth.path, *diagnosis.path)
             return
-        if origin.op is not None or origin.phase == "weights":
+        if not birth.received and (origin.op is not None or origin.phase == "weights"):
             continue
         unheard = trail.began_unheard() and not trail.was_delivered(storage)
         if birth.received:

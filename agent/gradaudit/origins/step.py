@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gradaudit.replay.exchange import Exchange
 from gradaudit.replay.rerun import Replay
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, Slot
@@ -32,6 +33,7 @@ class Step:
     limit_passed: str = ""
     # The parameters whose gradient was not finite.
     bad_parameters: Sequence[str] = ()
+    exchange: Exchange | None = None
 
     @property
     def external_tensors(self) -> list[ExternalTensor]:

@@ -17,7 +17,7 @@ from gradaudit.replay.tracer import Operation, Position, Tracer
 from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.engine import is_custom
 from gradaudit.torch_internals.saved import saved_tensors
-from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key
+from gradaudit.torch_internals.tensors import innermost, reserve_storage_key, storage_key
 from gradaudit.values import extremes, has_nan, is_finite, real_values
 from gradaudit_protos.v1.ingest_pb2 import Operand
 
@@ -50,6 +50,8 @@ class Origin:
     deliberate: bool = False
     # An operand came from a collective, whose true result the replay does not have.
     guessed: bool = False
+    # Another rank has sent it.
+    received: bool = False
     # An operand was computed from such a result, among other things.
     after_guess: bool = False
     only_negative: bool = False
@@ -105,6 +107,7 @@ class TaintTracer(Tracer):
         self._kept_bytes = 0
 
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
+        tensor = innermost(tensor)
         if key := storage_key(tensor):
             self._sources[key] = (
                 reserve_storage_key(tensor),
@@ -130,12 +133,23 @@ class TaintTracer(Tracer):
             for taint in taints:
                 self._set(tensor, taint)
 
+    def note_received(
+        self, tensor: Tensor, sent: Tensor | None = None, theirs: bool = True
+    ) -> None:
+        if is_finite(tensor):
+            return
+        taint = {} if sent is None or is_finite(sent) else dict(self.taint_of(sent))
+        if theirs or not taint:
+            taint[self._register(Origin("", argument="another rank", received=True))] = ()
+        self._set(tensor, taint, replace=True)
+
     def _source_of(self, tensor: Tensor) -> _Source:
         known = self._sources.get(storage_key(tensor))
         return known[1] if known else _Source("", "")
 
     def taint_of(self, tensor: Tensor) -> Taint:
         """For a tensor that is not finite."""
+        tensor = innermost(tensor)
         known = self._taints.get(storage_key(tensor))
         if known is None:
             self._set(tensor, {self._source_origin(tensor): ()})
@@ -166,11 +180,11 @@ class TaintTracer(Tracer):
 
     def _claim_unseen(self, outputs: list[Tensor], position: Position, name: str) -> None:
         """A custom Function may compute outside torch, where no op shows the value's birth."""
-        for output in outputs:
+        for output in map(innermost, outputs):
             if is_finite(output):
                 continue
             taint = self.taint_of(output)
-            if all(origin.phase == "" for origin in taint):
+            if all(origin.phase == "" and not origin.received for origin in taint):
                 phase = "backward" if position.node else "forward"
                 origin = Origin(phase, name, position.place, output=describe(output, "output"))
                 self._set(output, {self._register(origin): ()}, replace=True)
@@ -285,7 +299,7 @@ class TaintTracer(Tracer):
             origin = Origin("backward", name, Place(position.inside))
         else:
             origin = Origin("backward", self.name_of(node), position.place, position.inside)
-            saved = [(each.name, each.tensor) for each in saved_tensors(node)]
+            saved = [(each.name, innermost(each.tensor)) for each in saved_tensors(node)]
             operands = saved[:3] + [(f"{key} of {name}", each) for key, each in inputs]
         if origin.signature in self._origins:
             return origin

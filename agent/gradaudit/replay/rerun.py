@@ -224,7 +224,11 @@ class Replay(Receiver):
             self._tracer.own_storages.add(storage_key(tensor) * external.has_history)
             # What was computed with gradients is not the batch, and its making is not on record.
             name = "" if external.has_history else argument_name(external, entry)
-            self._tracer.note_source(tensor, argument=name)
+            if any(model.was_received(external.storage) for model in self._models):
+                self._tracer.note_received(tensor)
+                self._watched[id(tensor)] = "the gradient of the stage's input"
+            else:
+                self._tracer.note_source(tensor, argument=name)
         return tensor
 
     def _restore_state(self, entry: Entry) -> None:
@@ -379,7 +383,7 @@ class Replay(Receiver):
                 for leaf, gradient in zip(leaves, gradients, strict=True):
                     self._check(leaf, gradient)
             else:
-                freed = [leaf for leaf in leaves if id(leaf) in ours]
+                freed = [leaf for leaf in leaves if id(leaf) in ours or id(leaf) in self._watched]
                 hooks = [leaf.register_post_accumulate_grad_hook(self._free) for leaf in freed]
                 original(*args, **kwargs)
                 for hook in hooks:
@@ -388,7 +392,9 @@ class Replay(Receiver):
             self._depth -= 1
         if not self._depth:
             self.backwards += 1
-            if self._found or self._entries[-1].contains_backward:
+            # Another stage of this rank may have made the value, and have its backward later.
+            enough = self._found and not any(each.receives_activations for each in self._models)
+            if enough or self._entries[-1].contains_backward:
                 raise Finished
 
     def _is_own(self, leaf: Tensor) -> bool:

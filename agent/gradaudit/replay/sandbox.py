@@ -16,7 +16,13 @@ from gradaudit import nested
 from gradaudit.replay.python_state import PythonState
 from gradaudit.torch_internals.modes import with_function_modes
 from gradaudit.torch_internals.modules import child_table, local_batch_norm
-from gradaudit.torch_internals.tensors import gradient_hooks, is_freed, reserve_storage_key, storage_key
+from gradaudit.torch_internals.tensors import (
+    gradient_hooks,
+    is_dtensor,
+    is_freed,
+    reserve_storage_key,
+    storage_key,
+)
 from gradaudit.watch.attributes import COPIED_ELEMENTS
 from gradaudit.watch.random_state import RandomState
 from gradaudit.watch.variables import Variable
@@ -118,6 +124,8 @@ class Sandbox:
             return self.copy_of(real) if small else real.data
         if id(real) in self._whole_weights:
             return nn.Parameter(self._whole_weights[id(real)], real.requires_grad)
+        if is_dtensor(real):
+            return nn.Parameter(real.detach(), real.requires_grad)
         if type(real) is not nn.Parameter:
             return real
         return _with_hooks_of(real, nn.Parameter(real.data, real.requires_grad))

@@ -32,7 +32,9 @@ def loss_scale(engine: Any) -> float | None:
     if scaler := getattr(engine, "torch_autocast_z0_gradscaler", None):
         return float(scaler.get_scale())
     optimizer = engine.optimizer
-    holder = getattr(optimizer, "loss_scale_config", None) or getattr(optimizer, "loss_scaler", None)
+    holder = getattr(optimizer, "loss_scale_config", None) or getattr(
+        optimizer, "loss_scaler", None
+    )
     scale = getattr(holder or optimizer, "cur_scale", None)
     return float(scale) if scale is not None and (scale != 1 or engine.fp16_enabled()) else None
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeAlias
 
 import torch
@@ -100,3 +101,20 @@ def finished_work(result: Any) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def name_of_group(group: Any) -> str:
+    """A functional collective is given either the group or its name."""
+    return str(getattr(group, "group_name", group))
+
+
+def gloo_group(prefix: str, rank: int, size: int, timeout: timedelta) -> Any:
+    """One that c10d does not know of. Its connections close when it is freed."""
+    store = _torch.distributed.PrefixStore(prefix, default_store())
+    return _torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def gather_on(gloo: Any, parts: list[Tensor], own: Tensor, timeout: timedelta) -> None:
+    options = _C._distributed_c10d.AllgatherOptions()
+    options.timeout = timeout
+    gloo.allgather([parts], [own], options).wait()

@@ -1,10 +1,11 @@
 """Version counters, storages and hooks of tensors."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _C: Any = torch._C
@@ -35,6 +36,9 @@ def storage_key(tensor: Tensor) -> int:
         return int(tensor.untyped_storage()._cdata)
     except (RuntimeError, NotImplementedError, ValueError):
         return 0
+
+
+key_of_storage: Callable[[UntypedStorage], int] = operator.attrgetter("_cdata")
 
 
 def reserve_storage_key(tensor: Tensor) -> object:
@@ -69,8 +73,10 @@ def is_freed(tensor: Tensor) -> bool:
     """FSDP frees memory under views that stay about. Reading one would crash the process."""
     if not storage_key(tensor) or type(tensor) not in (Tensor, torch.nn.Parameter):
         return False
-    return tensor.layout == torch.strided and not tensor.untyped_storage().nbytes() and bool(
-        tensor.numel()
+    return (
+        tensor.layout == torch.strided
+        and not tensor.untyped_storage().nbytes()
+        and bool(tensor.numel())
     )
 
 
@@ -81,3 +87,16 @@ def is_dtensor(tensor: Tensor) -> bool:
 def local_part(tensor: Any) -> Tensor:
     local: Tensor = getattr(tensor, "_local_tensor", tensor)
     return local
+
+
+def wraps_local_tensor(kind: type) -> bool:
+    """A DTensor, or the result of a collective that may still be under way."""
+    return kind.__name__ in ("DTensor", "AsyncCollectiveTensor")
+
+
+def innermost(tensor: Any) -> Tensor:
+    """Only for a replay, where no collective is under way."""
+    while wraps_local_tensor(type(tensor)):
+        tensor = local_part(tensor) if is_dtensor(tensor) else tensor.elem
+    inner: Tensor = tensor
+    return inner

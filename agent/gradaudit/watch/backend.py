@@ -27,6 +27,12 @@ class Backend:
     meets_peers_when_built = False
     # A gradient that is not finite after backward may have come from a peer.
     values_cross_ranks = False
+    # A rank whose own gradient is finite may be the origin, or be needed by the origin's replay.
+    replays_on_every_rank = False
+    # The ranks that must replay together, since forward has collectives among them.
+    replay_group: Any = None
+    # Its modules are given what other ranks have computed, and their gradients too.
+    receives_activations = False
     # Its modules can be rebuilt in a process that has no peers. Else a capsule has one operation.
     fits_in_a_capsule = True
 
@@ -135,6 +141,14 @@ class Backend:
         """Whole tensors for a replay to use in place of shards, or None if they do not fit."""
         return {}
 
+    def was_received(self, storage: int) -> bool:
+        """Whether another rank has filled it in this step."""
+        return False
+
+    def micro_batch_of(self, backward: int) -> int | None:
+        """Of the step's backward with this number."""
+        return backward
+
     def prepare_replay(self) -> None:
         """Change the modules for a replay. The sandbox undoes it."""
 
@@ -155,13 +169,22 @@ class Audits(Protocol):
     def audit(self, wrapper: nn.Module) -> object:
         """Audit it, or say why not."""
 
+    def adopt(self, backend: Backend) -> Any:
+        """Audit a model that no module wraps. Return None if the agent cannot start."""
+
+    def release(self, model: Any) -> None:
+        """End the audit that `adopt` has begun."""
+
+    def leave_alone(self, root: nn.Module) -> None:
+        """No wrapper in this module is to be audited."""
+
 
 class WrapperBackend(Backend, ABC):
     """A back end whose models are known by a wrapper. `backends/__init__.py` lists them."""
 
     _open: ClassVar["weakref.WeakSet[WrapperBackend]"] = weakref.WeakSet()
 
-    def __init__(self, network: Network, ranks: Sequence[int], wrapper: nn.Module) -> None:
+    def __init__(self, network: Network, ranks: Sequence[int], wrapper: Any) -> None:
         super().__init__(network, ranks)
         self.wrapper = weakref.ref(wrapper)
         self._open.add(self)

@@ -1,6 +1,7 @@
 """One small network, and each way to spread it over ranks, as a function that trains one step."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -195,8 +196,73 @@ def zero2():
 
 
 def zero2_in_fp16():
+    from deepspeed.accelerator import get_accelerator
+
+    # It refuses a CPU without fp16 instructions, on which torch computes in fp16 all the same.
+    get_accelerator().is_fp16_supported = lambda: True
     return zero(2, torch.half, fp16={"enabled": True, "loss_scale": 128})
 
 
 def zero3():
     return zero(3)
+
+
+def pipeline(kind, stages_of_a_rank=1):
+    from torch.distributed import pipelining
+
+    count, cpu = stages_of_a_rank * dist.get_world_size(), torch.device("cpu")
+    torch.manual_seed(0)
+    parts = [nn.ModuleDict({f"block{index}": Block()}) for index in range(count)]
+    own = {i: nn.Sequential(OrderedDict(part)) for i, part in enumerate(parts)}
+    own = dict(list(own.items())[dist.get_rank() :: dist.get_world_size()])
+    stages = [pipelining.PipelineStage(part, index, count, cpu) for index, part in own.items()]
+    given = stages if stages_of_a_rank > 1 else stages[0]
+    schedule = getattr(pipelining, kind)(given, 4, loss_fn=F.mse_loss)
+    parameters = [each for part in own.values() for each in part.parameters()]
+    optimizer = torch.optim.Adam(parameters)
+
+    def step(number):
+        optimizer.zero_grad()
+        x = batch(number, 0)
+        schedule.step(*[x] * (0 in own), target=x if count - 1 in own else None)
+        optimizer.step()
+
+    blocks = {name: each for part in own.values() for name, each in blocks_of(part).items()}
+    return Job(step, lambda: parameters, blocks)
+
+
+def gpipe():
+    return pipeline("ScheduleGPipe")
+
+
+def one_forward_one_backward():
+    return pipeline("Schedule1F1B")
+
+
+def interleaved():
+    return pipeline("ScheduleInterleaved1F1B", 2)
+
+
+def split_blocks(net, mesh, by_sequence=False):
+    from torch.distributed.tensor import Shard, parallel
+
+    into, out_of = ({f"{side}_layouts": Shard(0)} for side in ("input", "output"))
+    for block in blocks_of(net).values():
+        plan = {
+            "up": parallel.ColwiseParallel(**into if by_sequence else {}),
+            "down": parallel.RowwiseParallel(**out_of if by_sequence else {}),
+        }
+        parallel.parallelize_module(block, mesh, plan)
+
+
+def tensor_parallel(by_sequence=False):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    net = network()
+    split_blocks(net, init_device_mesh("cpu", (dist.get_world_size(),)), by_sequence)
+    optimizer = torch.optim.Adam(net.parameters(), foreach=False)
+    return plain_job(net, blocks_of(net), optimizer, replica=None if by_sequence else 0)
+
+
+def sequence_parallel():
+    return tensor_parallel(by_sequence=True)

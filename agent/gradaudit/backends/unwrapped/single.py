@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from gradaudit.host import live
 from gradaudit.host.notices import decline
-from gradaudit.torch_internals.tensors import has_plain_values, version_of
+from gradaudit.torch_internals.tensors import has_plain_values, is_dtensor, version_of
 from gradaudit.values import real_values
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.measurement import Scan, joint_norm
@@ -32,6 +32,8 @@ class SingleProcess(Backend):
             names = network.parameters
             self.step = max((each.get(name, 0) for each in known for name in names), default=0)
         self._parameters = list(network.parameters.values())
+        # Those whose gradients show that a backward has reached the model.
+        self._telling = self._parameters
         self._had_roots = bool(network.roots)
         self._before: list[tuple[int, int] | None] = []
         self._rounds = 0
@@ -81,7 +83,7 @@ class SingleProcess(Backend):
         return bool(self.scans) or self._gradient_stamps() != self._before
 
     def _gradient_stamps(self) -> list[tuple[int, int] | None]:
-        gradients = [each.grad for each in self._parameters]
+        gradients = [each.grad for each in self._telling]
         return [None if each is None else (id(each), version_of(each)) for each in gradients]
 
     def urgency(self) -> tuple[int, ...]:
@@ -152,9 +154,12 @@ def _distinct(groups: Iterable[dict[int, Tensor]]) -> list[dict[int, Tensor]]:
 def readable(tensor: Tensor) -> bool:
     """A lazy layer's parameters get their values in its first forward."""
     numeric = tensor.is_floating_point() or tensor.is_complex()
-    return numeric and (has_plain_values(tensor) or nn.parameter.is_lazy(tensor))
+    return numeric and (
+        has_plain_values(tensor) or is_dtensor(tensor) or nn.parameter.is_lazy(tensor)
+    )
 
 
 def _dense_and_real(gradient: Tensor) -> Tensor:
     ordinary = gradient.layout == torch.strided and not gradient.is_complex()
+    ordinary &= type(gradient) is Tensor
     return gradient if ordinary and not gradient.requires_grad else real_values(gradient)

@@ -17,6 +17,7 @@ from gradaudit.host.deadline import Deadline
 from gradaudit.origins import search
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Step
+from gradaudit.replay.exchange import Exchange
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
 from gradaudit.values import is_finite
 from gradaudit.watch.measurement import NotFinite
@@ -51,7 +52,9 @@ class Diagnoser:
         if model.backend.updates_in_backward and model.measured_healthy and overflowed:
             # The weights were finite when this backward began, so its gradients have spoilt them.
             step = dataclasses.replace(step, bad_weights=[], not_finite=NotFinite(gradient=True))
-        replays = bool(step.measured.suspects) and not step.not_finite.weights
+        replays = bool(step.measured.suspects)
+        replays |= model.backend.replays_on_every_rank and step.not_finite.gradient
+        replays &= not step.not_finite.weights
         finding = self._first_finding(step, last_clean, replays)
         barrier = self._barrier(step)
         real = not step.scaler_may_explain
@@ -83,6 +86,9 @@ class Diagnoser:
         fatal = step.not_finite.weights or bool(barrier.add("fatal", 0))
         return Fault(real, fatal, finding if real else None)
 
+    def let_peers_go_on(self, step: MeasuredStep) -> None:
+        self._barrier(step).arrive(diagnosing=False)
+
     def _first_finding(
         self, step: MeasuredStep, last_clean: Update | None, replays: bool
     ) -> Finding:
@@ -103,8 +109,10 @@ class Diagnoser:
         model = step.model
         shared = any(step.not_finite) and not model.backend.peers.bypassed
         shared &= not model.backend.reduces_later
-        key = f"{self._context.reporter.rank.attempt_id}/{model.key}/{model.round}"
-        return StoreBarrier(key, len(model.backend.ranks) if shared else 1)
+        return StoreBarrier(self._key(model), len(model.backend.ranks) if shared else 1)
+
+    def _key(self, model: AuditedModel) -> str:
+        return f"{self._context.reporter.rank.attempt_id}/{model.key}/{model.round}"
 
     def _replay(
         self,
@@ -119,11 +127,17 @@ class Diagnoser:
         context = self._context
         deadline = Deadline(context.options.diagnose_seconds)
         step = step_behind_gradient(context, model, weights, follows)
-        if isinstance(step, Step):
-            step.bad_parameters = list(finding.evidence.parameters)
-            diagnosis = search.diagnose(step, deadline, judge_clean=real)
-        else:
-            diagnosis = Diagnosis(notes=[step])
+        group = model.backend.replay_group
+        exchange = None if group is None else Exchange(group, self._key(model), deadline)
+        try:
+            if isinstance(step, Step):
+                step.bad_parameters, step.exchange = list(finding.evidence.parameters), exchange
+                diagnosis = search.diagnose(step, deadline, judge_clean=real)
+            else:
+                diagnosis = Diagnosis(notes=[step])
+        finally:
+            if exchange is not None:
+                exchange.leave()
         if not real and diagnosis.origin is None:
             return False
         self.write_into(finding, diagnosis)
