@@ -37,20 +37,31 @@ class FSDP2(Sharded, WrapperBackend):
     @classmethod
     def around(cls, wrapper: Any) -> Backend | str:
         records = [record for record, _ in internals.fsdp_params(wrapper)]
-        if not records or any(map(internals.is_tensor_parallel, records)):
-            return "tensor parallelism is not supported"
+        if not records:
+            return "an FSDP2 model that shards no parameter is not supported"
+        meshes = {
+            each.mesh for each in filter(None, map(internals.tensor_parallel_layout, records))
+        }
+        if len(meshes) > 1 or any(each.ndim > 1 for each in meshes):
+            return "tensor parallelism over several meshes or dimensions is not supported"
         return cls(wrapper)
 
     def __init__(self, root: nn.Module) -> None:
-        records = internals.fsdp_params(root)
+        records = list(internals.fsdp_params(root))
         self._shards = [(internals.sharded_parameter(each), dtype) for each, dtype in records]
-        first: Any = self._shards[0][0]
-        mesh = first.device_mesh
+        self._layouts = [internals.tensor_parallel_layout(each) for each, _ in records]
+        split = next((index for index, each in enumerate(self._layouts) if each), None)
+        widest: Any = self._shards[split or 0][0]
+        mesh = widest.device_mesh
         ranks = sorted(mesh.mesh.flatten().tolist())
         super().__init__(Network([root], trainable(root)), ranks, root)
         self._device = torch.device(mesh.device_type)
         self.groups = [None] if len(self.ranks) == dist.get_world_size() else mesh.get_all_groups()
-        self._replicas = mesh.size(0) if mesh.ndim == 2 else 1
+        self._replicas = mesh.size(0) if mesh.ndim - (split is not None) == 2 else 1
+        if split is not None:
+            self.replay_group = self._layouts[split].mesh.get_group()
+            self.values_cross_ranks = self.replays_on_every_rank = True
+            self.fits_in_a_capsule = False
 
     @property
     def device(self) -> torch.device:
@@ -73,9 +84,14 @@ class FSDP2(Sharded, WrapperBackend):
         return [each.numel() * each.itemsize for each, _ in self._shards]
 
     def gathered(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for shard, dtype in self._shards:
+        from torch.distributed.tensor import distribute_tensor
+
+        for (shard, dtype), layout in zip(self._shards, self._layouts, strict=True):
             sharded: Any = shard.detach().to(self.device, dtype)
-            yield shard, sharded.full_tensor()
+            whole = sharded.full_tensor()
+            if layout is not None:
+                whole = distribute_tensor(whole, layout.mesh, layout.placements, src_data_rank=None)
+            yield shard, whole
 
     def prepare_replay(self) -> None:
         internals.replace_fsdp_hooks(

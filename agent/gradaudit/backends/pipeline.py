@@ -100,6 +100,7 @@ def _patch(audits: Audits) -> None:
     wrap(internals.BUILD_STAGE, functools.partial(_stage_built, audits))
     handlers = {
         **dict.fromkeys(internals.STEPS, _Steps(audits).schedule_stepped),
+        **dict.fromkeys(internals.SETUPS, routed("setup_call")),
         **dict.fromkeys(internals.RECEIVES, _received),
         internals.BACKWARD_OF_MICRO_BATCH: _backward,
         internals.SEND_AND_RECEIVE: routed("unheard_call"),

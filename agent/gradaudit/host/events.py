@@ -66,6 +66,9 @@ class Receiver:
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
         """A call that must find no function mode of the agent's."""
 
+    def setup_call(self, args: Any, kwargs: Any) -> Reaction:
+        """It may call a model, on tensors that are no part of any step."""
+
     def next_batch(self, args: Any, kwargs: Any) -> Reaction:
         """A DataLoader is asked for a batch."""
 

@@ -119,7 +119,7 @@ class Backwards(Receiver):
         try:
             self.measure([model], self._loss_scale)
         finally:
-            self._recorder.note_measured([model])
+            self._recorder.end_backward([model], keeps_graph=False)
             self._recorder.begin_stretch(AFTER_BACKWARD, self._models)
             resume(None, None)
 

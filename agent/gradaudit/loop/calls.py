@@ -235,6 +235,9 @@ class Calls(Receiver):
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
         return self._listening.unheard()
 
+    def setup_call(self, args: Any, kwargs: Any) -> Reaction:
+        return self._listening.until_return(quiet=True) if self._listening.hears() else None
+
     def next_batch(self, args: Any, kwargs: Any) -> Reaction:
         return self._listening.while_loading() if self._listening.hears() else None
 

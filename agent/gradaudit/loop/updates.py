@@ -178,7 +178,7 @@ class Updates(Receiver):
         try:
             self._backwards.measure([model], guard(model.backend.own_loss_scale))
         finally:
-            self._recorder.note_measured([model])
+            self._recorder.end_backward([model], keeps_graph=False)
         self._inside_wrapper = True
         return self._listening.until_return(quiet=True, then=finish)
 

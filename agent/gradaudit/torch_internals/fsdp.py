@@ -29,8 +29,11 @@ def fsdp_params(root: nn.Module) -> Iterator[tuple[Any, torch.dtype | None]]:
                 yield fsdp_param, state._mp_policy.param_dtype
 
 
-def is_tensor_parallel(fsdp_param: Any) -> bool:
-    return bool(fsdp_param.is_dtensor)
+def tensor_parallel_layout(fsdp_param: Any) -> Any:
+    """The `mesh` and `placements` that it has in forward, or None if it is whole there."""
+    if not fsdp_param.is_dtensor:
+        return None
+    return getattr(fsdp_param, "_unsharded_dtensor_spec", None) or fsdp_param._tp_spec
 
 
 def replace_fsdp_hooks(

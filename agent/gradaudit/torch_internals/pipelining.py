@@ -7,6 +7,11 @@ _SCHEDULES = "distributed.pipelining.schedules"
 
 BUILD_STAGE = f"{_STAGE}.__init__"
 STEPS = (f"{_SCHEDULES}.PipelineScheduleSingle.step", f"{_SCHEDULES}.PipelineScheduleMulti.step")
+# These run the stages on empty tensors to learn their shapes, and make the buffers for receiving.
+SETUPS = (
+    f"{_SCHEDULES}.PipelineScheduleSingle._initialize_stage",
+    f"{_SCHEDULES}.PipelineScheduleMulti._initialize_stages",
+)
 # These return what another stage has sent for one micro-batch.
 RECEIVES = (f"{_STAGE}._retrieve_recv_activations", f"{_STAGE}._retrieve_recv_grads")
 BACKWARD_OF_MICRO_BATCH = f"{_STAGE}.backward_one_chunk"

@@ -41,6 +41,7 @@ def run(stack, name, action=None, planted=None, left_out=None, in_replay="", sec
     gc.collect()  # An optimizer of an earlier run would be audited too.
     gc.freeze()
     ATTACHMENT.__init__()
+    ERRORS.count = 0
     if action:
         os.environ["GRADAUDIT_DIR"], os.environ["GRADAUDIT_ON_NONFINITE"] = str(folder), action
         os.environ["GRADAUDIT_DIAGNOSE_SECONDS"] = str(seconds)

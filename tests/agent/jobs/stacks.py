@@ -1,5 +1,6 @@
 """One small network, and each way to spread it over ranks, as a function that trains one step."""
 
+import functools
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from gradaudit.host.events import ROUTE
 
@@ -69,6 +71,11 @@ class Job(NamedTuple):
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 4), Block(), Block(), nn.Linear(4, 1))
+
+
+@functools.cache
+def mesh_of(shape, names=None):
+    return init_device_mesh("cpu", shape, mesh_dim_names=names)
 
 
 def blocks_of(net):
@@ -151,10 +158,9 @@ def fsdp1_unsharded():
 
 
 def fsdp2():
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    net, mesh = network(), init_device_mesh("cpu", (dist.get_world_size(),))
+    net, mesh = network(), mesh_of((dist.get_world_size(),))
     for each in (*blocks_of(net).values(), net):
         fully_shard(each, mesh=mesh)
     return plain_job(net, blocks_of(net))
@@ -256,13 +262,22 @@ def split_blocks(net, mesh, by_sequence=False):
 
 
 def tensor_parallel(by_sequence=False):
-    from torch.distributed.device_mesh import init_device_mesh
-
     net = network()
-    split_blocks(net, init_device_mesh("cpu", (dist.get_world_size(),)), by_sequence)
+    split_blocks(net, mesh_of((dist.get_world_size(),)), by_sequence)
     optimizer = torch.optim.Adam(net.parameters(), foreach=False)
     return plain_job(net, blocks_of(net), optimizer, replica=None if by_sequence else 0)
 
 
 def sequence_parallel():
     return tensor_parallel(by_sequence=True)
+
+
+def fsdp2_with_tensor_parallelism():
+    from torch.distributed.fsdp import fully_shard
+
+    net, grid = network(), mesh_of((dist.get_world_size() // 2, 2), ("data", "tensor"))
+    split_blocks(net, grid["tensor"])
+    for each in (*blocks_of(net).values(), net):
+        fully_shard(each, mesh=grid["data"])
+    optimizer = torch.optim.Adam(net.parameters(), foreach=False)
+    return plain_job(net, blocks_of(net), optimizer, replica=dist.get_rank() // 2)
