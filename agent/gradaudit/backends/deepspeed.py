@@ -181,6 +181,9 @@ def _backward(args: Any, kwargs: Any) -> Reaction:
     retain = kwargs.get("retain_graph", args[2] if len(args) > 2 else False)
     if ROUTE.receiver.replaying:
         return Instead(lambda *_: torch.autograd.backward(loss, retain_graph=retain))
+    scaled = internals.loss_scale(args[0]) is not None and _scale((args[0], loss), {})
+    if callable(scaled):  # The record keeps the loss, since no scale explains one that is NaN.
+        scaled(loss, None)
     return ROUTE.receiver.backward((loss,), {"retain_graph": retain})
 
 

@@ -152,7 +152,7 @@ def _refill_dict(table: dict[Any, Any], before: dict[Any, Any]) -> None:
     for key in table.keys() - before.keys():
         del table[key]
     for key, value in before.items():
-        if key not in table or table[key] is not value:
+        if key not in table or dict.__getitem__(table, key) is not value:
             table[key] = value
 
 
