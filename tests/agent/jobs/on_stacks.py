@@ -3,7 +3,6 @@
 Each rank writes what it found and how its weights ended, for each stack and scenario.
 """
 
-import gc
 import json
 import os
 import random
@@ -18,6 +17,7 @@ from agent.jobs import stacks
 from gradaudit import TrainingStopped, patches
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.guard import ERRORS
+from gradaudit.host import live
 from gradaudit.torch_internals.tensors import local_part
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN
 
@@ -38,8 +38,8 @@ def train(job, planted, left_out, in_replay):
 def run(stack, name, action=None, planted=None, left_out=None, in_replay="", seconds=60):
     folder = Path(f"{stack}-{name}-{dist.get_rank()}")
     planted, stopped = dict(planted or {}), False
-    gc.collect()  # An optimizer of an earlier run would be audited too.
-    gc.freeze()
+    live._modules.clear()  # Each run begins as a new process does.
+    live._optimizers.clear()
     ATTACHMENT.__init__()
     ERRORS.count = 0
     if action:

@@ -1,5 +1,6 @@
 """One small network, and each way to spread it over ranks, as a function that trains one step."""
 
+import contextlib
 import functools
 import time
 from collections import OrderedDict
@@ -96,15 +97,30 @@ def average(parameters):
         each.grad /= dist.get_world_size()
 
 
-def plain_job(model, blocks, optimizer=None, reduce=lambda parameters: None, replica=None):
+@contextlib.contextmanager
+def accumulating(model):
+    set_sync = getattr(model, "set_requires_gradient_sync", lambda _: None)
+    set_sync(False)
+    with getattr(model, "no_sync", contextlib.nullcontext)():
+        yield
+    set_sync(True)
+
+
+def plain_job(
+    model, blocks, optimizer=None, reduce=lambda parameters: None, replica=None, scaler=None
+):
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
     optimizer = optimizer or torch.optim.Adam(model.parameters())
 
     def step(number):
         optimizer.zero_grad()
-        for x in batch(number, dist.get_rank() if replica is None else replica).chunk(2):
-            loss_of(model, x).backward()
+        first, last = batch(number, dist.get_rank() if replica is None else replica).chunk(2)
+        with accumulating(model):
+            scaler.scale(loss_of(model, first)).backward()
+        scaler.scale(loss_of(model, last)).backward()
         reduce(model.parameters())
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
 
     return Job(step, model.parameters, blocks)
 
@@ -135,20 +151,26 @@ def by_hand_in_the_optimizer():
     return plain_job(net, blocks_of(net), Averaging(net.parameters(), {}))
 
 
-def fsdp1(**options):
+def fsdp1(scaler=None, **options):
     from torch.distributed.fsdp import FullyShardedDataParallel, wrap
 
     net = network()
     blocks, policy = blocks_of(net), wrap.ModuleWrapPolicy({Block})
     cpu = torch.device("cpu")
     model = FullyShardedDataParallel(net, auto_wrap_policy=policy, device_id=cpu, **options)
-    return plain_job(model, blocks)
+    return plain_job(model, blocks, scaler=scaler)
 
 
 def fsdp1_original_parameters_in_bf16():
     from torch.distributed.fsdp import MixedPrecision
 
     return fsdp1(use_orig_params=True, mixed_precision=MixedPrecision(torch.bfloat16))
+
+
+def fsdp1_with_a_scaler():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    return fsdp1(scaler=ShardedGradScaler("cpu", init_scale=4.0))
 
 
 def fsdp1_unsharded():
