@@ -173,6 +173,13 @@ def fsdp1_with_a_scaler():
     return fsdp1(scaler=ShardedGradScaler("cpu", init_scale=4.0))
 
 
+def fsdp1_hybrid():
+    from torch.distributed.fsdp import ShardingStrategy
+
+    grid = mesh_of((dist.get_world_size() // 2, 2), ("replica", "shard"))
+    return fsdp1(sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=grid)
+
+
 def fsdp1_unsharded():
     from torch.distributed.fsdp import ShardingStrategy
 

@@ -35,7 +35,8 @@ class TensorParallel(Agreeing, SingleProcess):
         self._split = {id(p) for p in spread if not all(at.is_replicate() for at in p.placements)}
 
     def share_of_squares(self) -> Tensor:
-        split, copied = [], []
+        split: list[Tensor] = []
+        copied: list[Tensor] = []
         for each in self.network.parameters.values():
             if each.grad is not None:
                 values = real_values(local_part(each.grad))

@@ -1,0 +1,56 @@
+"""Every variant of every back end. `PLANTINGS` sets how many faults each one gets."""
+
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from agent.conftest import torchrun  # noqa: F401
+from agent.stack_checks import check_stacks
+
+PLANTINGS = int(os.environ.get("PLANTINGS", 10))
+RANKS_AND_STACKS = {
+    "no wrapper": (3, "by_hand by_hand_in_hooks by_hand_in_the_optimizer"),
+    "fsdp1": (2, "fsdp1 fsdp1_original_parameters_in_bf16 fsdp1_with_a_scaler fsdp1_unsharded"),
+    "pipelines": (2, "gpipe one_forward_one_backward interleaved"),
+    "tensor parallelism": (2, "tensor_parallel sequence_parallel"),
+    "four ranks": (4, "fsdp2 fsdp2_with_tensor_parallelism fsdp1_hybrid interleaved"),
+}
+needs_deepspeed = pytest.mark.skipif(
+    importlib.util.find_spec("deepspeed") is None, reason="needs deepspeed"
+)
+pytestmark = pytest.mark.timeout(0)  # The job's own limit grows with the count.
+
+
+@pytest.fixture
+def launch(request):
+    return request.getfixturevalue("torchrun")
+
+
+def check(launch, folder, ranks, stacks, **env):
+    patience = 4 + PLANTINGS / 10
+    check_stacks(
+        launch, folder, stacks.split(), ranks=ranks, plantings=PLANTINGS, patience=patience, **env
+    )
+
+
+@pytest.mark.parametrize("row", RANKS_AND_STACKS)
+def test_torchs_own_stacks(launch, tmp_path, row):
+    check(launch, tmp_path, *RANKS_AND_STACKS[row])
+
+
+@needs_deepspeed
+def test_deepspeed(launch, tmp_path):
+    stacks = "zero0 zero1_in_bf16 zero2 zero2_in_fp16 zero3"
+    check(launch, tmp_path, 2, stacks, DS_ACCELERATOR="cpu")
+
+
+@needs_deepspeed
+@pytest.mark.parametrize("stage", [2, 3])
+def test_trainer_with_deepspeed(launch, tmp_path, stage):
+    script = Path(__file__).parent / "jobs" / "trainer_on_a_stack.py"
+    launch(script, stage, DS_ACCELERATOR="cpu", HF_HUB_OFFLINE="1")
+    (incident,) = json.loads((tmp_path / "report.json").read_text())
+    assert (incident["step"], incident["origin_ranks"], incident["cause"]["op"]) == (2, [1], "div")
