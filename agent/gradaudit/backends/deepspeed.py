@@ -31,11 +31,12 @@ class DeepSpeed(Sharded, WrapperBackend):
 
     @classmethod
     def patch(cls, audits: Audits) -> None:
-        when_loaded("deepspeed", functools.partial(_patch, audits))
+        when_loaded(internals.ENGINE_MODULE, functools.partial(_patch, audits))
 
     @classmethod
     def claims(cls, module: nn.Module) -> bool:
-        return isinstance(module, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
+        engines = sys.modules.get(internals.ENGINE_MODULE)
+        return isinstance(module, getattr(engines, "DeepSpeedEngine", ()))
 
     @classmethod
     def around(cls, wrapper: Any) -> Backend | str:
@@ -142,7 +143,7 @@ def _hook(scan: Any) -> Any:
 
 
 def _patch(audits: Audits) -> None:
-    engine = sys.modules["deepspeed"].DeepSpeedEngine
+    engine = sys.modules[internals.ENGINE_MODULE].DeepSpeedEngine
 
     def wrap(name: str, handler: Any) -> None:
         replace(engine, name, around(getattr(engine, name), handler))

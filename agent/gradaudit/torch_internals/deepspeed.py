@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+# The package itself imports torch, so it may be half loaded when the agent arrives.
+ENGINE_MODULE = "deepspeed.runtime.engine"
 # The engine's method that applies the accumulated gradients. Every rank calls it together.
 UPDATE = "_take_model_step"
 
@@ -80,5 +82,5 @@ def remove_engine_hooks(module: nn.Module) -> None:
 
 
 def autocast_of(engine: Any) -> AbstractContextManager[Any]:
-    enter = getattr(sys.modules["deepspeed.runtime.engine"], "autocast_if_enabled", None)
+    enter = getattr(sys.modules[ENGINE_MODULE], "autocast_if_enabled", None)
     return nullcontext() if enter is None else enter(engine)
