@@ -123,8 +123,7 @@ class Updates(Receiver):
         if unseen:
             self._backwards.measure(unseen, None)
             self._recorder.end_backward(unseen, keeps_graph=False)
-        stretch = self._recorder.trail.stretch
-        if stretch.name == AFTER_BACKWARD and (stretch.writes or stretch.cut_short):
+        if self._recorder.trail.stretch.name == AFTER_BACKWARD:
             self._check_gradients([model for model, _ in update.models if model not in unseen])
         self._tell(Detector.before_update, update)
         own = is_the_scripts_own(optimizer)
@@ -138,7 +137,8 @@ class Updates(Receiver):
 
     def _check_gradients(self, models: list[AuditedModel]) -> None:
         for model in models:
-            if model.measured_healthy and not model.backend.reduces_later:
+            written = self._recorder.trail.stretch.may_have_written(model.network.gradients)
+            if written and model.measured_healthy and not model.backend.reduces_later:
                 self._look_at_gradients(model)
 
     def _check_reduced_by_hand(self, model: AuditedModel, own: bool) -> None:

@@ -71,6 +71,8 @@ class AuditedModel:
         self.measured_healthy = False
         # The latest step that has had a backward, and the round of its first.
         self._step_began = (-1, self.round)
+        # The agent failed to measure it, so nothing is known of its gradient.
+        self.missed_last_round = False
         self.update_progress()
 
     @property
@@ -145,6 +147,7 @@ class AuditedModel:
         if self._step_began[0] != self.step:
             self._step_began = (self.step, finished)
         self.measured_step, self.measured_healthy = self.step, bool(step and step.healthy)
+        self.missed_last_round = step is None
         try:
             self.backend.finish_round()
             self._samples = step.measured.weight_samples if step else b""
