@@ -11,10 +11,12 @@ from gradaudit.torch_internals.tensors import local_part, sparse_values
 
 def real_values(tensor: Tensor) -> Tensor:
     """The numbers in a sparse, complex or ordinary tensor, as an ordinary real one."""
+    if type(tensor) is not Tensor:
+        tensor = local_part(tensor)
     ordinary = tensor.dtype is torch.float32 and tensor.layout is torch.strided
     if ordinary and not (tensor.requires_grad or tensor.is_nested):
         return tensor
-    tensor = (tensor if type(tensor) is Tensor else local_part(tensor)).detach()
+    tensor = tensor.detach()
     if tensor.is_sparse:
         tensor = sparse_values(tensor)
     elif tensor.is_nested or tensor.layout != torch.strided:
