@@ -1,5 +1,6 @@
 """Hugging Face's Trainer with DeepSpeed. Usage: trainer_on_a_stack.py STAGE."""
 
+import os
 import sys
 
 import deepspeed
@@ -27,4 +28,6 @@ arguments = transformers.TrainingArguments(
         "zero_optimization": {"stage": int(sys.argv[1]), "reduce_bucket_size": 1000},
     },
 )
-InOrder(Net(), arguments, train_dataset=[{"x": each} for each in RECORDS]).train()
+# On CPUs, Trainer does not deal the records out among DeepSpeed's ranks.
+own = RECORDS[int(os.environ["RANK"]) :: 2]
+InOrder(Net(), arguments, train_dataset=[{"x": each} for each in own]).train()
