@@ -74,6 +74,23 @@ groups:
           summary: "Run {{ $labels.run }} goes on training with NaN or Inf in its weights."
           command: *list-incidents
 
+      - alert: GradauditRunTrainsBadly
+        expr: |
+          max by (run, run_id, kind) (
+            (
+              gradaudit_incidents_total{
+                kind=~"stuck_parameter|stale_gradient|duplicate_data", severity="warning"
+              } > 0
+                and on (job, instance, run) gradaudit_run_info{state="running"}
+            )
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "Run {{ $labels.run }} trains on with a {{ $labels.kind }} fault."
+          command: *list-incidents
+
       - alert: GradauditRunStalled
         expr: |
           max by (run, run_id) (

@@ -64,6 +64,12 @@ class Detector:
         self.switched_off = True
         decline(f"the {type(self).__name__} detector failed, and is off for the rest of the run")
 
+    def sampler_started(self, sampler: Any) -> None:
+        """A pass over a `DistributedSampler` begins."""
+
+    def wrapper_called(self, model: AuditedModel, args: Any, kwargs: Any) -> None:
+        """With gradients on or off. `before_forward` comes next if they are on."""
+
     def before_forward(self, model: AuditedModel) -> None:
         """The model, or a part of it, is called with gradients on."""
 

@@ -15,6 +15,8 @@ from gradaudit.values import is_finite, real_values
 from gradaudit.watch import measurement
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.measurement import Measurement, NotFinite
+from gradaudit.watch.readings import Readings
+from gradaudit.watch.sweep import Sweep
 from gradaudit.watch.updates import Updates
 from gradaudit.watch.user_steps import GlobalStep
 from gradaudit.watch.weights import Fingerprint, Finiteness
@@ -58,11 +60,14 @@ class AuditedModel:
         self.backend = backend
         self.network = network = backend.network
         self.updates = Updates()
+        self.readings = Readings()
         self.finiteness = Finiteness(network.parameters)
         # The gradient norms of the latest healthy steps.
         self.norms: deque[float] = deque(maxlen=_NORM_HISTORY)
         self._fingerprint = Fingerprint({name: network.parameters[name] for name in compared})
         self.progress = describe(self._fingerprint.names)
+        swept = [network.parameters[name] for name in self._fingerprint.names]
+        self._sweep = Sweep(swept, self.progress.slice_digests)
         self._global_step = GlobalStep(network.names, live.optimizers)
         self._samples = b""
         self._first_round = self.round
@@ -117,6 +122,9 @@ class AuditedModel:
         weights = guard(self.finiteness.take_scans) or []
         compares = backend.replicas_agree and not backend.updates_in_backward
         samples = (guard(self._fingerprint.sample) if compares else None) or []
+        if samples:
+            guard(self._sweep.advance, self.round, self.readings)
+        samples += self.readings.wanted()
         backend.peers.begin_waiting()
         reduced = backend.reduced_norms(scans, weights)
         arguments = (scans, reduced, weights, loss_scale, samples, backend.device)
@@ -125,6 +133,7 @@ class AuditedModel:
         if measured is None:
             backend.agree(NotFinite(), None)
             return None
+        measured.weight_samples = guard(self.readings.deliver, measured.weight_samples) or b""
         seen, bad_weights = guard(self._look_closely, measured) or (NotFinite(), [])
         not_finite = backend.agree(seen, measured.reduced_norm)
         return MeasuredStep(self, self.step, measured, not_finite, bad_weights)
@@ -173,6 +182,7 @@ class AuditedModel:
         self.progress.next_round()
 
     def close(self) -> None:
+        guard(self.readings.flush)
         self.progress.removed = True
         self.backend.close()
         self._send_parameter_digests()

@@ -60,6 +60,11 @@ class Inbox:
             unfiled = {id: rank for id, rank in self._attached.items() if id not in found}
         return list((found | unfiled).values())
 
+    def add(self, batch: Batch) -> None:
+        """Take a batch of one finding, as if its rank had sent it."""
+        with self._lock:
+            self._take(WrapperNote(batch=batch))
+
     def reports(self) -> list[tuple[float, Batch]]:
         """All that stands, each with the time at which it came."""
         return [(each.received, each.batch) for each in self._standing()]

@@ -128,6 +128,7 @@ def _accompany(
     from gradaudit_cli.wrapper.follower import Follower
     from gradaudit_cli.wrapper.inbox import Inbox
     from gradaudit_cli.wrapper.link import Link
+    from gradaudit_cli.wrapper.remains import collect_remains
     from gradaudit_protos.v1.ingest_pb2 import RunEnd
 
     options = config.options
@@ -164,6 +165,8 @@ def _accompany(
     ending = RunEnd(exit_status=shell_status(status), stopped=stopped, interrupted=job.interrupted)
     ending.not_audited.extend(launch.declined())
     silence = follower.stop()
+    if status and not (stopped or job.interrupted):
+        collect_remains(launch, inbox)
     if attached:
         outcome = Conclusion(options, inbox, link, announcer, ending).reach(silence)
         last_words = sum_up(attached, outcome, source.flags())

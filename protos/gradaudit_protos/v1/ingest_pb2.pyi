@@ -291,6 +291,7 @@ class Rank(google.protobuf.message.Message):
     STALL_SECONDS_FIELD_NUMBER: builtins.int
     REPORT_SECONDS_FIELD_NUMBER: builtins.int
     NODE_ONLY_FIELD_NUMBER: builtins.int
+    IGNORES_MISMATCH_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     """Unique to a job, and constant over its restarts."""
     run_name: builtins.str
@@ -312,6 +313,8 @@ class Rank(google.protobuf.message.Message):
     """The longest gap between two batches of a healthy rank."""
     node_only: builtins.bool
     """The auditor hears this node's ranks only, and there are or may be others."""
+    ignores_mismatch: builtins.bool
+    """`--ignore` covers `collective_mismatch`, which only the auditor can find."""
     @property
     def job(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Versions and the script, for whoever reads an incident."""
@@ -333,8 +336,9 @@ class Rank(google.protobuf.message.Message):
         stall_seconds: builtins.float = ...,
         report_seconds: builtins.float = ...,
         node_only: builtins.bool = ...,
+        ignores_mismatch: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_started", b"attempt_started", "device", b"device", "host", b"host", "job", b"job", "node_only", b"node_only", "pid", b"pid", "process_id", b"process_id", "rank", b"rank", "report_seconds", b"report_seconds", "run_id", b"run_id", "run_name", b"run_name", "stall_seconds", b"stall_seconds", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "attempt_started", b"attempt_started", "device", b"device", "host", b"host", "ignores_mismatch", b"ignores_mismatch", "job", b"job", "node_only", b"node_only", "pid", b"pid", "process_id", b"process_id", "rank", b"rank", "report_seconds", b"report_seconds", "run_id", b"run_id", "run_name", b"run_name", "stall_seconds", b"stall_seconds", "world_size", b"world_size"]) -> None: ...
 
 global___Rank = Rank
 
@@ -399,6 +403,8 @@ class Progress(google.protobuf.message.Message):
     ACTIVITY_FIELD_NUMBER: builtins.int
     SKIPPED_BACKWARD_STEP_FIELD_NUMBER: builtins.int
     BYPASSED_FIELD_NUMBER: builtins.int
+    BATCH_DIGESTS_FIELD_NUMBER: builtins.int
+    SLICE_DIGESTS_FIELD_NUMBER: builtins.int
     model: builtins.str
     step: builtins.int
     round: builtins.int
@@ -438,6 +444,10 @@ class Progress(google.protobuf.message.Message):
     def stack(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Site]:
         """The training thread, innermost first. Sent once the rank has been idle for a while."""
 
+    @property
+    def batch_digests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchDigest]: ...
+    @property
+    def slice_digests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SliceDigests]: ...
     def __init__(
         self,
         *,
@@ -458,15 +468,80 @@ class Progress(google.protobuf.message.Message):
         activity: builtins.str = ...,
         skipped_backward_step: builtins.int | None = ...,
         bypassed: builtins.bool = ...,
+        batch_digests: collections.abc.Iterable[global___BatchDigest] | None = ...,
+        slice_digests: collections.abc.Iterable[global___SliceDigests] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "batch_digests", b"batch_digests", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "slice_digests", b"slice_digests", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_skipped_backward_step", b"_skipped_backward_step"]) -> typing.Literal["skipped_backward_step"] | None: ...
 
 global___Progress = Progress
+
+@typing.final
+class BatchDigest(google.protobuf.message.Message):
+    """The model's inputs in a few rounds in a row. Only sent if they changed from round to round."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    GLOBAL_STEP_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    NORM_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    """The first of those rounds, and its step."""
+    step: builtins.int
+    global_step: builtins.int
+    value: builtins.int
+    norm: builtins.float
+    """The sum of the rounds' local gradient norms. Unset if they drew random numbers."""
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        step: builtins.int = ...,
+        global_step: builtins.int | None = ...,
+        value: builtins.int = ...,
+        norm: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_norm", b"_norm", "global_step", b"global_step", "norm", b"norm"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_norm", b"_norm", "global_step", b"global_step", "norm", b"norm", "round", b"round", "step", b"step", "value", b"value"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_norm", b"_norm"]) -> typing.Literal["norm"] | None: ...
+
+global___BatchDigest = BatchDigest
+
+@typing.final
+class SliceDigests(google.protobuf.message.Message):
+    """One slice of the weights that a round's forward used. The round decides which slice."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROUND_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    @property
+    def parameters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Positions in `Model.parameter_names`, and a digest of the values that each has in the slice."""
+
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        round: builtins.int = ...,
+        parameters: collections.abc.Iterable[builtins.int] | None = ...,
+        values: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parameters", b"parameters", "round", b"round", "values", b"values"]) -> None: ...
+
+global___SliceDigests = SliceDigests
 
 @typing.final
 class WeightDigests(google.protobuf.message.Message):
@@ -513,6 +588,8 @@ class Finding(google.protobuf.message.Message):
     RESOLVED_FIELD_NUMBER: builtins.int
     LAST_STEP_FIELD_NUMBER: builtins.int
     LAST_GLOBAL_STEP_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    REMAINS_FIELD_NUMBER: builtins.int
     id: builtins.str
     revision: builtins.int
     kind: builtins.str
@@ -546,6 +623,14 @@ class Finding(google.protobuf.message.Message):
     def cause(self) -> global___Cause: ...
     @property
     def evidence(self) -> global___Evidence: ...
+    @property
+    def wait(self) -> global___Wait:
+        """For a stall, if the collective is known."""
+
+    @property
+    def remains(self) -> global___Remains:
+        """The wrapper sends it for each rank of a failed job, in a `rank_stall` that has no model."""
+
     def __init__(
         self,
         *,
@@ -569,9 +654,11 @@ class Finding(google.protobuf.message.Message):
         resolved: builtins.bool = ...,
         last_step: builtins.int | None = ...,
         last_global_step: builtins.int | None = ...,
+        wait: global___Wait | None = ...,
+        remains: global___Remains | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "model", b"model", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "remains", b"remains", "step", b"step", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "model", b"model", "remains", b"remains", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict", "wait", b"wait"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
@@ -582,6 +669,141 @@ class Finding(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Finding = Finding
+
+@typing.final
+class Wait(google.protobuf.message.Message):
+    """Where a rank stands among its collectives."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    BY_WRAPPER_FIELD_NUMBER: builtins.int
+    SKIPPED_BACKWARD_STEP_FIELD_NUMBER: builtins.int
+    LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    by_wrapper: builtins.bool
+    """The model's wrapper issued it, and not the script."""
+    skipped_backward_step: builtins.int
+    limit_seconds: builtins.float
+    """The wait that counts as a stall. Less than `stall_seconds` if the group's timeout is near that."""
+    @property
+    def collectives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Collective]:
+        """Oldest first. The last is the one that it waits in, or the last that it made."""
+
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]: ...
+    def __init__(
+        self,
+        *,
+        collectives: collections.abc.Iterable[global___Collective] | None = ...,
+        groups: collections.abc.Iterable[global___Group] | None = ...,
+        by_wrapper: builtins.bool = ...,
+        skipped_backward_step: builtins.int | None = ...,
+        limit_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_skipped_backward_step", b"_skipped_backward_step", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_skipped_backward_step", b"_skipped_backward_step", "by_wrapper", b"by_wrapper", "collectives", b"collectives", "groups", b"groups", "limit_seconds", b"limit_seconds", "skipped_backward_step", b"skipped_backward_step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_skipped_backward_step", b"_skipped_backward_step"]) -> typing.Literal["skipped_backward_step"] | None: ...
+
+global___Wait = Wait
+
+@typing.final
+class Collective(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    OP_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    number: builtins.int
+    """Its place among the group's collectives, from 1. 0 for a `send` or a `recv`."""
+    op: builtins.str
+    values: builtins.int
+    """Only where all ranks must agree in them."""
+    dtype: builtins.str
+    peer: builtins.int
+    """The global rank at the other end of a `send` or a `recv`."""
+    @property
+    def site(self) -> global___Site: ...
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        number: builtins.int = ...,
+        op: builtins.str = ...,
+        values: builtins.int | None = ...,
+        dtype: builtins.str = ...,
+        peer: builtins.int | None = ...,
+        site: global___Site | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_peer", b"_peer", "_values", b"_values", "peer", b"peer", "site", b"site", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_peer", b"_peer", "_values", b"_values", "dtype", b"dtype", "group", b"group", "number", b"number", "op", b"op", "peer", b"peer", "site", b"site", "values", b"values"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peer", b"_peer"]) -> typing.Literal["peer"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_values", b"_values"]) -> typing.Literal["values"] | None: ...
+
+global___Collective = Collective
+
+@typing.final
+class Group(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Empty for the whole world."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "ranks", b"ranks"]) -> None: ...
+
+global___Group = Group
+
+@typing.final
+class Remains(google.protobuf.message.Message):
+    """How a rank of a failed job ended."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXIT_STATUS_FIELD_NUMBER: builtins.int
+    EXCEPTION_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    exit_status: builtins.int
+    """Negative for a signal. Unset if the launcher ended the rank, or did not tell."""
+    exception: builtins.str
+    """The class of the exception that nothing caught."""
+    failure: builtins.str
+    """`timeout`, `connection` or `other` if a collective failed, and training did not go on."""
+    model: builtins.str
+    """Of its last collective."""
+    round: builtins.int
+    def __init__(
+        self,
+        *,
+        exit_status: builtins.int | None = ...,
+        exception: builtins.str = ...,
+        failure: builtins.str = ...,
+        model: builtins.str = ...,
+        round: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exception", b"exception", "exit_status", b"exit_status", "failure", b"failure", "model", b"model", "round", b"round"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
+
+global___Remains = Remains
 
 @typing.final
 class Cause(google.protobuf.message.Message):
