@@ -1,15 +1,12 @@
 """Putting the agent into a process. `uninstall` takes it out again."""
 
-import functools
 import os
-import sys
-from typing import Any
 
 import torch
 
 from gradaudit import torch_internals
 from gradaudit.attachment import ATTACHMENT
-from gradaudit.backends import UNSUPPORTED, WRAPPER_BACKENDS
+from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.host import loop_patches, patching
 from gradaudit.host.collectives import COLLECTIVES
 from gradaudit.host.notices import decline
@@ -46,19 +43,6 @@ def _patch() -> None:
         COLLECTIVES.patch()
         for backend in WRAPPER_BACKENDS:
             backend.patch(ATTACHMENT)
-    for stack, (module, function) in UNSUPPORTED.items():
-        patching.when_loaded(module, functools.partial(_decline_at, module, function, stack))
-
-
-def _decline_at(module: str, function: str, stack: str) -> None:
-    def declined(_args: Any, _kwargs: Any) -> None:
-        ATTACHMENT.note_wrapper()
-        decline(f"{stack} is not supported")
-
-    kind, _, name = function.rpartition(".")
-    owner = getattr(sys.modules[module], kind, None) if kind else sys.modules[module]
-    if hasattr(owner, name):
-        patching.replace(owner, name, patching.around(getattr(owner, name), declined))
 
 
 os.register_at_fork(after_in_child=ATTACHMENT.forked)

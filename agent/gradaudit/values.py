@@ -6,11 +6,13 @@ import math
 import torch
 from torch import Tensor
 
-from gradaudit.torch_internals.tensors import sparse_values
+from gradaudit.torch_internals.tensors import local_part, sparse_values
 
 
 def real_values(tensor: Tensor) -> Tensor:
     """The numbers in a sparse, complex or ordinary tensor, as an ordinary real one."""
+    if type(tensor) is not Tensor:
+        tensor = local_part(tensor)
     ordinary = tensor.dtype is torch.float32 and tensor.layout is torch.strided
     if ordinary and not (tensor.requires_grad or tensor.is_nested):
         return tensor

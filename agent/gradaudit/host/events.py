@@ -70,6 +70,9 @@ class Receiver:
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
         """A call that must find no function mode of the agent's."""
 
+    def setup_call(self, args: Any, kwargs: Any) -> Reaction:
+        """It may call a model, on tensors that are no part of any step."""
+
     def next_batch(self, args: Any, kwargs: Any) -> Reaction:
         """A DataLoader is asked for a batch."""
 
@@ -96,6 +99,12 @@ class Receiver:
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """May return other arguments for `step`."""
+
+    def step_ended(self, wrapper: Any) -> None:
+        """A schedule has run all the backwards of a step."""
+
+    def wrapper_update(self, wrapper: Any, optimizer: Any) -> Finish | None:
+        """A wrapper that owns its optimizer is about to apply what it has accumulated."""
 
     def after_step_hooks(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """The optimizer's own hooks have run too. Reported only where it has been asked for."""

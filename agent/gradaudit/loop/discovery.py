@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradaudit import graph, sites, torch_internals
-from gradaudit.backends.single import SingleProcess, optimizer_groups, readable
+from gradaudit.backends.unwrapped import backend_for
+from gradaudit.backends.unwrapped.single import optimizer_groups, readable
 from gradaudit.detecting.context import Context
 from gradaudit.host import live
 from gradaudit.host.events import handle
 from gradaudit.host.notices import decline
 from gradaudit.loop.listening import Listening
-from gradaudit.torch_internals.distributed import is_one_of_several_ranks
+from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.network import Network
@@ -38,7 +39,7 @@ class Discovery:
         remove: Callable[[AuditedModel], None],
     ) -> None:
         self._models, self._recorder = context.models, context.recorder
-        self._listening = listening
+        self._listening, self._link = listening, context.link
         self._add, self._remove = add, remove
         self._automatic = self._stale = False
         # The models that were found, by an optimizer or in a graph. The others were attached.
@@ -98,7 +99,9 @@ class Discovery:
 
     def refresh(self) -> None:
         if self._stale and self._listening.on_training_thread() and self._recorder.open is None:
-            if is_one_of_several_ranks():  # The process group came after the optimizer.
+            reporter = self._link.opened
+            if reporter and reporter.rank.world_size < rank_and_world_size()[1]:
+                decline("training began before the process group, so only a wrapper is audited")
                 self.set_automatic(False)
                 return
             try:
@@ -120,12 +123,15 @@ class Discovery:
             if not optimized.isdisjoint(model.network.names):
                 self._remove(model)
         for group in new.values():
-            model = self._audit(group.values())
-            self._optimized.append(model)
+            self._optimized += self._audit(group.values())
 
-    def _audit(self, parameters: Iterable[Tensor]) -> AuditedModel:
+    def _audit(self, parameters: Iterable[Tensor]) -> list[AuditedModel]:
         parameters = list(parameters)
-        return self._add(SingleProcess(Network(roots_of(parameters), parameters)))
+        backend = backend_for(Network(roots_of(parameters), parameters))
+        if isinstance(backend, str):
+            decline(backend)
+            return []
+        return [self._add(backend)]
 
     def remove_dropped(self) -> None:
         for model in [each for each in self._models if each.backend.is_dropped()]:
@@ -144,8 +150,7 @@ class Discovery:
             known = {key for model in self._models for key in model.network.names}
             held = {id(p): p for root in roots for p in root.parameters() if id(p) not in known}
             if parameters := list(filter(readable, held.values())):
-                model = self._audit(parameters)
-                self._without_optimizer.append(model)
+                self._without_optimizer += self._audit(parameters)
 
     def drop_untrained(self) -> None:
         """The script was only inferring, and may want the memory of those modules back."""
@@ -174,9 +179,9 @@ class Discovery:
             return []
         for model in [each for each in self._without_optimizer if not each.network.roots]:
             self._remove(model)
-        model = self._audit(parameters)
-        self._without_optimizer.append(model)
-        return [model]
+        found = self._audit(parameters)
+        self._without_optimizer += found
+        return found
 
     def between_backwards(self, keeps_graph: bool) -> None:
         # With no optimizer, nothing else will say when the script is done with a model.

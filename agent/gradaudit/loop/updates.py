@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 
 from gradaudit import sites, torch_internals
 from gradaudit.detecting.detector import Detector, OptimizerStep
-from gradaudit.host.events import Reaction, Receiver
+from gradaudit.guard import guard
+from gradaudit.host.events import Finish, Reaction, Receiver
 from gradaudit.host.loop_patches import AFTER_HOOKS
 from gradaudit.host.patching import around
 from gradaudit.loop.backward import Backwards
@@ -30,6 +31,7 @@ class Updates(Receiver):
         self._records = torch_internals.has(torch_internals.REPLAY)
         self._updates = 0
         self._awaiting_hooks: int | None = None
+        self._inside_wrapper = False
 
     def optimizer_changed(self, optimizer: Any) -> None:
         self._discovery.optimizer_changed(optimizer)
@@ -126,6 +128,9 @@ class Updates(Receiver):
         self._tell(Detector.before_update, update)
         own = is_the_scripts_own(optimizer)
         self._policy.before_update(update, can_be_wrong=own)
+        for model, _ in update.models:
+            if model.backend.reduces_later:
+                self._check_reduced_by_hand(model, own)
         if own:
             self._recorder.begin_stretch(OPTIMIZER, self._models)
             self._listening.refresh()
@@ -133,25 +138,56 @@ class Updates(Receiver):
     def _check_gradients(self, models: list[AuditedModel]) -> None:
         for model in models:
             written = self._recorder.trail.stretch.may_have_written(model.network.gradients)
-            if written and model.measured_healthy and (names := model.spoilt_gradients()):
-                fault = self._tell(Detector.gradients_spoilt, model, names)
-                self._policy.gradients_spoilt(model, fault)
+            if written and model.measured_healthy and not model.backend.reduces_later:
+                self._look_at_gradients(model)
+
+    def _check_reduced_by_hand(self, model: AuditedModel, own: bool) -> None:
+        """An optimizer of the script's own may do the reducing, so its update is judged instead."""
+        left_to_scaler = model.progress.loss_scale >= 1
+        if not left_to_scaler and (not own or self._policy.must_see_gradients()):
+            self._look_at_gradients(model)
+
+    def _look_at_gradients(self, model: AuditedModel) -> None:
+        if names := model.spoilt_gradients():
+            fault = self._tell(Detector.gradients_spoilt, model, names)
+            self._policy.gradients_spoilt(model, fault)
 
     def _check_weights(self, update: OptimizerStep) -> None:
         """Now, while the gradients that the optimizer has used are still there."""
         for model, _ in update.models:
-            if model.measured_healthy and (names := model.spoilt_weights()):
+            unjudged = model.measured_healthy or model.backend.reduces_later
+            if unjudged and (names := model.spoilt_weights()):
                 fault = self._tell(Detector.weights_spoilt, model, names)
                 self._policy.weights_spoilt(model, fault)
 
     def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not self._follows():
-            return
+        if self._follows():
+            self._updated(self._step_of(optimizer))
+
+    def wrapper_update(self, wrapper: Any, optimizer: Any) -> Finish | None:
+        """The optimizer has the wrapper's copies of the weights, so its own events say nothing."""
+        if (model := self._models.wrapped_in(wrapper)) is None:
+            return None
+        update = OptimizerStep(optimizer, [(model, list(model.network.parameters.values()))])
+
+        def finish(_result: Any, error: BaseException | None) -> None:
+            self._inside_wrapper = False
+            if error is None:
+                self._updated(update)
+
+        try:
+            self._backwards.measure([model], guard(model.backend.own_loss_scale))
+        finally:
+            self._recorder.end_backward([model], keeps_graph=False)
+        self._inside_wrapper = True
+        return self._listening.until_return(quiet=True, then=finish)
+
+    def _updated(self, update: OptimizerStep) -> None:
         own = self._recorder.trail.stretch.name == OPTIMIZER
         resume = self._listening.until_return(quiet=True)
         try:
             self._updates += 1
-            update, stack = self._step_of(optimizer), sites.current_stack()
+            optimizer, stack = update.optimizer, sites.current_stack()
             if self._records:
                 self._recorder.note_update(optimizer, stack)
             for model, parameters in update.models:
@@ -171,7 +207,8 @@ class Updates(Receiver):
 
     def _follows(self) -> bool:
         listening = self._listening
-        return not listening.in_backward and listening.hears() and not in_graph_capture()
+        inside = listening.in_backward or self._inside_wrapper
+        return not inside and listening.hears() and not in_graph_capture()
 
     def _step_of(self, optimizer: Optimizer) -> OptimizerStep:
         self._discovery.note_optimizer(optimizer)

@@ -49,7 +49,9 @@ def answer_locally(
         return Answer(result := torch.cat([args[0]] * args[1]), [result], first)
     if name == "reduce_scatter_tensor":
         return Answer(result := torch.stack(args[0].chunk(args[2])).sum(0), [result], first)
-    if name in ("wait_tensor", "all_reduce_"):
+    if name == "wait_tensor":
+        return Answer(args[0], [])
+    if name == "all_reduce_":
         return Answer(args[0], first)
     raise ReplayStopped(f"it met the collective {name.strip('_')}")
 

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 from gradaudit import nested, sites
 from gradaudit.host.deadline import Deadline
 from gradaudit.replay.collectives import answer_locally
+from gradaudit.replay.exchange import Exchange, Exchanged
 from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.engine import (
     is_engine_call,
@@ -21,7 +22,13 @@ from gradaudit.torch_internals.engine import (
     running_node,
 )
 from gradaudit.torch_internals.kernels import OpFacts, TorchDispatchMode, op_facts
-from gradaudit.torch_internals.tensors import set_version, storage_key, version_of
+from gradaudit.torch_internals.modes import in_fake_mode
+from gradaudit.torch_internals.tensors import (
+    set_version,
+    storage_key,
+    version_of,
+    wraps_local_tensor,
+)
 
 
 class Operation(NamedTuple):
@@ -63,6 +70,8 @@ class Tracer(TorchDispatchMode):
         self.entry_moment = 0
         # Collectives are answered as if the peers held other data than this rank.
         self.peers_differ = False
+        # Where the peers replay too, and so give collectives their true results.
+        self.exchange: Exchange | None = None
         self.entry_generator: torch.Generator | None = None
         self.creating_graph = False
         self.paused = False
@@ -105,6 +114,11 @@ class Tracer(TorchDispatchMode):
     def note_guessed(self, tensors: Iterable[Tensor], sent: Iterable[Tensor] = ()) -> None:
         """Values that stand in for the result of a collective, made from what this rank sent."""
 
+    def note_received(
+        self, tensor: Tensor, sent: Tensor | None = None, theirs: bool = True
+    ) -> None:
+        """True values from other ranks, combined with `sent`. With `theirs`, those were bad."""
+
     def begin_function(self, function: type) -> None:
         number = next_node_number()
         self.number_nodes()
@@ -127,15 +141,19 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.paused:
+        if self.paused or in_fake_mode():
             return func(*args, **kwargs)
         self.deadline.check()
         self.operations += 1
         operation = _describe(func, args, kwargs)
         if next_node_number() > self._numbered or operation.written:
             self.number_nodes(operation)
+        if any(map(wraps_local_tensor, types)):
+            return NotImplemented  # It comes back as operations on local tensors, and collectives.
         if operation.facts.collective:
             self.met_collective = True
+            if self.exchange and (true := self.exchange.answer(operation.facts.name, args)):
+                return self._exchanged(operation, true)
             answer = answer_locally(operation.facts.name, args, self._protect, self.peers_differ)
             self.note_guessed(answer.guessed, answer.sent)
             return answer.result
@@ -149,6 +167,15 @@ class Tracer(TorchDispatchMode):
             self._generators.append((generator, generator.get_state()))
             self.used_own_generator |= generator is not self.entry_generator
         return self._note_made(self.run(operation))
+
+    def _exchanged(self, operation: Operation, true: Exchanged) -> Tensor:
+        result, sent = true.result, operation.args[0]
+        self.own_storages.add(storage_key(result))
+        self.note_received(result, sent, true.from_peers)
+        if operation.written:
+            self._protect(sent)
+            self.note_received(sent.copy_(result), result, False)
+        return operation.written[0] if operation.written else result
 
     def _note_made(self, result: Any) -> Any:
         self.made += map(weakref.ref, nested.in_operation(result))

@@ -29,10 +29,11 @@ def op_facts(op: Any) -> OpFacts:
         for each in schema.arguments
     )
     aliases = [each.alias_info for each in schema.returns]
+    communicates = "c10d" in op.namespace or op.namespace in ("_dtensor", "symm_mem")
     return OpFacts(
         name=schema.name.partition("::")[2],
         arguments=arguments,
         is_view=bool(aliases) and all(alias and not alias.is_write for alias in aliases),
         pointwise=torch.Tag.pointwise in op.tags,
-        collective="c10d" in op.namespace or op.namespace in ("_dtensor", "symm_mem"),
+        collective=communicates and not schema.name.endswith("_wrap_tensor_autograd"),
     )

@@ -66,3 +66,8 @@ def autocast_now() -> dict[str, torch.dtype]:
     accelerator = torch.accelerator.current_accelerator()
     devices = ("cpu",) if accelerator is None else ("cpu", accelerator.type)
     return {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
+
+
+def in_fake_mode() -> bool:
+    """DTensor works out shapes by running an operation on tensors that have no values."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None

@@ -69,6 +69,17 @@ def has_plain_values(tensor: Tensor) -> bool:
     return not tensor.is_meta
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP frees memory under views that stay about. Reading one would crash the process."""
+    if not storage_key(tensor) or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    return (
+        tensor.layout == torch.strided
+        and not tensor.untyped_storage().nbytes()
+        and bool(tensor.numel())
+    )
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
@@ -76,3 +87,16 @@ def is_dtensor(tensor: Tensor) -> bool:
 def local_part(tensor: Any) -> Tensor:
     local: Tensor = getattr(tensor, "_local_tensor", tensor)
     return local
+
+
+def wraps_local_tensor(kind: type) -> bool:
+    """A DTensor, or the result of a collective that may still be under way."""
+    return kind.__name__ in ("DTensor", "AsyncCollectiveTensor")
+
+
+def innermost(tensor: Any) -> Tensor:
+    """Only for a replay, where no collective is under way."""
+    while wraps_local_tensor(type(tensor)):
+        tensor = local_part(tensor) if is_dtensor(tensor) else tensor.elem
+    inner: Tensor = tensor
+    return inner

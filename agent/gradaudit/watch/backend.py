@@ -25,6 +25,16 @@ class Backend:
     holds_whole_model = True
     # Peers have met in a collective by the time that the model is audited.
     meets_peers_when_built = False
+    # A gradient that is not finite after backward may have come from a peer.
+    values_cross_ranks = False
+    # A rank whose own gradient is finite may be the origin, or be needed by the origin's replay.
+    replays_on_every_rank = False
+    # The ranks that must replay together, since forward has collectives among them.
+    replay_group: Any = None
+    # Its modules are given what other ranks have computed, and their gradients too.
+    receives_activations = False
+    # Its modules can be rebuilt in a process that has no peers. Else a capsule has one operation.
+    fits_in_a_capsule = True
 
     def __init__(self, network: Network, ranks: Sequence[int] = (0,)) -> None:
         self.network = network
@@ -42,6 +52,8 @@ class Backend:
         self.replicas_agree = False
         # The script reduces gradients its own way, which may keep replicas apart.
         self.custom_reduction = False
+        # The script shares gradients after backward, so peers learn of a fault only at the update.
+        self.reduces_later = False
         # The dtype in which gradients are summed, where it is narrower than their own.
         self.wire_dtype: torch.dtype | None = None
         # The latest forward expects a reduction, or else was made under `no_sync`.
@@ -110,6 +122,13 @@ class Backend:
         self.step += 1
         self.syncing = False
 
+    def own_loss_scale(self) -> Tensor | None:
+        """That of a scaler which the wrapper has inside it."""
+
+    def drop_update(self) -> bool:
+        """Keep the coming update from the weights. False where clearing each `grad` does that."""
+        return False
+
     def note_update(self, optimizer: Optimizer) -> None:
         """The optimizer has stepped, or a scaler has skipped its step."""
 
@@ -121,6 +140,14 @@ class Backend:
     def gather_weights(self, wanted: bool) -> dict[int, Tensor] | None:
         """Whole tensors for a replay to use in place of shards, or None if they do not fit."""
         return {}
+
+    def was_received(self, storage: int) -> bool:
+        """Whether another rank has filled it in this step."""
+        return False
+
+    def micro_batch_of(self, backward: int) -> int | None:
+        """Of the step's backward with this number."""
+        return backward
 
     def prepare_replay(self) -> None:
         """Change the modules for a replay. The sandbox undoes it."""
@@ -142,13 +169,22 @@ class Audits(Protocol):
     def audit(self, wrapper: nn.Module) -> object:
         """Audit it, or say why not."""
 
+    def adopt(self, backend: Backend) -> Any:
+        """Audit a model that no module wraps. Return None if the agent cannot start."""
+
+    def release(self, model: Any) -> None:
+        """End the audit that `adopt` has begun."""
+
+    def leave_alone(self, root: nn.Module) -> None:
+        """No wrapper in this module is to be audited."""
+
 
 class WrapperBackend(Backend, ABC):
     """A back end whose models are known by a wrapper. `backends/__init__.py` lists them."""
 
     _open: ClassVar["weakref.WeakSet[WrapperBackend]"] = weakref.WeakSet()
 
-    def __init__(self, network: Network, ranks: Sequence[int], wrapper: nn.Module) -> None:
+    def __init__(self, network: Network, ranks: Sequence[int], wrapper: Any) -> None:
         super().__init__(network, ranks)
         self.wrapper = weakref.ref(wrapper)
         self._open.add(self)
