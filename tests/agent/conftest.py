@@ -20,6 +20,9 @@ from gradaudit.watch.user_steps import USER_STEPS
 
 @pytest.fixture(scope="session")
 def group_of_one():
+    if dist.is_initialized():  # A slow test has imported this fixture too.
+        yield
+        return
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
