@@ -14,7 +14,7 @@ from cli.harness import GRADAUDIT, PATIENCE_SECONDS, environment
 from gradaudit import patches
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.guard import ERRORS
-from gradaudit.host import live
+from gradaudit.host import live, notices
 from gradaudit.watch.user_steps import USER_STEPS
 
 
@@ -119,6 +119,7 @@ def audited(running):
     running.close()
     ATTACHMENT.close()
     patches.uninstall()
+    notices._said.clear()
     assert torch._C._len_torch_function_stack() == 0
     assert ERRORS.count == 0, "the agent absorbed an error of its own: see the log"
 

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from cli.harness import GRADAUDIT, TWO_RANKS, background, gradaudit, has_ended, query
 
 TRAINING = """\
@@ -33,6 +35,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_stop_outlasts_restarts(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(TRAINING)

@@ -16,6 +16,7 @@ def slurm(tmp_path):
         yield run
 
 
+@pytest.mark.slow
 def test_a_crash_is_requeued_as_a_new_attempt_and_a_stop_is_not(tmp_path, slurm):
     script = Path(__file__).with_name("faulty_job.py")
     submission = ("sbatch", "--parsable", DEPLOY / "slurm/train.sbatch", script)

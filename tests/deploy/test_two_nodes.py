@@ -108,6 +108,7 @@ def scraper(folder: Path, host, secrets: Path):
         yield lambda expr: subprocess.run([*ask, expr], capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_without_an_auditor_each_node_audits_its_own_and_queries_merge_them(tmp_path, cluster):
     with launched(tmp_path, cluster[1], "--on-nonfinite", "stop") as wrappers:
         assert [wrapper.finish() for wrapper in wrappers] == [86, 86]

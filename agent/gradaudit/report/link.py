@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from gradaudit.guard import ERRORS, guard
+from gradaudit.host.collectives import COLLECTIVES
 from gradaudit.host.identity import RunIdentity
 from gradaudit.launch import Attached, Launch
 from gradaudit.options import Options
 from gradaudit.report.progress import ModelProgress
+from gradaudit.report.waits import Waits
 
 if TYPE_CHECKING:
     from gradaudit.report.reporter import Reporter
@@ -41,7 +43,10 @@ class Link:
             from gradaudit_protos.connect import Credentials
 
             rank = self._identity.describe_rank(self._options, device)
-            self.opened = Reporter(rank, self._options, Credentials.from_env(), self.launch)
+            self.opened = Reporter(
+                rank, self._options, Credentials.from_env(), self.launch, Waits()
+            )
+            COLLECTIVES.observer = self.opened.stalls if rank.world_size > 1 else None
             ERRORS.on_first = self._announce
             self._announce()
         return self.opened
@@ -64,6 +69,7 @@ class Link:
 
     def close(self) -> None:
         if self.opened is not None:
+            COLLECTIVES.observer = None
             self.opened.close()
             if ERRORS.count:
                 guard(self._announce)

@@ -8,10 +8,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from gradaudit import sites
 from gradaudit.guard import ERRORS, guard, log
-from gradaudit.host.collectives import COLLECTIVES
 from gradaudit.host.notices import declined
 from gradaudit.job_record import write_job_record
 from gradaudit.launch import Launch
@@ -28,6 +28,9 @@ from gradaudit.report.wrapper_copies import WrapperCopies
 from gradaudit_protos.connect import Credentials, auditor_for
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Ack, Batch, Finding, Progress, Rank
 
+if TYPE_CHECKING:  # It needs torch, and a reporter does not.
+    from gradaudit.report.waits import Waits
+
 SPOOL_SECONDS = 1.0
 EXIT_SECONDS = 1.5
 # Up to this size every finding goes at once. Beyond it, only an origin's does.
@@ -41,12 +44,16 @@ _MAX_RETRY_SECONDS = 30.0
 
 class Reporter:
     def __init__(
-        self, rank: Rank, options: Options, credentials: Credentials, launch: Launch | None
+        self,
+        rank: Rank,
+        options: Options,
+        credentials: Credentials,
+        launch: Launch | None,
+        waits: "Waits | None" = None,
     ) -> None:
         self.rank = rank
         self.training_thread = threading.get_ident()
-        self.stalls = Stalls(options.stall_seconds, self.publish, open_journal(launch, rank))
-        COLLECTIVES.observer = self.stalls if rank.world_size > 1 else None
+        self.stalls = Stalls(options.stall_seconds, self.publish, open_journal(launch, rank), waits)
         self._options = options
         self._credentials = credentials
         self._launch = launch
@@ -119,7 +126,6 @@ class Reporter:
         self.wait_until_spooled()
 
     def close(self) -> None:
-        COLLECTIVES.observer = None
         guard(self.stalls.note_exit)
         self._release_held(math.inf)
         self._next_attempt = 0.0

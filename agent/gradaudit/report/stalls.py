@@ -1,20 +1,23 @@
 """What a rank can say about a stall: what it waits in, where it is instead, or how it ended."""
 
+from __future__ import annotations
+
 import math
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 from gradaudit import sites
 from gradaudit.host.deadline import is_diagnosing
 from gradaudit.report.journal import Journal
 from gradaudit.report.progress import ModelProgress
-from gradaudit.report.waits import Pending, Waits, describe_group
-from gradaudit.torch_internals.collectives import group_ranks, group_timeouts
-from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Evidence, Finding, Progress
+
+if TYPE_CHECKING:
+    from gradaudit.report.waits import Pending, Waits
 
 _ACTIVITIES = {
     "checkpoint": ("/torch/serialization.py", "/torch/distributed/checkpoint/", "/safetensors/"),
@@ -28,12 +31,17 @@ _CONNECTION_WORDS = ("connection", "socket", "broken pipe", "remote process")
 
 class Stalls:
     def __init__(
-        self, limit_seconds: float, publish: Callable[[Finding], None], journal: Journal | None
+        self,
+        limit_seconds: float,
+        publish: Callable[[Finding], None],
+        journal: Journal | None = None,
+        waits: Waits | None = None,
     ) -> None:
+        """`waits` asks torch about collectives. A rank with no peers has none."""
         self._limit = self._shortest_limit = limit_seconds
         self._publish = publish
         self._journal = journal
-        self._waits = Waits()
+        self._waits = waits
         self._pending: Pending | None = None
         # The model that has made a step most recently. The script's collectives count as its.
         self._active: ModelProgress | None = None
@@ -48,9 +56,9 @@ class Stalls:
 
     def check(self, models: Collection[ModelProgress], thread: int) -> None:
         self._thread = thread
-        if models and rank_and_world_size()[1] > 1:
+        if models and self._waits is not None and self._waits.has_peers():
             self._active = active = max(models, key=lambda each: each.round_began)
-            shortest = min(group_timeouts().values(), default=math.inf)
+            shortest = self._waits.shortest_timeout()
             self._shortest_limit = min(self._limit, _SHARE_OF_TIMEOUT * shortest)
             idle = time.monotonic() - active.round_began >= self._shortest_limit / 8
             self._pending = self._waits.pending(thread) if idle else None
@@ -82,8 +90,8 @@ class Stalls:
         if self._journal is not None and self._active is not None:
             if group not in self._groups:
                 self._groups.add(group)
-                if ranks := group_ranks(group):
-                    self._journal.note(group=group, ranks=list(describe_group(group, ranks).ranks))
+                if self._waits is not None and (described := self._waits.group(group)):
+                    self._journal.note(group=group, ranks=list(described.ranks))
             self._journal.enter(self._active, group, number, op, values, dtype)
 
     def failed(self, error: BaseException) -> None:

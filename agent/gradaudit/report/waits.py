@@ -41,6 +41,16 @@ class Waits:
         self._read = False
         self._pending: Pending | None = None
 
+    def has_peers(self) -> bool:
+        return rank_and_world_size()[1] > 1
+
+    def shortest_timeout(self) -> float:
+        return min(internals.group_timeouts().values(), default=math.inf)
+
+    def group(self, name: str) -> Group | None:
+        ranks = internals.group_ranks(name)
+        return describe_group(name, ranks) if ranks else None
+
     def pending(self, thread: int) -> Pending | None:
         if blocked := COLLECTIVES.blocked.get(thread):
             return _transfer(*blocked)

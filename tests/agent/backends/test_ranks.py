@@ -46,13 +46,14 @@ def weights(folder, ranks):
     return [read(folder, f"weights-{rank}.json") for rank in range(ranks)]
 
 
-def test_healthy_training_is_bit_identical_in_every_configuration(torchrun, tmp_path):
+# At 1000, the first two steps of each model are audited in depth and the others are not.
+@pytest.mark.parametrize("deep_every", [1000, pytest.param(1, marks=pytest.mark.slow)])
+def test_healthy_training_is_bit_identical_in_every_configuration(torchrun, tmp_path, deep_every):
     torchrun("identity.py", "plain", ranks=3, plain=True)
-    for deep_every in (0, 1):
-        torchrun("identity.py", "audited", ranks=3, options=("--deep-every", deep_every))
-        for rank in range(3):
-            assert read(tmp_path, f"audited-{rank}.json") == read(tmp_path, f"plain-{rank}.json")
-        assert read(tmp_path) == []
+    torchrun("identity.py", "audited", ranks=3, options=("--deep-every", deep_every))
+    for rank in range(3):
+        assert read(tmp_path, f"audited-{rank}.json") == read(tmp_path, f"plain-{rank}.json")
+    assert read(tmp_path) == []
 
 
 @pytest.mark.timeout(0)  # The job's own limit grows with the count.
@@ -93,6 +94,7 @@ def test_a_fault_in_any_part_of_the_step_is_named(tmp_path, ranks):
     assert [each for each in results if each[1]["named"] != each[1]["planted"]] == []
 
 
+@pytest.mark.slow
 def test_thousands_of_steps_with_nan_weights_are_one_incident(torchrun, tmp_path):
     torchrun("ranks.py", "long_after_the_fault")
     incident = only_incident(tmp_path)
@@ -100,6 +102,7 @@ def test_thousands_of_steps_with_nan_weights_are_one_incident(torchrun, tmp_path
     assert (incident["count"], incident["received_ranks"]) == (1998, [0])
 
 
+@pytest.mark.slow
 def test_skip_ends_like_a_script_that_leaves_the_step_out(torchrun, tmp_path):
     torchrun("ranks.py", "skipped_by_hand", ranks=3, plain=True)
     by_hand = weights(tmp_path, 3)
@@ -123,9 +126,9 @@ def test_stop_is_not_undone_by_restarts_and_its_capsule_replays(torchrun, tmp_pa
     ("scenario", "status", "step"),
     [
         ("peer_crashes_during_the_diagnosis", 1, 2),
-        ("all_raise_on_the_mean_loss", 1, 2),
+        pytest.param("all_raise_on_the_mean_loss", 1, 2, marks=pytest.mark.slow),
         pytest.param("spreads_through_a_collective", 0, 2, marks=pytest.mark.slow),
-        ("after_a_join", 0, 7),
+        pytest.param("after_a_join", 0, 7, marks=pytest.mark.slow),
         pytest.param("loader_workers", 0, 2, marks=pytest.mark.slow),
     ],
 )
@@ -134,12 +137,14 @@ def test_the_origin_alone_is_named(torchrun, tmp_path, scenario, status, step):
     assert_names_the_division(only_incident(tmp_path), step)
 
 
+@pytest.mark.slow
 def test_ranks_that_a_script_spawns_itself(tmp_path):
     command = ("exec", "--report", "report.json", "--", sys.executable, RANKS_SCRIPT, "spawn")
     assert gradaudit(tmp_path, *command).returncode == 0
     assert_names_the_division(only_incident(tmp_path))
 
 
+@pytest.mark.slow
 def test_an_overflow_on_the_wire_names_the_rank_whose_share_overflows(torchrun, tmp_path):
     torchrun("ranks.py", "overflows_on_the_wire")
     incident = only_incident(tmp_path)
@@ -187,6 +192,7 @@ def test_a_stall_names_the_line_and_resolves(tmp_path):
     assert query(tmp_path, "show", stall["id"])["resolved"]
 
 
+@pytest.mark.slow
 def test_an_unsupported_stack_is_said_and_trains_on(torchrun):
     assert "Python reducer is not supported" in torchrun("ranks.py", "unsupported", ranks=1).stderr
 

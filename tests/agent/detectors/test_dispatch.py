@@ -28,7 +28,6 @@ def the_model():
 
 def test_one_that_raises_is_switched_off_alone_and_skip_goes_on(either, monkeypatch, caplog):
     calls = []
-    monkeypatch.setattr("gradaudit.host.notices._said", set())
     monkeypatch.setattr(NonFinite, "after_backward", lambda *_: calls.append(1) or 1 / 0)
     net = Around(lambda h, x: divide(h, x) + net.frozen(h).detach())
     net.frozen = torch.nn.Linear(4, 4)

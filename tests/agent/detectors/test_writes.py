@@ -141,6 +141,7 @@ def test_a_loss_kept_from_an_earlier_step(solo):
     with pytest.raises(RuntimeError):
         for step in range(2):
             total = total + model(batch(step)).sum()
+            optimizer.zero_grad()
             total.backward(retain_graph=True)
             optimizer.step()  # write
     finding = solo.only_finding()

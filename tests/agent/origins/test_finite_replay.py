@@ -35,6 +35,7 @@ def test_a_fault_of_forward_needs_finite_values_that_match(either, rows, verdict
 
     optimizer = torch.optim.SGD((model := either.wrap(Around(middle))).parameters(), lr=0.01)
     for step in range(3):
+        optimizer.zero_grad()
         out = model(batch(step))
         out.sum().backward()
         optimizer.step()

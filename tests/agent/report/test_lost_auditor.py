@@ -11,7 +11,11 @@ from cli.harness import GRADAUDIT, TWO_RANKS, auditor, background, query, wait_u
 SCRIPT = Path(__file__).parents[1] / "jobs" / "steady.py"
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "fate",
+    [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGSTOP],
+    ids=["killed", "frozen"],
+)
 def test_the_job_ends_and_reports(tmp_path, fate):
     with auditor(tmp_path) as (address, server):
         command = [GRADAUDIT, "run", "--auditor", address, "--report", "report.json"]

@@ -29,12 +29,12 @@ def test_a_finding_is_spooled_once_the_disk_is_back(tmp_path):
 def test_stalls_are_still_found_after_a_failed_collective_that_the_script_survived():
     published, progress = [], ModelProgress(Model(key="model"), PeerState())
     stalls = Stalls(1, published.append)
-    stalls.collective_failed(progress)
-    stalls.check(progress)
+    stalls.collective_failed(progress, None)
+    stalls.check([progress], 0)
     progress.next_round()
-    stalls.check(progress)
+    stalls.check([progress], 0)
     progress.peers.waiting_since = time.monotonic() - 2
-    stalls.check(progress)
+    stalls.check([progress], 0)
     assert [(each.round, each.resolved) for each in published] == [(0, False), (1, False)]
 
 
