@@ -34,13 +34,8 @@ def run(torchrun, tmp_path):
     return launch
 
 
-@pytest.mark.parametrize(
-    "framework",
-    [
-        "trainer",
-        *(pytest.param(each, marks=slow) for each in ("accelerate", "lightning", "inductor")),
-    ],
-)
+@slow
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning", "inductor"])
 def test_a_fault_is_named_skipped_and_replayed(run, tmp_path, framework):
     assert "NaN" not in run(framework, "--on-nonfinite", "skip")
     (incident,) = json.loads((tmp_path / "report.json").read_text())
