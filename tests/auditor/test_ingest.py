@@ -45,6 +45,7 @@ def test_a_fault_is_one_incident_that_keeps_its_id_as_it_is_diagnosed(start, db)
             "writer": None,
             "site": {"file": "train.py", "line": 15},
             "saved_site": None,
+            "rows": None,
         },
         "model": "Net",
         "diagnosing": False,

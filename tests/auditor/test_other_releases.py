@@ -93,8 +93,8 @@ def older(document):
 
 
 def newer(document):
-    words = {"kind": "new_kind", "severity": "notice", "verdict": "new_verdict", "onset": {"a": 1}}
-    cause = document["cause"] | {"phase": "new_phase", "writer": "new_writer", "rows": [1]}
+    words = {"kind": "new_kind", "severity": "notice", "verdict": "new_verdict", "trend": {"a": 1}}
+    cause = document["cause"] | {"phase": "new_phase", "writer": "new_writer", "tokens": [1]}
     evidence = document["evidence"] | {"action": "new_action", "layers": []}
     return document | words | {"cause": cause, "evidence": evidence}
 
