@@ -112,6 +112,15 @@ def replace_in_arguments(
     return {k: v if type(v) in _ATOMS else replaced(k, v) for k, v in arguments.items()}
 
 
+def cast_floats(value: Any, dtype: torch.dtype | None) -> Any:
+    """As a wrapper's mixed precision does. With no dtype, nothing changes."""
+    if dtype is None:
+        return value
+    return replace(
+        value, torch.Tensor, lambda each, _: each.to(dtype) if each.is_floating_point() else each
+    )
+
+
 def copy_containers(value: Any, depth: int = _MAX_DEPTH) -> Any:
     """Also those that hold no tensor yet, as a cache does before the call that fills it."""
     if type(value) in _ATOMS or isinstance(value, torch.Tensor) or not depth:

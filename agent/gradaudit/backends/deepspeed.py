@@ -127,9 +127,7 @@ class DeepSpeed(Sharded, WrapperBackend):
     def call_locally(self, args: Any, kwargs: Any) -> Any:
         engine: Any = self.wrapper()
         if engine.fp16_auto_cast():
-            args = nested.replace(
-                args, Tensor, lambda t, _: t.half() if t.is_floating_point() else t
-            )
+            args = nested.cast_floats(args, torch.half)
         with internals.autocast_of(engine):
             return super().call_locally(args, kwargs)
 

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
 from gradaudit.guard import guard
-from gradaudit.host.events import ROUTE, Instead, Reaction
+from gradaudit.host.events import Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import routed, when_loaded, wrap
 from gradaudit.torch_internals import fsdp1 as internals
-from gradaudit.torch_internals.engine import in_backward
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.watch.agreeing import Sharded, joined_shards
 from gradaudit.watch.backend import Audits, Backend, WrapperBackend
 from gradaudit.watch.measurement import Scan, norm_of
 from gradaudit.watch.network import Network, trainable
+from gradaudit.watch.outermost_call import OutermostCall
 
 _NAMED_PARTS = 4
 
@@ -133,17 +133,14 @@ def _forward_alone(unit: Any, is_root: bool, /, *args: Any, **kwargs: Any) -> An
             for module, name in holders:
                 vars(module)[name] = values
     casts = (is_root and policy.cast_root_forward_inputs) or (handle and policy.cast_forward_inputs)
-    if casts and (dtype := policy.param_dtype) is not None:
-        args, kwargs = nested.replace(
-            (args, kwargs), Tensor, lambda t, _: t.to(dtype) if t.is_floating_point() else t
-        )
+    if casts:
+        args, kwargs = nested.cast_floats((args, kwargs), policy.param_dtype)
     return internals.call_wrapped(unit, args, kwargs)
 
 
 class _Patches:
     def __init__(self, audits: Audits) -> None:
         self._audits = audits
-        self._inside_a_call = False
 
     def install(self) -> None:
         wrap(f"{internals.FSDP1}.__init__", self._built)
@@ -153,27 +150,11 @@ class _Patches:
         except AttributeError:
             decline(f"FSDP1 of torch {torch.__version__} is not supported")
             return
-        wrap(f"{internals.FSDP1}.forward", self._unit_called)
+        wrap(f"{internals.FSDP1}.forward", OutermostCall(self._audits))
         when_loaded("torch.distributed.fsdp.sharded_grad_scaler", _patch_scaler)
 
     def _built(self, args: Any, kwargs: Any) -> None:
         self._audits.expect_wrapper()
-
-    def _unit_called(self, args: Any, kwargs: Any) -> Reaction:
-        """The outermost unit that is called is the model."""
-        if self._inside_a_call or ROUTE.receiver.replaying or in_backward():
-            return None
-        if self._audits.wants(args[0]) and self._audits.expect_wrapper():
-            self._audits.audit(args[0])
-        inner = ROUTE.receiver.model_call(args, kwargs)
-        self._inside_a_call = True
-
-        def finish(result: Any, error: BaseException | None) -> None:
-            self._inside_a_call = False
-            if inner is not None and not isinstance(inner, Instead):
-                inner(result, error)
-
-        return finish
 
     def _unit_reduced(self, args: Any, kwargs: Any) -> Reaction:
         flat = id(args[1].flat_param)

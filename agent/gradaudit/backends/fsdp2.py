@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
 from gradaudit.guard import guard
-from gradaudit.host.events import ROUTE, Instead, Reaction
+from gradaudit.host.events import Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import around, replace, when_loaded, wrap
 from gradaudit.torch_internals import fsdp as internals
 from gradaudit.torch_internals.compiler import never_compile
-from gradaudit.torch_internals.engine import in_backward
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.watch.agreeing import Sharded
 from gradaudit.watch.backend import Audits, Backend, WrapperBackend
 from gradaudit.watch.measurement import Scan, joint_norm
 from gradaudit.watch.network import Network, trainable
+from gradaudit.watch.outermost_call import OutermostCall
 
 
 class FSDP2(Sharded, WrapperBackend):
@@ -108,7 +108,6 @@ class FSDP2(Sharded, WrapperBackend):
 class _Patches:
     def __init__(self, audits: Audits) -> None:
         self._audits = audits
-        self._inside_a_call = False
 
     def install(self) -> None:
         try:
@@ -123,23 +122,7 @@ class _Patches:
             return module.__call__(*args, **kwargs)
 
         never_compile(call, nor_callees=False)
-        replace(sharded, "__call__", around(call, self._sharded_call))
-
-    def _sharded_call(self, args: Any, kwargs: Any) -> Reaction:
-        """The outermost sharded module that is called is the model."""
-        if self._inside_a_call or ROUTE.receiver.replaying or in_backward():
-            return None
-        if self._audits.wants(args[0]) and self._audits.expect_wrapper():
-            self._audits.audit(args[0])
-        inner = ROUTE.receiver.model_call(args, kwargs)
-        self._inside_a_call = True
-
-        def finish(result: Any, error: BaseException | None) -> None:
-            self._inside_a_call = False
-            if inner is not None and not isinstance(inner, Instead):
-                inner(result, error)
-
-        return finish
+        replace(sharded, "__call__", around(call, OutermostCall(self._audits)))
 
     def _shards_reduced(self, args: Any, kwargs: Any) -> Reaction:
         shards = [internals.sharded_parameter(each) for each in args[0]]
@@ -151,16 +134,10 @@ class _Patches:
 
 
 def _cast_inputs(policy: Any, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
+    return nested.cast_floats(
+        (args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None
+    )
 
 
 def _cast_output(policy: Any, _module: nn.Module, _args: Any, output: Any) -> Any:
-    return _cast(output, policy.output_dtype)
-
-
-def _cast(value: Any, dtype: torch.dtype | None) -> Any:
-    if dtype is None:
-        return value
-    return nested.replace(
-        value, Tensor, lambda each, _: each.to(dtype) if each.is_floating_point() else each
-    )
+    return nested.cast_floats(output, policy.output_dtype)

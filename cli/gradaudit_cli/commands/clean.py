@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gradaudit.options import Options
-from gradaudit_cli.commands.flags import json_flag, print_json
-from gradaudit_cli.commands.values import UserPath, parse_since
+from gradaudit_cli.commands.flags import dir_flag, json_flag, print_json
+from gradaudit_cli.commands.values import parse_since
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.text import counted, plain, say, size_of
 from gradaudit_cli.store import folder_meant
@@ -28,15 +27,7 @@ Examples:
   gradaudit clean --run 'sweep-*'
   gradaudit clean --older-than 2w --capsules""",
 )
-@click.option(
-    "--dir",
-    metavar="PATH",
-    envvar="GRADAUDIT_DIR",
-    default=Options().dir,
-    show_default=True,
-    type=UserPath(),
-    help="The job's --dir.",
-)
+@dir_flag("The job's --dir.")
 @click.option(
     "--run",
     "--name",

@@ -26,6 +26,18 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def dir_flag(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option(
+        "--dir",
+        metavar="PATH",
+        envvar="GRADAUDIT_DIR",
+        default=Options().dir,
+        show_default=True,
+        type=UserPath(),
+        help=help,
+    )
+
+
 def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add `--auditor`, `--db` and `--dir`, which the command receives as `source`."""
 
@@ -43,15 +55,7 @@ def source_flags(command: Callable[..., Any]) -> Callable[..., Any]:
         default="",
         help="Use this SQLite file, store's folder or postgresql:// URL directly.",
     )
-    @click.option(
-        "--dir",
-        metavar="PATH",
-        envvar="GRADAUDIT_DIR",
-        default=Options().dir,
-        show_default=True,
-        type=UserPath(),
-        help="The job's --dir. Its store is used when neither of the above is given.",
-    )
+    @dir_flag("The job's --dir. Its store is used when neither of the above is given.")
     @functools.wraps(command)
     def with_source(*, auditor: str, db: str, dir: Path, **others: Any) -> Any:
         context = click.get_current_context()
