@@ -29,6 +29,7 @@ _INCIDENT = {
 _INCIDENT_LISTS = (
     "origin_ranks",
     "origin_hosts",
+    "origin_positions",
     "received_ranks",
     "recurrences",
     "repeated_in",

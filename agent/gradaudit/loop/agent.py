@@ -56,7 +56,7 @@ class Agent:
 
     def add(self, backend: Backend) -> AuditedModel:
         self.discovery.remove_dropped()
-        names = backend.network.parameters if backend.replicas_agree else ()
+        names = backend.compared_parameters()
         compared = [n for n in names if not self._context.options.ignores("replica_drift", n)]
         model = AuditedModel(backend, functools.partial(self._keys.describe, backend), compared)
         self.models.add(model)

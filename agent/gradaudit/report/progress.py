@@ -24,6 +24,8 @@ class Round(NamedTuple):
     local_norm: float
     reduced_norm: float
     weight_digest: int
+    step: int = 0
+    collectives: int = 0
 
 
 class ModelProgress:
@@ -58,7 +60,7 @@ class ModelProgress:
 
     def drain(self) -> Progress:
         rounds = _take(self._rounds)
-        return Progress(
+        progress = Progress(
             model=self.model.key,
             step=self.step,
             round=self.round,
@@ -66,11 +68,6 @@ class ModelProgress:
             rounds=[each.number for each in rounds],
             local_norms=[each.local_norm for each in rounds],
             reduced_norms=[each.reduced_norm for each in rounds],
-            weight_digests=[each.weight_digest for each in rounds],
-            layers=self.layers.popleft() if self.layers else None,
-            parameter_digests=_take(self.parameter_digests),
-            batch_digests=_take(self.batch_digests),
-            slice_digests=_take(self.slice_digests),
             loss_scale=self.loss_scale,
             joined=self.peers.joined,
             in_collective=self.peers.waiting_since is not None,
@@ -78,6 +75,19 @@ class ModelProgress:
             skipped_backward_step=self.skipped_backward_step,
             bypassed=self.peers.bypassed,
         )
+        compared = progress
+        if self.model.HasField("topology"):
+            compared = progress.with_digests
+            compared.MergeFromString(progress.SerializeToString())
+            compared.steps.extend(each.step for each in rounds)
+            compared.collectives.extend(each.collectives for each in rounds)
+        compared.weight_digests.extend(each.weight_digest for each in rounds)
+        compared.parameter_digests.extend(_take(self.parameter_digests))
+        compared.batch_digests.extend(_take(self.batch_digests))
+        compared.slice_digests.extend(_take(self.slice_digests))
+        if self.layers:
+            progress.layers.CopyFrom(self.layers.popleft())
+        return progress
 
 
 def _take(queue: deque[T]) -> list[T]:

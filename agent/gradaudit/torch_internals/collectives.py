@@ -52,6 +52,14 @@ def collectives_so_far(group: Any) -> int:
     return count
 
 
+def collectives_in_all_groups() -> int:
+    total = 0
+    for group in _torch.distributed.distributed_c10d._world.pg_names:
+        with contextlib.suppress(RuntimeError):  # Only some back ends keep a count.
+            total += collectives_so_far(group)
+    return total
+
+
 def group_ranks(name: str) -> list[int] | None:
     """The global ranks of a group, by their place in it."""
     world = _torch.distributed.distributed_c10d._world

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from gradaudit.host.peers import PeerState
 from gradaudit.watch.measurement import NotFinite, Scan
 from gradaudit.watch.network import Network
+from gradaudit.watch.topology import Topology
 
 B = TypeVar("B", bound="WrapperBackend")
 
@@ -40,6 +41,7 @@ class Backend:
         self.network = network
         # The global ranks that train this model together.
         self.ranks = ranks
+        self.topology = Topology()
         self.peers = PeerState()
         self.step = 0
         self.wrapper: Callable[[], nn.Module | None] = lambda: None
@@ -48,8 +50,10 @@ class Backend:
         self.needs_every_gradient = False
         # The weights change during backward, so a step can be neither replayed nor skipped.
         self.updates_in_backward = False
-        # Replicas are meant to hold equal weights.
+        # The topology's `equal_ranks` are meant to hold equal weights.
         self.replicas_agree = False
+        # Where rounds need not be in step, this count at a backward shows whether they are.
+        self.collectives_made = 0
         # The script reduces gradients its own way, which may keep replicas apart.
         self.custom_reduction = False
         # The script shares gradients after backward, so peers learn of a fault only at the update.
@@ -66,6 +70,10 @@ class Backend:
     @property
     def device(self) -> torch.device:
         return self.network.device
+
+    def compared_parameters(self) -> Iterable[str]:
+        """The names of those in which the topology's `equal_ranks` must agree."""
+        return self.network.parameters if self.replicas_agree else ()
 
     def is_dropped(self) -> bool:
         """Whether the script has let go of the model."""

@@ -122,7 +122,7 @@ class AuditedModel:
         weights = guard(self.finiteness.take_scans) or []
         compares = backend.replicas_agree and not backend.updates_in_backward
         samples = (guard(self._fingerprint.sample) if compares else None) or []
-        if samples:
+        if samples and not backend.topology.equal_if_shown:
             guard(self._sweep.advance, self.round, self.readings)
         samples += self.readings.wanted()
         backend.peers.begin_waiting()
@@ -172,7 +172,8 @@ class AuditedModel:
         scale = step.measured.loss_scale
         reduced_norm = step.measured.reduced_norm / (scale or 1.0)
         digest = self._fingerprint.digest(self._samples)
-        self.progress.add(Round(self.round, step.norm, reduced_norm, digest))
+        made = self.backend.collectives_made
+        self.progress.add(Round(self.round, step.norm, reduced_norm, digest, step.number, made))
         self.progress.loss_scale = scale or 0.0
         if step.healthy and math.isfinite(step.norm):
             self.norms.append(step.norm)

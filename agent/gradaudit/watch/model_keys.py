@@ -9,6 +9,8 @@ from gradaudit.report.progress import ModelProgress
 from gradaudit.sites import printable
 from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit.watch.backend import Backend
+from gradaudit.watch.topology import Topology
+from gradaudit_protos.v1 import ingest_pb2
 from gradaudit_protos.v1.ingest_pb2 import Model
 
 
@@ -22,13 +24,19 @@ class ModelKeys:
     def describe(self, backend: Backend, compared_names: list[str]) -> ModelProgress:
         rank, world_size = rank_and_world_size()
         whole_world = len(backend.ranks) == world_size
-        first = rank == backend.ranks[0] or os.environ.get("LOCAL_RANK") == "0"
+        topology = backend.topology
+        first = (
+            rank == min(topology.equal_ranks or backend.ranks)
+            or os.environ.get("LOCAL_RANK") == "0"
+        )
         described = Model(
             class_name=printable(backend.network.class_name),
             group_size=len(backend.ranks),
             group_ranks=() if whole_world else backend.ranks,
             parameter_names=map(printable, compared_names) if first else (),
         )
+        if topology != Topology():
+            described.topology.CopyFrom(ingest_pb2.Topology(**topology._asdict()))
         if not backend.wrapper_name:
             return self._take_over(described, backend)
         group = "world" if whole_world else f"{zlib.crc32(repr(backend.ranks).encode()):08x}"

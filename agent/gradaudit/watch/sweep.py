@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from gradaudit.torch_internals.tensors import local_part
 from gradaudit.watch.checksums import bit_sum, in_memory_order
 from gradaudit.watch.readings import Readings
 from gradaudit_protos.v1.ingest_pb2 import SliceDigests
@@ -24,9 +25,9 @@ class Sweep:
         self._digests = digests
         # For each slice: the position of each parameter in it, and the values that it has there.
         self._slices: list[list[tuple[int, slice]]] = [[] for _ in range(_SLICES)]
-        width = -(-sum(each.numel() for each in parameters) // _SLICES)
+        width = -(-sum(local_part(each).numel() for each in parameters) // _SLICES)
         offset = 0
-        for position, parameter in enumerate(parameters):
+        for position, parameter in enumerate(map(local_part, parameters)):
             for number in range(offset // width, (offset + parameter.numel() - 1) // width + 1):
                 start = number * width - offset
                 self._slices[number].append((position, slice(max(0, start), start + width)))
@@ -35,7 +36,8 @@ class Sweep:
     def advance(self, number: int, readings: Readings) -> None:
         """Call it in each round, before the read."""
         if number % _EVERY == _EVERY - 1 and (parts := self._slices[number // _EVERY % _SLICES]):
-            sums = [bit_sum(in_memory_order(self._parameters[at])[part]) for at, part in parts]
+            flat = ((in_memory_order(local_part(self._parameters[at])), part) for at, part in parts)
+            sums = [bit_sum(values[part]) for values, part in flat]
             readings.ask(sums, functools.partial(self._send, number, [at for at, _ in parts]))
 
     def _send(self, number: int, positions: list[int], read: list[bytes]) -> None:

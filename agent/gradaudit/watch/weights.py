@@ -124,20 +124,23 @@ class Fingerprint:
         dense = {
             name: each
             for name, each in parameters.items()
-            if type(each) is torch.nn.Parameter and each.layout == torch.strided and each.numel()
+            if type(each) is torch.nn.Parameter or is_dtensor(each)
+            if each.layout == torch.strided and local_part(each).numel()
         }
         self.names = sorted(dense, key=lambda name: str(dense[name].dtype))
         self._parameters = [dense[name] for name in self.names]
+        self._sharded = any(map(is_dtensor, self._parameters))
         self._addresses: list[int] = []
         self._views: list[list[Tensor]] = []
 
     def sample(self) -> list[Tensor]:
-        addresses = list(map(Tensor.data_ptr, self._parameters))
+        parameters = [*map(local_part, self._parameters)] if self._sharded else self._parameters
+        addresses = list(map(Tensor.data_ptr, parameters))
         if addresses != self._addresses:  # The script may have rebound `.data`.
             self._addresses = addresses
             kind = operator.attrgetter("dtype", "device")
             length = max(_SHORTEST_SAMPLE, _SAMPLED_VALUES // max(1, len(self._parameters)))
-            groups = itertools.groupby((_middle_of(p, length) for p in self._parameters), kind)
+            groups = itertools.groupby((_middle_of(p, length) for p in parameters), kind)
             self._views = [list(group) for _, group in groups]
         return [torch.cat(views) for views in self._views]
 

@@ -8,41 +8,60 @@ from gradaudit_protos.v1.ingest_pb2 import Finding, Model
 
 
 def drift_incidents(facts: Facts, patience: Patience) -> list[Incident]:
+    """One for each model, however many of its shards, stages or parts have drifted."""
     observations = facts.observations
-    drifts = {key: drift for (key, _), drift in observations.drifts.items()}
-    for (key, _), sample in observations.samples.items():
-        known, sampled = drifts.get(key), _across_nodes(facts, key, sample)
+    drifts = dict(observations.drifts)
+    for where, sample in observations.samples.items():
+        known, sampled = drifts.get(where), _across_nodes(facts, *where, sample)
         if sampled is not None:
-            drifts[key] = sampled if known is None else sampled.merged(known)
-    incidents = []
-    for key, drift in sorted(drifts.items()):
-        model = facts.models.get(key, Model())
-        if model.custom_reduction and drift.reduced_norms_differ:
+            drifts[where] = sampled if known is None else sampled.merged(known)
+    incidents: dict[str, Incident] = {}
+    for (key, number), drift in sorted(drifts.items(), key=lambda item: (item[1].round, item[0])):
+        model = _as_compared(facts, key, number)
+        if not _is_a_fault(drift, model):
             continue
-        first = 0 if drift.clean_round is None else drift.clean_round + 1
-        incidents.append(
-            Incident(
-                key=(key,),
-                kind="replica_drift",
-                severity="error",
-                model=key,
-                round=first,
-                last_round=drift.round,
-                time=drift.time,
-                rank=drift.odd_ranks[0] if drift.odd_ranks else min(facts.members, default=0),
-                finding=_describe(drift, model),
-                origin_ranks=drift.odd_ranks,
-                held=not drift.complete and patience.waits(drift.time, facts.settle_seconds),
-            )
+        if (earlier := incidents.get(key)) is not None:
+            if drift.round == earlier.last_round and earlier.origin_ranks:
+                earlier.origin_ranks = sorted({*earlier.origin_ranks, *drift.odd_ranks})
+            continue
+        ranks = drift.odd_ranks or model.topology.equal_ranks or facts.members
+        unsure = not drift.complete or model.topology.equal_if_shown
+        incidents[key] = Incident(
+            key=(key,),
+            kind="replica_drift",
+            severity="error",
+            model=key,
+            round=0 if drift.clean_round is None else drift.clean_round + 1,
+            last_round=drift.round,
+            time=drift.time,
+            rank=min(ranks, default=0),
+            finding=_describe(drift, model),
+            origin_ranks=drift.odd_ranks,
+            held=unsure and patience.waits(drift.time, facts.settle_seconds),
         )
-    return incidents
+    return [incidents[key] for key in sorted(incidents)]
 
 
-def _across_nodes(facts: Facts, model: str, sample: DigestSample) -> Drift | None:
+def _as_compared(facts: Facts, key: str, number: int) -> Model:
+    """The fullest description of a model by one set of equal ranks."""
+    described = facts.equals_under(key, number) or [facts.models.get(key, Model())]
+    return max(described, key=lambda each: len(each.parameter_names))
+
+
+def _is_a_fault(drift: Drift, model: Model) -> bool:
+    if model.topology.equal_if_shown:
+        return drift.were_equal and not drift.by_design
+    return not (model.custom_reduction and drift.reduced_norms_differ)
+
+
+def _across_nodes(facts: Facts, model: str, first: int, sample: DigestSample) -> Drift | None:
     """Compare the digests that several nodes kept. They hold no norms, so hooks are exempt."""
     if model not in facts.models or facts.models[model].custom_reduction:
         return None
-    group_size = len(facts.group(model))
+    topology = _as_compared(facts, model, first).topology
+    if topology.equal_if_shown:
+        return None
+    group_size = len(topology.equal_ranks or facts.group(model))
     rounds: dict[int, list[list[int]]] = {}
     for number, _, ranks in sample.digests:
         rounds.setdefault(number, []).append(ranks)
@@ -93,6 +112,9 @@ def _describe(drift: Drift, model: Model) -> Finding:
                 f"The parameters were compared at {step}, by when the difference may have spread."
             )
 
+    equals = model.topology.equal_ranks
+    if equals:
+        evidence.notes.append(f"The same weights ought to be on {name_ranks(equals)}.")
     if drift.odd_ranks:
         summary = f"the weights of {name_ranks(drift.odd_ranks)} differ from the other ranks'"
     else:
@@ -112,12 +134,16 @@ def _describe(drift: Drift, model: Model) -> Finding:
             " so gradients are not averaged and each rank trains a model of its own."
         )
         evidence.fix = "Call the wrapper, as in `model(x)`, and not `model.module(x)`."
+    elif drift.round == 0 and model.HasField("topology"):
+        evidence.why = "These ranks hold replicas, and began to train with different weights."
+        evidence.fix = "Give the replicas one seed, or load the same checkpoint on each."
     elif drift.round == 0:
         evidence.why = "DDP copies rank 0's weights as it is built, and they changed after that."
         evidence.fix = "Load or initialise weights before wrapping the model, or on every rank."
     else:
+        reducer = "Training" if model.HasField("topology") else "DDP"
         evidence.why = (
-            "DDP averages gradients and never compares weights, so replicas stay equal only"
+            f"{reducer} averages gradients and never compares weights, so replicas stay equal only"
             " while every rank applies the same update."
         )
         evidence.fix = (

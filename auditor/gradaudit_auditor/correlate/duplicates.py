@@ -17,7 +17,7 @@ def duplicate_incidents(facts: Facts, patience: Patience) -> list[Incident]:
     incidents: list[Incident] = []
     observed = sorted(facts.observations.batches.items(), key=lambda item: item[0][::-1])
     for (model, number), batches in observed:
-        camps = _camps(batches)
+        camps = _camps(facts, model, batches)
         ranks = sorted(rank for camp in camps for rank in camp)
         if not camps or any(not set(ranks).isdisjoint(each.origin_ranks) for each in incidents):
             continue
@@ -43,11 +43,17 @@ def duplicate_incidents(facts: Facts, patience: Patience) -> list[Incident]:
     return incidents
 
 
-def _camps(batches: Batches) -> list[list[int]]:
+def _work(facts: Facts, model: str, rank: int) -> tuple[int, ...]:
+    """Equal on ranks that do the same work. The stages and parts of a replica share its batch."""
+    topology = facts.topology(model, rank)
+    return (topology.part, *topology.stages)
+
+
+def _camps(facts: Facts, model: str, batches: Batches) -> list[list[int]]:
     """Ranks with equal inputs. Gradients that differ with no chance at play mean other labels."""
-    holders: dict[int, list[tuple[int, float | None]]] = defaultdict(list)
+    holders: dict[object, list[tuple[int, float | None]]] = defaultdict(list)
     for rank, value, norm in batches.digests:
-        holders[value].append((rank, norm))
+        holders[value, _work(facts, model, rank)].append((rank, norm))
     camps = []
     for camp in holders.values():
         norms = [norm for _, norm in camp if norm is not None and math.isfinite(norm)] or [0.0]
@@ -66,7 +72,8 @@ def _describe(
     facts: Facts, model: str, number: int, batches: Batches, camps: list[list[int]]
 ) -> Finding:
     finding = Finding(summary=f"{name_ranks(camps[0])} train on the same batches")
-    evidence, size = finding.evidence, len(facts.group(model))
+    evidence, work = finding.evidence, _work(facts, model, camps[0][0])
+    size = sum(_work(facts, model, rank) == work for rank in facts.group(model))
     if len(camps) > 1:
         finding.summary += f", and so do {name_ranks(camps[1])}"
     if number == 0:
@@ -74,7 +81,7 @@ def _describe(
     else:
         step = batches.step if batches.global_step is None else batches.global_step
         evidence.notes.append(f"It began no later than step {step}. Not every step is compared.")
-    useful = size - sum(len(camp) - 1 for camp in camps)
+    useful = size - sum(len(camp) - 1 for camp in camps if _work(facts, model, camp[0]) == work)
     evidence.why = (
         "The model got equal inputs on these ranks, in several steps in a row. Averaging equal"
         f" gradients adds nothing, so {size} ranks do the work of {useful}."
@@ -83,7 +90,9 @@ def _describe(
         "Give the loader a `DistributedSampler`, shard an iterable data set by `dist.get_rank()`,"
         " or add the rank to the seed of generated data."
     )
-    if useful > 1:
+    if size < len(facts.group(model)):
+        evidence.fix = "Shard the data, or seed it, by the rank in the mesh's data dimension."
+    elif useful > 1:
         evidence.fix = (
             "Shard the data by the global rank, `dist.get_rank()`, and the world's size. A local"
             " rank repeats on every node."

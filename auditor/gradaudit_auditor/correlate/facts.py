@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import Message
 
 from gradaudit_auditor.correlate.observations import Observations
-from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Progress, Rank, RunEnd
+from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Progress, Rank, RunEnd, Topology
 
 # The worst first.
 SEVERITIES = ("error", "warning", "info")
@@ -174,6 +174,8 @@ class Member:
     # How many findings each of its processes had made when it said goodbye.
     made: dict[str, int] = field(default_factory=dict)
     not_audited: tuple[str, ...] = ()
+    # Its own description of each model that has a topology, by key.
+    models: dict[str, Model] = field(default_factory=dict)
 
     def hear(self, batch: Batch) -> bool:
         """Take a batch's counters and goodbye. Returns whether anything changed."""
@@ -190,6 +192,10 @@ class Member:
                 _bounded(*self.not_audited, *batch.not_audited),
             )
             changed |= known != self.not_audited
+        for model in batch.models:
+            if model.HasField("topology") and model != self.models.get(model.key):
+                self.models[model.key] = Model.FromString(model.SerializeToString())
+                changed = True
         for process, count in batch.findings_made.items():
             if count and len(self.made) < MAX_PROCESSES:
                 self.made[process[:200]] = count
@@ -310,6 +316,8 @@ class Facts:
         if known is None:
             known = self.models[model.key] = Model()
             known.CopyFrom(model)
+            if model.HasField("topology"):  # It is the sender's own, and its member keeps it.
+                known.topology.Clear()
             known.group_ranks[:] = sorted(set(model.group_ranks))
             return True
         changed = False
@@ -352,6 +360,24 @@ class Facts:
         return sorted(self._episodes.get(kind, {}).values(), key=lambda e: (e.round, e.model))
 
     def group(self, model: str) -> Sequence[int]:
-        """The ranks that hold replicas of a model."""
+        """The ranks that train a model together."""
         known = self.models.get(model)
         return known.group_ranks if known and known.group_ranks else range(self.world_size)
+
+    def topology(self, model: str, rank: int) -> Topology:
+        member = self.members.get(rank)
+        return member.models[model].topology if member and model in member.models else Topology()
+
+    def equal_ranks(self, model: str, rank: int) -> Sequence[int]:
+        """The ranks that ought to hold the same weights of a model as this one does."""
+        return self.topology(model, rank).equal_ranks or self.group(model)
+
+    def first_equal(self, model: str, rank: int) -> int:
+        """The number under which observations of those ranks are kept."""
+        return min(self.topology(model, rank).equal_ranks, default=0)
+
+    def equals_under(self, model: str, first: int) -> list[Model]:
+        """How the ranks with that number describe the model. Empty without a topology."""
+        described = (rank for rank, member in self.members.items() if model in member.models)
+        same = (rank for rank in sorted(described) if self.first_equal(model, rank) == first)
+        return [self.members[rank].models[model] for rank in same]

@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from gradaudit_auditor.correlate.facts import Facts, Moment, Report, optional
-from gradaudit_protos.v1.ingest_pb2 import Cause, Finding, Rank
+from gradaudit_protos.v1.ingest_pb2 import Cause, Finding, Rank, Topology
 
 # Twelve hex digits keep a million incidents apart.
 ID_LENGTH = 12
@@ -107,6 +107,11 @@ class Incident:
             "time": timestamp(self.time),
             "origin_ranks": list(self.origin_ranks),
             "origin_hosts": list(dict.fromkeys(member.host for member in members if member.host)),
+            "origin_positions": [
+                {"rank": rank, **position}
+                for rank in self.origin_ranks[:MAX_LISTED]
+                if (position := _position(facts.topology(self.model, rank)))
+            ],
             "verdict": finding.verdict or None,
             "summary": finding.summary or self.kind.replace("_", " "),
             "cause": {
@@ -186,6 +191,13 @@ def as_document(message: Message) -> dict[str, Any]:
         else plain(getattr(message, entry.name))
         for entry in message.DESCRIPTOR.fields
     }
+
+
+def _position(topology: Topology) -> dict[str, Any] | None:
+    position = {name: optional(topology, name) for name in ("replica", "shard", "part")}
+    if set(position.values()) == {None} and not topology.stages:
+        return None
+    return position | {"stages": list(topology.stages)}
 
 
 def _line(cause: Cause, name: str) -> dict[str, Any] | None:

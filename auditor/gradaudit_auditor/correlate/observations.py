@@ -34,6 +34,10 @@ class Drift:
     parameters_round: int | None = None
     reduced_norms_differ: bool = False
     bypassed: bool = False
+    # The replicas are known to have been equal after some updates.
+    were_equal: bool = False
+    # They were equal again later, or their rounds are not the same moments.
+    by_design: bool = False
 
     def merged(self, other: "Drift") -> "Drift":
         """Prefer the earlier round, then the better informed view of it."""
@@ -47,6 +51,8 @@ class Drift:
             parameters_round=named.parameters_round,
             reduced_norms_differ=best.reduced_norms_differ or rest.reduced_norms_differ,
             bypassed=best.bypassed or rest.bypassed,
+            were_equal=best.were_equal or (rest.were_equal and rest.round == best.round),
+            by_design=best.by_design or rest.by_design,
         )
 
 
@@ -139,7 +145,10 @@ class Batches:
 
 @dataclass(slots=True)
 class Observations:
-    """Each table is by model and round. The round is 0 where a model has only one entry."""
+    """Each table is by model and round. The round is 0 where a model has only one entry.
+
+    Drifts and samples have one for each set of equal ranks, under `Facts.first_equal`.
+    """
 
     drifts: dict[tuple[str, int], Drift] = field(default_factory=dict)
     peer_norms: dict[tuple[str, int], PeerNorms] = field(default_factory=dict)

@@ -43,7 +43,7 @@ def check_rank(rank: Rank, limits: Limits) -> None:
 def check_batch(batch: Batch, world_size: int) -> None:
     for model in batch.models:
         check_id("a model's key", model.key)
-        if max(model.group_ranks, default=0) >= world_size:
+        if max((*model.group_ranks, *model.topology.equal_ranks), default=0) >= world_size:
             raise BadRequestError(f"a model's group has a rank outside a world of {world_size}")
     for finding in batch.findings:
         check_id("a finding's id", finding.id)
@@ -54,8 +54,8 @@ def check_batch(batch: Batch, world_size: int) -> None:
         steps = (finding.step, finding.last_step)
         if max(finding.round, finding.last_round, *steps, finding.count) > MAX_COUNTER:
             raise BadRequestError("a finding's step, round or count is out of range")
-    for progress in batch.progress:
-        if max(progress.round, progress.step, max(progress.rounds, default=0)) > MAX_COUNTER:
+    for progress in (*batch.progress, *(each.with_digests for each in batch.progress)):
+        if max(progress.round, progress.step, *progress.rounds, *progress.steps) > MAX_COUNTER:
             raise BadRequestError("a step or round is out of range")
     for reason in list(batch.dropped):
         if not _WORD.fullmatch(reason):

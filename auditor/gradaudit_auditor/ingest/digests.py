@@ -19,43 +19,49 @@ class _Round:
     opened: float
     # The first message, which stands for all in what they have in common.
     first: Any
+    # How many ranks are to be compared.
+    size: int
     by_rank: dict[int, Any] = field(default_factory=dict)
 
 
 class Digests:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
-        # By table of observations, model and round.
-        self._open: dict[tuple[str, str, int], _Round] = {}
+        # By table of observations, model, the number of the observation, and round.
+        self._open: dict[tuple[str, str, int, int], _Round] = {}
 
     def add(self, rank: int, progress: Progress, now: float) -> None:
+        facts, model = self._facts, progress.model
         for batch in progress.batch_digests:
             if batch.round in _BATCH_ROUNDS:
                 said = (batch.value, optional(batch, "norm"))
-                self._note(("batches", progress.model, batch.round), batch, rank, said, now)
+                key = ("batches", model, batch.round, batch.round)
+                self._note(key, batch, len(facts.group(model)), now)[rank] = said
         for part in progress.slice_digests:
-            self._note(("drifts", progress.model, part.round), part, rank, tuple(part.values), now)
+            key = ("drifts", model, facts.first_equal(model, rank), part.round)
+            size = len(facts.equal_ranks(model, rank))
+            self._note(key, part, size, now)[rank] = tuple(part.values)
 
     def conclude(self, now: float, closed: bool) -> Iterator[tuple[str, tuple[str, int], Any]]:
         """Observations from the rounds of which all ranks have spoken, or no more will."""
         facts = self._facts
-        for (table, model, number), entry in list(self._open.items()):
-            size = len(facts.group(model))
+        for key, entry in list(self._open.items()):
+            (table, model, number, _), size = key, entry.size
             late = now - entry.opened > 4 * facts.settle_seconds
             if len(entry.by_rank) >= size or late or closed:
-                del self._open[table, model, number]
+                del self._open[key]
                 if table == "batches":
                     yield table, (model, number), _batches(entry, size)
                 elif not facts.models[model].custom_reduction:
-                    yield table, (model, 0), _drift(entry, size, now)
+                    yield table, (model, number), _drift(entry, size, now)
 
     def _note(
-        self, key: tuple[str, str, int], first: Any, rank: int, said: Any, now: float
-    ) -> None:
+        self, key: tuple[str, str, int, int], first: Any, size: int, now: float
+    ) -> dict[int, Any]:
+        """Where to write what a rank has said."""
         if key not in self._open and len(self._open) < _MAX_OPEN_ROUNDS:
-            self._open[key] = _Round(now, type(first).FromString(first.SerializeToString()))
-        if key in self._open:
-            self._open[key].by_rank[rank] = said
+            self._open[key] = _Round(now, type(first).FromString(first.SerializeToString()), size)
+        return self._open[key].by_rank if key in self._open else {}
 
 
 def _batches(entry: _Round, size: int) -> Batches:

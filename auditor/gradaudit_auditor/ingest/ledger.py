@@ -14,6 +14,10 @@ from gradaudit_protos.v1.ingest_pb2 import Progress
 # The window holds about this many rank-rounds, within the bounds below.
 _WINDOW_CELLS = 4 << 20
 _WINDOW_ROUNDS = (128, 4096)
+# What a round costs beside its ranks' cells, which counts where many small ledgers are kept.
+_ROUND_CELLS = 32
+# Replicas have shown that they keep equal weights once they have shared so many different ones.
+_SHOWN_WEIGHTS = 3
 # Rounds whose digests of single parameters are kept, and distinct digests in each.
 _PARAMETER_ROUNDS = 48
 _PARAMETER_VARIANTS = 16
@@ -22,7 +26,7 @@ _SAMPLE_ROUNDS = 32
 
 
 class _Round:
-    __slots__ = ("digests", "holders", "norms", "reduced")
+    __slots__ = ("collectives", "digests", "holders", "norms", "reduced", "step")
 
     def __init__(self, size: int) -> None:
         # Both by place in the group.
@@ -31,6 +35,9 @@ class _Round:
         # How many ranks have each digest.
         self.holders: dict[int, int] = {}
         self.reduced = math.nan
+        # Known only under a topology.
+        self.step: int | None = None
+        self.collectives: int | None = None
 
 
 @dataclass(slots=True)
@@ -51,7 +58,8 @@ class Position:
 class Ledger:
     """Costs a few array writes for each rank and round, and a bounded amount of memory."""
 
-    def __init__(self, group: Sequence[int], *, node_only: bool) -> None:
+    def __init__(self, group: Sequence[int], *, node_only: bool, among: int = 0) -> None:
+        """The ledgers of `among` ranks, if given, share the memory of one."""
         self.size = len(group)
         self.positions: dict[int, Position] = {}
         self.global_steps = GlobalSteps()
@@ -63,14 +71,15 @@ class Ledger:
         self._places = None if isinstance(group, range) else {r: i for i, r in enumerate(group)}
         self._node_only = node_only
         fewest, most = _WINDOW_ROUNDS
-        self._window = max(fewest, min(most, _WINDOW_CELLS // len(group)))
+        self._window = max(fewest, min(most, _WINDOW_CELLS // (among * _ROUND_CELLS or len(group))))
         self._rounds: dict[int, _Round] = {}
         self._forgotten = -1
         self._last_clean: int | None = None
         self._differing: int | None = None
         self._parameters: dict[int, set[bytes]] = {}
         self._reduced_norms_differ = False
-        self._bypassed = False
+        self._bypassed = self._by_design = False
+        self._shared_weights: set[int] = set()
         self._joined: set[int] = set()
         self.heard = 0.0
         self._first_rounds: dict[int, _Round] = {}
@@ -102,6 +111,8 @@ class Ledger:
                 entry.holders[int(digest)] = entry.holders.get(int(digest), 0) + 1
                 if len(entry.holders) > 1 and (self._differing is None or number < self._differing):
                     self._differing = number
+        if progress.steps:
+            self._follow_moments(progress)
         for digests_of in progress.parameter_digests:
             self._add_parameters(digests_of.round, digests_of.parameters)
         self._bypassed |= progress.bypassed
@@ -133,7 +144,9 @@ class Ledger:
             pairs = zip(self._group, entry.digests, strict=True)
             odd = [rank for rank, digest in pairs if digest and digest != usual]
         step = None
-        if number == 0 or clean == number - 1:
+        if clean == number - 1 and clean in self._rounds:
+            step = self._rounds[clean].step
+        if step is None and (number == 0 or clean == number - 1):
             pairs = zip(self._group, entry.digests, strict=True)
             witness = odd[0] if odd else next(rank for rank, digest in pairs if digest)
             step = self._step(witness, max(0, number - 1))
@@ -152,7 +165,23 @@ class Ledger:
             parameters_round=parameters_round,
             reduced_norms_differ=self._reduced_norms_differ,
             bypassed=self._bypassed,
+            were_equal=len(self._shared_weights) >= _SHOWN_WEIGHTS,
+            by_design=self._by_design,
         )
+
+    def _follow_moments(self, progress: Progress) -> None:
+        moments = zip(progress.rounds, progress.steps, progress.collectives, strict=False)
+        for number, step, collectives in moments:
+            if (entry := self._rounds.get(number)) is None:
+                continue
+            self._by_design |= entry.collectives not in (None, collectives)
+            entry.step, entry.collectives = max(step, entry.step or 0), collectives
+            if list(entry.holders.values()) != [self.size]:
+                continue
+            if self._differing is not None and number > self._differing:
+                self._by_design = True
+            elif len(self._shared_weights) < _SHOWN_WEIGHTS:
+                self._shared_weights.update(entry.holders)
 
     def peer_norms(self, number: int, suspects: Collection[int]) -> PeerNorms | None:
         entry = self._rounds.get(number)

@@ -21,6 +21,8 @@ _MODELS_WITH_LAYERS = 16
 class Observer:
     def __init__(self, facts: Facts) -> None:
         self.ledgers: dict[str, Ledger] = {}
+        # Under a topology, weights are compared in these: by model and `Facts.first_equal`.
+        self._equals: dict[tuple[str, int], Ledger] = {}
         self._facts = facts
         self._digests = Digests(facts)
         self._sampled = 0.0
@@ -36,8 +38,22 @@ class Observer:
         ledger = self.ledgers.get(progress.model) or self._open(progress.model, now)
         if ledger is not None:
             ledger.add(rank, progress, now)
+            if progress.HasField("with_digests") and progress.with_digests.model == progress.model:
+                progress = progress.with_digests
+                self._equals_of(progress.model, rank).add(rank, progress, now)
             self._digests.add(rank, progress, now)
             self._unsampled = True
+
+    def _equals_of(self, model: str, rank: int) -> Ledger:
+        facts = self._facts
+        key = (model, facts.first_equal(model, rank))
+        if key not in self._equals:
+            ranks, among = facts.equal_ranks(model, rank), len(facts.group(model))
+            self._equals[key] = Ledger(ranks, node_only=facts.node_only, among=among)
+        return self._equals[key]
+
+    def _comparing(self) -> dict[tuple[str, int], Ledger]:
+        return {(model, 0): ledger for model, ledger in self.ledgers.items()} | self._equals
 
     def number(self, stall: Finding) -> None:
         """Give a stall the global step of its round. Its rank's progress may know what it lacks."""
@@ -62,9 +78,9 @@ class Observer:
                 entries[key] = value
                 changed.add((subject, *key))
 
-        for model, ledger in self.ledgers.items():
+        for key, ledger in self._comparing().items():
             if ledger.drift_changed:
-                note("drifts", (model, 0), ledger.drift(now), merge=True)
+                note("drifts", key, ledger.drift(now), merge=True)
         while self._layers:
             note("layers", *self._layers.popitem(), merge=False)
         for table, key, concluded in self._digests.conclude(now, closed):
@@ -90,8 +106,8 @@ class Observer:
                 note("blames", key, blame, merge=False)
         if self._sample_due(now, closed):
             self._sampled, self._unsampled = now, False
-            for model, ledger in self.ledgers.items():
-                note("samples", (model, 0), ledger.sample(now), merge=False)
+            for key, ledger in self._comparing().items():
+                note("samples", key, ledger.sample(now), merge=False)
         return changed
 
     def _sample_due(self, now: float, closed: bool) -> bool:
@@ -112,5 +128,6 @@ class Observer:
             if now - self.ledgers[stalest].heard < _IDLE_MODEL_SECONDS * facts.report_seconds:
                 return None
             del self.ledgers[stalest]
+            self._equals = {key: each for key, each in self._equals.items() if key[0] != stalest}
         ledger = self.ledgers[model] = Ledger(group, node_only=facts.node_only)
         return ledger

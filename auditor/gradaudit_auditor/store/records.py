@@ -155,6 +155,7 @@ def dump_settings(facts: Facts) -> str:
 def dump_member(member: Member) -> bytes:
     batch = Batch(
         rank=Rank.FromString(member.identity),
+        models=member.models.values(),
         progress=member.last_words.values(),
         dropped=member.dropped,
         agent_errors=member.agent_errors,

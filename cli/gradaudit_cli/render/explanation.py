@@ -20,6 +20,7 @@ _LABEL_WIDTH = 12
 _GUTTER = "bright_blue"
 _BARS = "▁▂▃▄▅▆▇█"
 _PLOTTED_STEPS = 48
+_POSITIONS = 8
 _VERDICTS = {
     "reproduced": "a replay of the step made it again, so it comes from the data or the code",
     "compiled_only": "it recurs compiled and not in eager mode, so suspect the compiler",
@@ -131,6 +132,7 @@ def _spread_rows(incident: Document) -> Iterator[Row]:
     evidence = incident["evidence"]
     if not brief.is_alone(incident):
         yield "ranks", [_ranks(incident)]
+    yield "position", [_position(each) for each in incident["origin_positions"][:_POSITIONS]]
     if evidence["waited_seconds"] is not None:
         outcome = ", and then the collective failed" if evidence["collective_failed"] else ""
         outcome = ", and then training went on" if incident["resolved"] else outcome
@@ -168,6 +170,18 @@ def _ranks(incident: Document) -> str:
         waited = stall or incident["kind"] == "collective_mismatch"
         parts.append(f"{named} {'waited' if waited else 'only received it'}")
     return "; ".join(parts)
+
+
+def _position(position: Document) -> str:
+    """Such as `rank 5 is replica 1, stage 2`."""
+    cuts = {
+        "replica": [position["replica"]],
+        "shard": [position["shard"]],
+        "stage": position["stages"],
+        "tensor-parallel part": [position["part"]],
+    }
+    named = (numbered(noun, at) for noun, at in cuts.items() if at and None not in at)
+    return f"rank {position['rank']} is {', '.join(named)}"
 
 
 def _norms(evidence: Document) -> list[str]:

@@ -352,6 +352,7 @@ class Model(google.protobuf.message.Message):
     GROUP_RANKS_FIELD_NUMBER: builtins.int
     PARAMETER_NAMES_FIELD_NUMBER: builtins.int
     CUSTOM_REDUCTION_FIELD_NUMBER: builtins.int
+    TOPOLOGY_FIELD_NUMBER: builtins.int
     key: builtins.str
     """Equal on the ranks that hold replicas of one model, and different between process groups."""
     class_name: builtins.str
@@ -366,6 +367,12 @@ class Model(google.protobuf.message.Message):
     def parameter_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """In the order of `WeightDigests.parameters`. Only the first rank of a group or node sends it."""
 
+    @property
+    def topology(self) -> global___Topology:
+        """Unset where the group's ranks are plain replicas. With it, `parameter_names` are those of the
+        ranks in `equal_ranks`.
+        """
+
     def __init__(
         self,
         *,
@@ -375,10 +382,57 @@ class Model(google.protobuf.message.Message):
         group_ranks: collections.abc.Iterable[builtins.int] | None = ...,
         parameter_names: collections.abc.Iterable[builtins.str] | None = ...,
         custom_reduction: builtins.bool = ...,
+        topology: global___Topology | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["class_name", b"class_name", "custom_reduction", b"custom_reduction", "group_ranks", b"group_ranks", "group_size", b"group_size", "key", b"key", "parameter_names", b"parameter_names"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["topology", b"topology"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["class_name", b"class_name", "custom_reduction", b"custom_reduction", "group_ranks", b"group_ranks", "group_size", b"group_size", "key", b"key", "parameter_names", b"parameter_names", "topology", b"topology"]) -> None: ...
 
 global___Model = Model
+
+@typing.final
+class Topology(google.protobuf.message.Message):
+    """Where the sender sits in a model's group. Each field is unset if the model is not cut that way."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICA_FIELD_NUMBER: builtins.int
+    SHARD_FIELD_NUMBER: builtins.int
+    STAGES_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
+    EQUAL_RANKS_FIELD_NUMBER: builtins.int
+    EQUAL_IF_SHOWN_FIELD_NUMBER: builtins.int
+    replica: builtins.int
+    shard: builtins.int
+    part: builtins.int
+    """Under tensor parallelism."""
+    equal_if_shown: builtins.bool
+    """Only the script keeps them equal, so they are held to it once they have shown that they are."""
+    @property
+    def stages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def equal_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The global ranks that ought to hold the sender's weights, itself included. Empty for the group."""
+
+    def __init__(
+        self,
+        *,
+        replica: builtins.int | None = ...,
+        shard: builtins.int | None = ...,
+        stages: collections.abc.Iterable[builtins.int] | None = ...,
+        part: builtins.int | None = ...,
+        equal_ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        equal_if_shown: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_part", b"_part", "_replica", b"_replica", "_shard", b"_shard", "part", b"part", "replica", b"replica", "shard", b"shard"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_part", b"_part", "_replica", b"_replica", "_shard", b"_shard", "equal_if_shown", b"equal_if_shown", "equal_ranks", b"equal_ranks", "part", b"part", "replica", b"replica", "shard", b"shard", "stages", b"stages"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_part", b"_part"]) -> typing.Literal["part"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_shard", b"_shard"]) -> typing.Literal["shard"] | None: ...
+
+global___Topology = Topology
 
 @typing.final
 class Progress(google.protobuf.message.Message):
@@ -406,6 +460,9 @@ class Progress(google.protobuf.message.Message):
     BATCH_DIGESTS_FIELD_NUMBER: builtins.int
     SLICE_DIGESTS_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
+    WITH_DIGESTS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
     model: builtins.str
     step: builtins.int
     round: builtins.int
@@ -453,6 +510,20 @@ class Progress(google.protobuf.message.Message):
     def layers(self) -> global___LayerHistory:
         """Now and then, from one replica. It replaces the one before."""
 
+    @property
+    def with_digests(self) -> global___Progress:
+        """Under a `Topology` the digests travel in this copy, since an auditor that knows of none would
+        compare them over the whole group.
+        """
+
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In that copy, parallel to `rounds`: the step, and how many collectives the rank had made.
+        Ranks that differ in that count are not at the same point of the script.
+        """
+
+    @property
+    def collectives(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -476,9 +547,12 @@ class Progress(google.protobuf.message.Message):
         batch_digests: collections.abc.Iterable[global___BatchDigest] | None = ...,
         slice_digests: collections.abc.Iterable[global___SliceDigests] | None = ...,
         layers: global___LayerHistory | None = ...,
+        with_digests: global___Progress | None = ...,
+        steps: collections.abc.Iterable[builtins.int] | None = ...,
+        collectives: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "layers", b"layers", "skipped_backward_step", b"skipped_backward_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "batch_digests", b"batch_digests", "bypassed", b"bypassed", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "layers", b"layers", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "slice_digests", b"slice_digests", "stack", b"stack", "step", b"step", "weight_digests", b"weight_digests"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "layers", b"layers", "skipped_backward_step", b"skipped_backward_step", "with_digests", b"with_digests"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "batch_digests", b"batch_digests", "bypassed", b"bypassed", "collectives", b"collectives", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "layers", b"layers", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "slice_digests", b"slice_digests", "stack", b"stack", "step", b"step", "steps", b"steps", "weight_digests", b"weight_digests", "with_digests", b"with_digests"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload

@@ -6,7 +6,10 @@ Nothing says that the ranks are in step, so the agent makes no collective.
 import torch.distributed as dist
 
 from gradaudit.backends.unwrapped.single import SingleProcess
+from gradaudit.torch_internals.collectives import collectives_in_all_groups
+from gradaudit.watch.measurement import Scan
 from gradaudit.watch.network import Network
+from gradaudit.watch.topology import Topology
 
 
 class ReducedByHand(SingleProcess):
@@ -15,4 +18,9 @@ class ReducedByHand(SingleProcess):
     def __init__(self, network: Network) -> None:
         super().__init__(network)
         self.ranks = range(dist.get_world_size())
-        self.reduces_later = self.custom_reduction = True
+        self.reduces_later = self.custom_reduction = self.replicas_agree = True
+        self.topology = Topology(equal_if_shown=True)
+
+    def take_scans(self) -> list[Scan]:
+        self.collectives_made = collectives_in_all_groups()
+        return super().take_scans()
