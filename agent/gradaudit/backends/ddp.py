@@ -21,6 +21,7 @@ from gradaudit.torch_internals.tensors import is_dtensor
 from gradaudit.values import real_values
 from gradaudit.watch import measurement
 from gradaudit.watch.backend import Audits, Backend, WrapperBackend
+from gradaudit.watch.buckets import Buckets
 from gradaudit.watch.measurement import Scan, joint_norm, norm_of
 from gradaudit.watch.network import Network, trainable
 
@@ -74,6 +75,7 @@ class DDP(WrapperBackend):
         self.updates_in_backward = any(map(internals.updates_in_backward, ddp.parameters()))
         # With the frozen and the ignored ones. They are held so that their ids stay theirs.
         self._known = {id(each): each for each in ddp.module.parameters()}
+        self._buckets = Buckets(self.network)
         self._results: list[Future[Tensor]] = []
         self._complete = False
         self._last_may_be_skipped = bool(getattr(ddp, "skip_all_reduce_unused_params", False))
@@ -127,7 +129,7 @@ class DDP(WrapperBackend):
             return
         # An average of finite values is finite. What a script's hook does with them may not be.
         hooked = self._averaging is not None and self._averaging.script_hook is not None
-        self.scans.append(measurement.scan(bucket.buffer(), bucket.parameters(), exactly=hooked))
+        self.scans += self._buckets.scan(bucket.buffer(), bucket.parameters(), exactly=hooked)
         last = bucket.is_last()
         self._complete |= last or self._last_may_be_skipped
         if last:

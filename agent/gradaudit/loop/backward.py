@@ -85,7 +85,9 @@ class Backwards(Receiver):
             if error is None:
                 scale = self._loss_scale if self._scaled_losses else None
                 self._scaled_losses = max(0, self._scaled_losses - 1)
-                self.measure(sorted(reached, key=lambda each: each.backend.urgency()), scale)
+                if len(reached) > 1:
+                    reached.sort(key=lambda each: each.backend.urgency())
+                self.measure(reached, scale, backward.entry.loss if backward.entry else None)
                 self._tell(Detector.backward_ended, backward)
             else:
                 for model in self._models:
@@ -98,14 +100,16 @@ class Backwards(Receiver):
             self._recorder.begin_stretch(AFTER_BACKWARD, self._models)
             self._discovery.between_backwards(backward.keeps_graph)
 
-    def measure(self, models: Sequence[AuditedModel], loss_scale: Tensor | None) -> None:
+    def measure(
+        self, models: Sequence[AuditedModel], loss_scale: Tensor | None, loss: Tensor | None = None
+    ) -> None:
         """Each model's round ends before the policy can stop the job or drop a gradient."""
         judged = []
         for model in models:
             step = None
             try:
                 guard(self._context.link.follow, model.progress, model.backend.device)
-                if step := guard(model.measure, loss_scale):
+                if step := guard(model.measure, loss_scale, loss):
                     judged.append((step, self._tell(Detector.after_backward, step)))
             finally:
                 guard(model.finish_round, step)

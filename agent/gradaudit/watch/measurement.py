@@ -1,9 +1,11 @@
 """Statistics that stay on the device during a step, and reach the host in one read."""
 
 import math
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -12,9 +14,11 @@ from torch import Tensor
 from gradaudit.torch_internals.tensors import foreach_norm
 from gradaudit.values import host_bytes, real_values
 
+_DTYPE = operator.attrgetter("dtype")
+
 
 class Scan(NamedTuple):
-    """One part of the local gradient, such as a bucket."""
+    """One part of the local gradient: that of a parameter, or of a few neighbours."""
 
     parameters: Sequence[Tensor]
     norm: Tensor
@@ -41,32 +45,52 @@ class Measurement:
     weights_norm: float
     loss_scale: float | None
     weight_samples: bytes
-    # The parameters of the buckets whose local gradient was not finite, or only seemed so.
+    # The parameters of the parts whose local gradient was not finite, or only seemed so.
     suspects: list[Tensor]
     certain: bool
+    # The parameters of each part that has a gradient, and that gradient's norm before reduction.
+    # A part is known by its first parameter, since DDP reorders them in its first steps.
+    parts: Sequence[Sequence[Tensor]] = ()
+    part_norms: Sequence[float] = ()
+    # The root of the backward, if that is one number. Like the norms, it holds the loss scale.
+    loss: float | None = None
 
 
 def norm_of(values: Tensor) -> Tensor:
-    if values.dtype == torch.float32 and values.is_contiguous() and values.numel() < 1 << 31:
-        flat = values if values.ndim == 1 else values.view(-1)
-        return torch.dot(flat, flat).sqrt_()  # The fastest of torch's reductions on a CPU.
     wide = torch.float32 if values.dtype == torch.half else None
     norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
     return norm
 
 
+def norms_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """One call, which an accelerator runs as a few fused kernels."""
+    if not tensors:
+        return ()
+    half = tensors[0].dtype == torch.half and len(set(map(_DTYPE, tensors))) == 1
+    return foreach_norm(tensors, torch.float32 if half else None)
+
+
 def joint_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    half = bool(tensors) and all(each.dtype == torch.half for each in tensors)
-    each = foreach_norm(tensors, torch.float32 if half else None) if tensors else ()
-    return norm_of(gather(each, device))
+    return norm_of(gather(norms_of(tensors), device))
+
+
+def largest_of(values: Tensor) -> Tensor:
+    low, high = torch.aminmax(values)
+    return torch.maximum(-low, high)
 
 
 def scan(gradient: Tensor, parameters: Sequence[Tensor], *, exactly: bool = True) -> Scan:
     values = real_values(gradient)
-    if not exactly or values.numel() == 0:
-        return Scan(parameters, norm_of(values))
-    low, high = torch.aminmax(values)
-    return Scan(parameters, norm_of(values), torch.maximum(-low, high))
+    largest = largest_of(values) if exactly and values.numel() else None
+    return Scan(parameters, norm_of(values), largest)
+
+
+def scan_parts(
+    gradients: Sequence[Tensor], parts: Iterable[Sequence[Tensor]], largest: Tensor | None = None
+) -> list[Scan]:
+    """The gradients are dense and real. No Python code runs for each of them."""
+    fields = zip(parts, norms_of(gradients), repeat(largest), strict=False)
+    return list(map(tuple.__new__, repeat(Scan), fields))
 
 
 def gather(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -79,10 +103,21 @@ def gather(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
         return torch.stack([each.to(device, widest) for each in scalars])
 
 
-def _joined(pieces: Sequence[Tensor], device: torch.device) -> Tensor:
-    if len(pieces) == 1:
-        return pieces[0]
-    return torch.cat([piece.to(device).view(torch.uint8) for piece in pieces])
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def _to_host(
+    scalars: Sequence[Tensor], samples: Sequence[Tensor], device: torch.device
+) -> tuple[Sequence[float], bytes]:
+    """Each copy from an accelerator waits for its queue, so they are packed into one."""
+    if is_host(device):
+        return list(map(Tensor.item, scalars)), b"".join(map(host_bytes, samples))
+    numbers = gather(scalars, device)
+    pieces = [piece.to(device).view(torch.uint8) for piece in (numbers, *samples)]
+    data = host_bytes(torch.cat(pieces) if samples else numbers)
+    layout = f"{len(scalars)}{'d' if numbers.itemsize == 8 else 'f'}"
+    return struct.unpack_from(layout, data), data[numbers.nbytes :]
 
 
 def read(
@@ -92,30 +127,39 @@ def read(
     loss_scale: Tensor | None,
     samples: Sequence[Tensor],
     device: torch.device,
+    loss: Tensor | None = None,
 ) -> Measurement:
-    scalars = [each.norm for each in scans]
-    scalars += [each.norm if each.largest is None else each.largest for each in scans]
-    scalars += [*reduced_norms, *weights_norms]
+    """With no `reduced_norms`, nothing is reduced and the gradient stays as it was scanned."""
+    parts, norms, largest = zip(*scans, strict=True) if scans else ((), (), ())
+    exact = all(map(operator.is_not, largest, repeat(None)))
+    scalars = [*norms, *reduced_norms, *weights_norms, *(largest if exact else ())]
+    if loss is not None:
+        scalars.append(loss)
     if loss_scale is not None:
         scalars.append(loss_scale.reshape(()))
-    pieces = [gather(scalars, device), *samples]
-    data = host_bytes(_joined(pieces, device))
-    numbers = struct.unpack_from(f"{len(scalars)}{'d' if pieces[0].itemsize == 8 else 'f'}", data)
-    count = len(scans)
-    norms, magnitudes, rest = numbers[:count], numbers[count : 2 * count], numbers[2 * count :]
-    exact = all(each.largest is not None for each in scans)
+    numbers, data = _to_host(scalars, samples, device)
+    reduced_at = len(norms)
+    weights_at = reduced_at + len(reduced_norms)
+    largest_at = weights_at + len(weights_norms)
+    part_norms = numbers[:reduced_at]
+    magnitudes = numbers[largest_at : largest_at + reduced_at] if exact else part_norms
+    local_norm, has_nan = math.hypot(*part_norms), False
+    suspects: list[Tensor] = []
+    if not math.isfinite(local_norm):
+        has_nan = any(map(math.isnan, part_norms))
+        local_norm = math.nan if has_nan else local_norm
+        for part, magnitude in zip(parts, magnitudes, strict=True):
+            suspects += () if math.isfinite(magnitude) else part
     return Measurement(
-        local_norm=math.nan if any(map(math.isnan, norms)) else math.hypot(*norms),
-        local_max=max(magnitudes, default=0.0),
-        certain=exact or any(map(math.isnan, norms)),
-        reduced_norm=math.hypot(*rest[: len(reduced_norms)]),
-        weights_norm=math.hypot(*rest[len(reduced_norms) :][: len(weights_norms)]),
-        loss_scale=None if loss_scale is None else rest[-1],
-        weight_samples=data[pieces[0].nbytes :],
-        suspects=[
-            parameter
-            for each, magnitude in zip(scans, magnitudes, strict=True)
-            if not math.isfinite(magnitude)
-            for parameter in each.parameters
-        ],
+        local_norm,
+        max(magnitudes, default=0.0),
+        math.hypot(*numbers[reduced_at:weights_at]) if reduced_norms else local_norm,
+        math.hypot(*numbers[weights_at:largest_at]),
+        None if loss_scale is None else numbers[-1],
+        data,
+        suspects,
+        exact or has_nan,
+        parts,
+        part_norms,
+        None if loss is None else numbers[-1 if loss_scale is None else -2],
     )

@@ -115,7 +115,7 @@ class AuditedModel:
         if with_global_step:
             self.progress.global_step = self.global_step(exactly=False)
 
-    def measure(self, loss_scale: Tensor | None) -> MeasuredStep | None:
+    def measure(self, loss_scale: Tensor | None, loss: Tensor | None = None) -> MeasuredStep | None:
         """None if it failed. Each piece is guarded, since peers wait in the back end's calls."""
         backend = self.backend
         scans = guard(backend.take_scans) or []
@@ -127,7 +127,7 @@ class AuditedModel:
         samples += self.readings.wanted()
         backend.peers.begin_waiting()
         reduced = backend.reduced_norms(scans, weights)
-        arguments = (scans, reduced, weights, loss_scale, samples, backend.device)
+        arguments = (scans, reduced, weights, loss_scale, samples, backend.device, loss)
         measured = guard(measurement.read, *arguments)
         backend.peers.end_waiting()
         if measured is None:

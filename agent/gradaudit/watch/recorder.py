@@ -303,5 +303,6 @@ def has_gradients(value: Any) -> bool:
 
 
 def _value_of(loss: Any) -> Tensor | None:
-    scalar = type(loss) is Tensor and loss.numel() == 1
-    return loss.detach().clone() if scalar else None
+    if type(loss) is not Tensor or loss.numel() != 1 or not loss.is_floating_point():
+        return None
+    return (loss.detach().view(()) if loss.ndim else loss.detach()).clone()

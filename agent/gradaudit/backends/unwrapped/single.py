@@ -1,7 +1,9 @@
 """Training in one process, with no wrapper. A step is an update, and nothing is reduced."""
 
+import operator
 import weakref
 from collections.abc import Iterable, Sequence, Set
+from itertools import compress, repeat
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +14,16 @@ from gradaudit.host.notices import decline
 from gradaudit.torch_internals.tensors import has_plain_values, is_dtensor, version_of
 from gradaudit.values import real_values
 from gradaudit.watch.backend import Backend
-from gradaudit.watch.measurement import Scan, joint_norm
+from gradaudit.watch.measurement import Scan, scan_parts
 from gradaudit.watch.network import Network
 from gradaudit.watch.roots import root_of_each
 
 # With more optimizers than this, as one to each parameter, those of one module share a model.
 _FEW_OPTIMIZERS = 8
+# These let a step go through thousands of gradients with no Python code for each.
+_GRADIENT = operator.attrgetter("grad")
+_KIND = operator.attrgetter("__class__", "layout", "dtype.is_complex", "requires_grad")
+_ORDINARY = frozenset({(Tensor, torch.strided, False, False)})
 
 # For each root module, by the name of a parameter: its step when its last audit ended.
 _steps_so_far: "weakref.WeakKeyDictionary[nn.Module, dict[str, int]]" = weakref.WeakKeyDictionary()
@@ -35,6 +41,7 @@ class SingleProcess(Backend):
         # Those whose gradients show that a backward has reached the model.
         self._telling = self._parameters
         self._had_roots = bool(network.roots)
+        # Empty if no gradient was there before the backward under way.
         self._before: list[tuple[int, int] | None] = []
         self._rounds = 0
         # For each optimizer: its updates, and the round of the latest.
@@ -77,10 +84,15 @@ class SingleProcess(Backend):
         return next((p for p in reversed(self._parameters) if p.requires_grad), self._parameters[0])
 
     def before_backward(self) -> None:
-        self._before = self._gradient_stamps()
+        self._before = self._gradient_stamps() if self._has_gradients() else []
 
     def has_gradients_to_measure(self) -> bool:
-        return bool(self.scans) or self._gradient_stamps() != self._before
+        if self.scans:
+            return True
+        return self._gradient_stamps() != self._before if self._before else self._has_gradients()
+
+    def _has_gradients(self) -> bool:
+        return any(map(operator.is_not, map(_GRADIENT, self._telling), repeat(None)))
 
     def _gradient_stamps(self) -> list[tuple[int, int] | None]:
         gradients = [each.grad for each in self._telling]
@@ -88,7 +100,7 @@ class SingleProcess(Backend):
 
     def urgency(self) -> tuple[int, ...]:
         """A generator's backward also reaches the critic, whose gradients nobody has cleared."""
-        return any(self._before), self.step
+        return bool(self._before), self.step
 
     def has_unmeasured_gradients(self, optimizer: Optimizer) -> bool:
         """The script has set them itself, as from `torch.autograd.grad`."""
@@ -98,15 +110,13 @@ class SingleProcess(Backend):
 
     def note_update_in_backward(self, parameters: Sequence[Tensor]) -> None:
         self.updates_in_backward = True
-        self.scans.append(self._scan(parameters))
+        self.scans += _scan(parameters)
 
     def take_scans(self) -> list[Scan]:
-        return super().take_scans() or [self._scan(self._parameters)]
+        return super().take_scans() or _scan(self._parameters)
 
-    def _scan(self, parameters: Sequence[Tensor]) -> Scan:
-        gradients = [each.grad for each in parameters]
-        values = [_dense_and_real(each) for each in gradients if each is not None]
-        return Scan(parameters, joint_norm(values, self.device))
+    def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
+        return []
 
     def finish_round(self) -> None:
         self.syncing = False
@@ -159,7 +169,10 @@ def readable(tensor: Tensor) -> bool:
     )
 
 
-def _dense_and_real(gradient: Tensor) -> Tensor:
-    ordinary = gradient.layout == torch.strided and not gradient.is_complex()
-    ordinary &= type(gradient) is Tensor
-    return gradient if ordinary and not gradient.requires_grad else real_values(gradient)
+def _scan(parameters: Sequence[Tensor]) -> list[Scan]:
+    gradients = list(map(_GRADIENT, parameters))
+    present = list(map(operator.is_not, gradients, repeat(None)))
+    gradients = list(compress(gradients, present))
+    if not _ORDINARY.issuperset(map(_KIND, gradients)):
+        gradients = list(map(real_values, gradients))
+    return scan_parts(gradients, zip(compress(parameters, present)))
