@@ -12,12 +12,14 @@ from gradaudit import nested, sites
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Detector
 from gradaudit.detecting.findings import set_place
+from gradaudit.origins.trials import batch_of
 from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.tensors import has_plain_values
 from gradaudit.values import host_bytes
 from gradaudit.watch.checksums import checksum
 from gradaudit.watch.model import AuditedModel, MeasuredStep
 from gradaudit.watch.random_state import RandomState
+from gradaudit.watch.tape import BACKWARD, MODEL, OP, Entry, needed_for
 from gradaudit_protos.v1.ingest_pb2 import BatchDigest
 
 KIND = "duplicate_data"
@@ -34,6 +36,8 @@ class _Window:
     digest: BatchDigest | None = None
     # A digest of each round's inputs.
     inputs: dict[int, int] = field(default_factory=dict)
+    # Of what else led to those rounds' backwards, such as the labels.
+    rest: int = 0
     # Of the round under way.
     tensors: int = 0
     random_state: object = None
@@ -91,10 +95,11 @@ class DuplicateData(Detector):
         else:
             digest.ClearField("norm")
         window.tensors, window.random_state = 0, None
+        window.rest = zlib.crc32(_rest_of_step(self.context.recorder.tape.entries), window.rest)
         if model.round >= window.first + _ROUNDS - 1:
             inputs = [window.inputs.get(window.first + each) for each in range(_ROUNDS)]
             if None not in inputs and len(set(inputs)) >= _DIFFERENT_BATCHES:
-                digest.value = zlib.crc32(repr(inputs).encode())
+                digest.value = zlib.crc32(repr(inputs).encode(), window.rest)
                 model.progress.batch_digests.append(digest)
             self._windows[model] = _Window(max(16, 4 * window.first))
 
@@ -133,6 +138,29 @@ class DuplicateData(Detector):
 
 def _add_inputs(window: _Window, number: int, read: list[bytes]) -> None:
     window.inputs[number] = zlib.crc32(b"".join(read), window.inputs.get(number, 0))
+
+
+def _rest_of_step(entries: list[Entry]) -> bytes:
+    """What the loss was handed, and which parts of its tensors it picked."""
+    if not entries or entries[-1].kind != BACKWARD:
+        return b""
+    entries = needed_for(entries, entries[-1:])
+    loss = [each for each in entries if each.kind != MODEL]
+    given = [each.value for each in batch_of(loss) if not each.has_history]
+    sums = [checksum(each) for each in given[:_TENSORS_PER_ROUND] if _is_readable(each)]
+    sums += [each.generator_state for each in loss if each.generator_state is not None]
+    made = {slot: at for each in entries for at, slot in enumerate(each.outputs) if slot}
+    operations = (each for each in loss if each.kind == OP)
+    picks = [(list(map(made.get, each.inputs)), _integers(each.args)) for each in operations]
+    return b"".join(map(host_bytes, sums)) + repr(picks).encode()
+
+
+def _integers(value: Any) -> list[int]:
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    if isinstance(value, tuple | list):
+        return [number for each in value for number in _integers(each)]
+    return [value] if isinstance(value, int) else []
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

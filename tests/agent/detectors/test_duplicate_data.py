@@ -11,7 +11,7 @@ from agent.findings import Around, batch, source_of, train
 from gradaudit.attachment import ATTACHMENT
 
 
-def digests(solo, batches, net=None, steps=5, **options):
+def digests(solo, batches, net=None, steps=5, loss=lambda out, x: out.square().mean(), **options):
     model = solo.wrap(net or Around(), **options)
     (audited,) = ATTACHMENT.agent.models
     audited.backend.ranks = (0, 1)  # A lone replica is not worth a digest.
@@ -25,7 +25,7 @@ def digests(solo, batches, net=None, steps=5, **options):
             super().append(digest)
 
     audited.progress.batch_digests = Copied()
-    train(model, steps=steps, batches=batches)
+    train(model, loss, steps=steps, batches=batches)
     solo.close()
     return made
 
@@ -36,6 +36,27 @@ def test_equal_inputs_have_one_digest_with_or_without_dropout(solo):
     (reordered,) = digests(solo, lambda step: batch(step).flip(1))
     assert plain.value == dropped.value != reordered.value
     assert (plain.norm > 0, dropped.HasField("norm")) == (True, False)
+
+
+LABELS = torch.randn(2, 6, 4)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out, rank, own: (out - own).square().mean(),
+        lambda out, rank, own: (out - LABELS[rank]).square().mean(),
+        lambda out, rank, own: out[rank::2].square().mean(),
+        lambda out, rank, own: out.chunk(2)[rank].square().mean(),
+    ],
+    ids=["its own labels", "labels picked in the loss", "its own slice", "its own chunk"],
+)
+def test_equal_inputs_with_dropout_differ_by_what_the_loss_takes(solo, loss):
+    def digest(rank):
+        own, net = LABELS[rank].clone(), nn.Sequential(nn.Dropout(), Around())
+        return digests(solo, batch, net, loss=lambda out, x: loss(out, rank, own))[0].value
+
+    assert digest(0) == digest(0) != digest(1)
 
 
 def test_looks_become_rarer(solo):
