@@ -37,6 +37,7 @@ class Batch:
     # What any other was given, if it ran in this process.
     samples: list[Any] | None
     dataset: Callable[[], Any]
+    collate: Callable[[], Any]
 
 
 @dataclass(slots=True)
@@ -106,7 +107,7 @@ class Batches:
             indices = None if number is None else progress.ordered.pop(number, None)
             if error is not None or indices is None:
                 return
-            tensors = [each for each in nested.find(batch) if _is_plain(each)]
+            tensors = tensors_of(batch)
             if source.is_stream:
                 if loaders.is_first_batch(iterator):
                     progress.streamed.clear()
@@ -125,7 +126,8 @@ class Batches:
                         progress.worker,
                         stacked,
                         samples if watched else None,
-                        _weakly(source.dataset) if source.workers and not stacked else _nothing,
+                        _nothing if stacked else _weakly(source.dataset),
+                        _nothing if stacked else _weakly(source.collate),
                     )
                 )
 
@@ -153,16 +155,20 @@ def _collate(collate: Callable[[Any], Any], seen: list[Any], samples: Any) -> An
     return collate(samples)
 
 
+def tensors_of(batch: Any) -> list[Tensor]:
+    return [each for each in nested.find(batch) if _is_plain(each)]
+
+
 def _is_plain(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout is torch.strided
     return dense and not tensor.is_nested and tensor.ndim > 0 and tensor.grad_fn is None
 
 
-def _weakly(dataset: Any) -> Callable[[], Any]:
+def _weakly(value: Any) -> Callable[[], Any]:
     try:
-        return weakref.ref(dataset)
+        return weakref.ref(value)
     except TypeError:  # A list.
-        return lambda: dataset
+        return lambda: value
 
 
 def _nothing() -> None:

@@ -1,10 +1,12 @@
 """The rows of the data set behind a spike or a NaN."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 NAN = float("nan")
 
@@ -89,3 +91,67 @@ def test_an_iterable_data_set_gives_the_worker_and_the_position(alone):
     finding = train(alone, DataLoader(Stream(), 8, num_workers=2))
     assert finding.cause.rows == []
     assert "In the stream of worker 1, counted from 0, it is at 21." in finding.evidence.notes
+
+
+def texts():
+    """Sentences that begin alike. Two of the last batch are equal, and one is corrupt."""
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefgh", k=rng.randrange(20, 30))) for _ in range(320)]
+    words[299], words[301] = words[298], "abcdefgh" * 3 + "!"
+    return [f"Answer this: {each}" for each in words]
+
+
+def tokenized(sentences, side="right"):
+    tokens = [torch.tensor(list(each.encode())) for each in sentences]
+    return pad_sequence(tokens, batch_first=True, padding_side=side)
+
+
+def masked(samples):
+    tokens = pad_sequence([torch.tensor(each) for each in samples], batch_first=True)
+    return tokens.masked_fill((torch.rand(tokens.shape) < 0.15) & (tokens != ord("!")), 1)
+
+
+class Shuffled(Dataset):
+    def __init__(self):
+        self.sentences = texts()
+
+    def __len__(self):
+        return len(self.sentences)
+
+    def __getitem__(self, index):
+        return "".join(random.sample(self.sentences[index], len(self.sentences[index])))
+
+
+COLLATIONS = {
+    "tokenizes": (texts, tokenized),
+    "pads on the left": (texts, lambda each: tokenized(each, "left")),
+    "tokenizes and sorts": (texts, lambda each: tokenized(sorted(each))),
+    "masks at random": (lambda: [list(each.encode()) for each in texts()], masked),
+    "tokenizes augmented samples": (Shuffled, tokenized),
+}
+
+
+def rows_of_text(running, dataset, collate, workers):
+    model = running.wrap(nn.Embedding(128, 128), on_nonfinite="skip", capsule_mb=0)
+    optimizer, weights = torch.optim.SGD(model.parameters(), lr=0), torch.ones(128)
+    weights[ord("!")] = NAN
+    batches = [range(start, start + 8) for start in (0, 8, 296)]
+    for tokens in DataLoader(
+        dataset, batch_sampler=batches, collate_fn=collate, num_workers=workers
+    ):
+        labels = tokens.masked_fill(tokens == 0, -100)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens).transpose(1, 2), labels, weights).backward()
+        optimizer.step()
+    return running.only_finding().cause.rows
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("how", COLLATIONS)
+def test_a_row_is_named_through_a_collate_function_that(alone, how, workers):
+    dataset, collate = COLLATIONS[how]
+    assert rows_of_text(alone, dataset(), collate, workers) == [301]
+
+
+def test_no_row_is_named_where_augmented_samples_are_sorted(alone):
+    assert rows_of_text(alone, Shuffled(), lambda each: tokenized(sorted(each)), 1) == []

@@ -52,17 +52,17 @@ def find_rows(
     try:
         if (layout := layout_of(step, deadline)) is None:
             return Rows()
-        if len(layout.rows) == 1:  # There is no other sample to try.
+        if len(layout.samples) == 1:  # There is no other sample to try.
             whole = len(layout.axes) == sum(each.value.ndim > 0 for each in batch_of(step.entries))
             places = [0] if batch_is_to_blame and whole else []
         else:
             places = sorted(_Search(step, layout, bound, deadline).places(hints))
     except (TrialFailed, ReplayStopped):
         return Rows()
-    batch, stream = layout.batch, ""
-    if places and batch.is_stream:
+    batch, rows, stream = layout.batch, layout.rows_at(places), ""
+    if rows and batch.is_stream:
         stream = "the stream" if batch.worker is None else f"the stream of worker {batch.worker}"
-    return Rows(sorted({layout.rows[each] for each in places}), places, stream)
+    return Rows(rows, places, stream)
 
 
 def name_rows(finding: Finding, step: Step, diagnosis: Diagnosis, deadline: Deadline) -> None:
@@ -84,7 +84,7 @@ class _Search:
         self._layout = layout
         self._bound = bound
         self._deadline = deadline
-        self._count = len(layout.rows)
+        self._count = len(layout.samples)
 
     def places(self, hints: Sequence[Sequence[int]]) -> Collection[int]:
         tried = []

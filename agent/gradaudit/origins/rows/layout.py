@@ -1,16 +1,15 @@
 """Which row of the data set lies at each place of a step's batch."""
 
-import multiprocessing
 import operator
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
 
 from gradaudit.host.batches import BATCHES, Batch
 from gradaudit.host.deadline import Deadline
-from gradaudit.host.events import ROUTE, Receiver
-from gradaudit.origins.rows.matching import axis_in, sample_order
+from gradaudit.origins.rows.collation import find_placement
+from gradaudit.origins.rows.matching import axis_in
 from gradaudit.origins.step import Step
 from gradaudit.origins.trials import batch_of
 from gradaudit.torch_internals.tensors import version_of
@@ -23,8 +22,15 @@ _MOST_SAMPLES = 256
 class Layout(NamedTuple):
     # The step's tensors that came from the batch, each with the axis that counts its samples.
     axes: dict[ExternalTensor, int]
-    rows: list[int]
+    # For each place, the positions in `batch.indices` of the samples that may lie there.
+    samples: list[set[int]]
     batch: Batch
+
+    def rows_at(self, places: Collection[int]) -> list[int]:
+        """Empty if another place has a sample that cannot be told from one of these."""
+        samples = {sample for place in places for sample in self.samples[place]}
+        rows = {operator.index(self.batch.indices[each]) for each in samples}
+        return sorted(rows) if len(samples) == len(places) or len(rows) == 1 else []
 
 
 def layout_of(step: Step, deadline: Deadline) -> Layout | None:
@@ -43,7 +49,7 @@ def layout_of(step: Step, deadline: Deadline) -> Layout | None:
         return None
     layout = _lay_out(slots, best[-1], deadline)
     if layout is not None and floats and all(each.value.ndim < 2 for each in layout.axes):
-        return layout if max(floats) <= len(layout.rows) else None
+        return layout if max(floats) <= len(layout.samples) else None
     return layout
 
 
@@ -74,13 +80,12 @@ def _lay_out(slots: list[ExternalTensor], batch: Batch, deadline: Deadline) -> L
         indices = [operator.index(each) for each in batch.indices]
     except TypeError:  # The data set has keys of its own.
         return None
-    tensors, count = list(_intact(batch).values()), len(indices)
+    tensors, count = _intact(batch), len(indices)
     if batch.stacked:
-        own_axes = {number: 0 for number, each in enumerate(tensors) if len(each) == count}
-        order = list(range(count))
+        own_axes = {number: 0 for number, each in tensors.items() if len(each) == count}
+        samples = [{each} for each in range(count)]
     elif count <= _MOST_SAMPLES:
-        samples = _fetched_again(batch, deadline) if batch.samples is None else batch.samples
-        own_axes, order = sample_order(tensors, samples) if len(samples) == count else ({}, [])
+        own_axes, samples = find_placement(batch, tensors, deadline)
     else:
         return None
     axes = {}
@@ -88,34 +93,4 @@ def _lay_out(slots: list[ExternalTensor], batch: Batch, deadline: Deadline) -> L
         found = {axis_in(slot.value, tensors[number], axis) for number, axis in own_axes.items()}
         if len(known := [each for each in found if each is not None]) == 1:
             axes[slot] = known[0]
-    rows = [indices[each] for each in order]
-    return Layout(axes, rows, batch) if axes and min(rows) >= 0 else None
-
-
-def _fetched_again(batch: Batch, deadline: Deadline) -> list[Any]:
-    """In a worker, as the first time, so that the data set of this process stays untouched."""
-    dataset = batch.dataset()
-    forks = multiprocessing.get_start_method(allow_none=True) in (None, "fork")
-    if dataset is None or batch.is_stream or not forks or deadline.left < 1:
-        return []
-    before, ROUTE.receiver = ROUTE.receiver, _Unheard()
-    try:
-        loader = DataLoader(
-            dataset,
-            batch_sampler=[batch.indices],
-            num_workers=1,
-            collate_fn=list,
-            timeout=min(deadline.left, 3600) / 2,
-            multiprocessing_context="fork",
-            generator=torch.Generator(),
-        )
-        (samples,) = loader
-        return list(samples)
-    except Exception:  # The user's data set has run.
-        return []
-    finally:
-        ROUTE.receiver = before
-
-
-class _Unheard(Receiver):
-    replaying = True
+    return Layout(axes, samples, batch) if axes and min(indices) >= 0 else None

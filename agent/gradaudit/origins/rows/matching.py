@@ -1,22 +1,22 @@
-"""Recognising, by their values, a loader's batch in a step and a sample in a batch."""
+"""Recognising, by their values, a loader's batch in a step."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-_DEPTH = 4
 _CORRELATION = 1 - 1e-6
 # Fewer values lie on a line too easily.
 _FEWEST_FOR_A_LINE = 16
+# The label that torch's losses leave out.
+_IGNORED = -100
 
 
 def axis_in(used: Tensor, delivered: Tensor, axis: int) -> int | None:
     """The axis of `used` that is `axis` of `delivered`, if the script made one from the other.
 
-    It may have moved, cast, rescaled, flattened or transposed it, or cut off an end.
+    It may have moved, cast, rescaled, flattened or transposed it, cut off an end, or set
+    labels to be ignored.
     """
     ours = delivered.movedim(axis, 0)
     found = []
@@ -31,10 +31,10 @@ def _forms(whole: Tensor, like: Tensor) -> Iterator[Tensor]:
     if whole.numel() == like.numel():
         yield whole.reshape(like.shape)
     else:
-        yield from _corners(whole, like)
+        yield from corners(whole, like)
 
 
-def _corners(whole: Tensor, part: Tensor) -> Iterator[Tensor]:
+def corners(whole: Tensor, part: Tensor) -> Iterator[Tensor]:
     sizes = list(zip(whole.shape, part.shape, strict=False))
     if whole.ndim == part.ndim and all(0 < small <= large for large, small in sizes):
         yield whole[tuple(slice(small) for _, small in sizes)]
@@ -42,8 +42,10 @@ def _corners(whole: Tensor, part: Tensor) -> Iterator[Tensor]:
 
 
 def _alike(used: Tensor, delivered: Tensor) -> bool:
-    if _equal(used, delivered):
+    if (equal := equal_values(used, delivered)).all():
         return True
+    if used.dtype == torch.int64 and used.ndim > 1:
+        return bool((equal | (used == _IGNORED)).all() and equal.sum() >= _FEWEST_FOR_A_LINE)
     if not used.is_floating_point() or delivered.is_complex():
         return False
     first, second = used.cpu().double(), delivered.cpu().double()
@@ -56,65 +58,10 @@ def _alike(used: Tensor, delivered: Tensor) -> bool:
     return bool(ordered and torch.corrcoef(pair)[0, 1] > _CORRELATION)
 
 
-def _equal(used: Tensor, original: Tensor) -> bool:
+def equal_values(used: Tensor, original: Tensor) -> Tensor:
     if used.is_complex() != original.is_complex():
-        return False
+        return torch.tensor(False)
     if original.is_floating_point() and not used.is_floating_point():
-        return False
+        return torch.tensor(False)
     cast = original.to(used.device, used.dtype)
-    return bool(((used == cast) | (used.isnan() & cast.isnan())).all())
-
-
-def sample_order(tensors: list[Tensor], samples: list[Any]) -> tuple[dict[int, int], list[int]]:
-    """The batch axis of each tensor that shows one, and the sample at each place along it.
-
-    Both are empty unless the values settle every place.
-    """
-    leaves = [list(_leaves(each, _DEPTH)) for each in samples]
-    everyone = set(range(len(samples)))
-    axes, possible = {}, [set(everyone) for _ in samples]
-    for number, tensor in enumerate(tensors):
-        fits = {
-            axis: [_fitting(place, leaves) for place in tensor.cpu().unbind(axis)]
-            for axis, size in enumerate(tensor.shape[:2])
-            if size == len(samples)
-        }
-        whole = [a for a, each in fits.items() if all(each) and set().union(*each) == everyone]
-        if len(whole) == 1:
-            axes[number] = whole[0]
-            possible = [a & b for a, b in zip(possible, fits[whole[0]], strict=True)]
-    order = [each.pop() for each in possible if len(each) == 1]
-    return (axes, order) if axes and set(order) == everyone else ({}, [])
-
-
-def _fitting(place: Tensor, leaves: list[list[Tensor]]) -> set[int]:
-    """The samples that fill most of this place. A shorter one may be its beginning by chance."""
-    filled = [
-        max((x.numel() for x in own if any(_equal(c, x) for c in _corners(place, x))), default=0)
-        for own in leaves
-    ]
-    most = max(filled)
-    return {number for number, each in enumerate(filled) if each == most > 0}
-
-
-def _leaves(sample: Any, depth: int) -> Iterator[Tensor]:
-    if isinstance(sample, Tensor):
-        if type(sample) is Tensor and sample.layout == torch.strided:
-            yield sample.detach().cpu()
-    elif hasattr(sample, "__array__") and hasattr(sample, "tolist"):
-        yield from _leaves(sample.tolist(), depth)
-    elif isinstance(sample, Mapping) and depth:
-        for each in sample.values():
-            yield from _leaves(each, depth - 1)
-    elif isinstance(sample, int | float | list | tuple):
-        with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
-            yield torch.tensor(sample, dtype=torch.float64 if _has_floats(sample) else None)
-        if isinstance(sample, list | tuple) and depth and len(sample) <= 16:
-            for each in sample:
-                yield from _leaves(each, depth - 1)
-
-
-def _has_floats(value: Any) -> bool:
-    while isinstance(value, list | tuple) and value:
-        value = value[0]
-    return isinstance(value, float)
+    return (used == cast) | (used.isnan() & cast.isnan())
