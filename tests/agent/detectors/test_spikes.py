@@ -93,11 +93,13 @@ def test_an_operation_that_amplifies_is_named(either, index, phase, op, line):
     assert any("in an ordinary step" in note for note in finding.evidence.notes)
 
 
-@pytest.mark.parametrize("what", ["learning rate", "second moment"])
+@pytest.mark.parametrize("what", ["learning rate", "second moment", "times as far"])
 def test_an_update_is_named_with_what_changed(either, what):
     def spoil(step, x, y, optimizer):
         if step == AT and what == "learning rate":
             optimizer.param_groups[0]["lr"] = 3.0
+        elif step == AT and what == "times as far":
+            optimizer.param_groups[0].update(weight_decay=2e5, decoupled_weight_decay=True)
         elif step == AT:
             for state in optimizer.state.values():
                 state["exp_avg"] *= 3e4

@@ -51,7 +51,6 @@ class GradientSpike(Detector):
             if history.step is not None and not history.spiked:
                 history.spread.add(history.peak)
             history.step, history.peak, history.spiked = step.number, 0.0, False
-            history.updates.weights.append(step.measured.weights_norm)
         history.peak = max(history.peak, norm)
         if history.spiked:
             return None
@@ -73,8 +72,7 @@ class GradientSpike(Detector):
 
     def after_update(self, update: OptimizerStep) -> None:
         for model, _ in update.models:
-            if model.updates.last is not None:
-                self._histories[model].updates.after(update.optimizer, model.updates.last)
+            self._histories[model].updates.after(update.optimizer, model)
 
     def model_removed(self, model: AuditedModel) -> None:
         self._histories.pop(model, None)

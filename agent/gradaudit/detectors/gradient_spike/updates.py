@@ -1,6 +1,5 @@
 """What was unusual about the updates that came just before a spike."""
 
-import itertools
 import math
 from collections import deque
 from typing import NamedTuple
@@ -8,12 +7,14 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradaudit.detectors.gradient_spike.moves import Moves
 from gradaudit.torch_internals.tensors import local_part
+from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.updates import Update
 
 _KEPT = 24
 # An update takes at most this many steps to show.
-_SUSPECTS = 3
+_SUSPECTS = 6
 _RATE_RATIO = 3.0
 _MOVE_RATIO = 5.0
 # Adam's first moment is at most some 7 times the root of its second, if both saw the same steps.
@@ -38,13 +39,17 @@ class UpdateLog:
     def __init__(self) -> None:
         self._settings: deque[_Settings] = deque(maxlen=_KEPT)
         self._entries = 0
-        # The norm of all weights, as each update left them.
-        self.weights: deque[float] = deque(maxlen=_KEPT)
+        self._moves: Moves | None = None
 
     def before(self, optimizer: Optimizer) -> None:
         self._entries = len(optimizer.state)
 
-    def after(self, optimizer: Optimizer, update: Update) -> None:
+    def after(self, optimizer: Optimizer, model: AuditedModel) -> None:
+        if (update := model.updates.last) is None:
+            return
+        if model.backend.holds_whole_model:  # A sharding wrapper frees the weights' memory.
+            self._moves = self._moves or Moves(model.network)
+            self._moves.note()
         rates = [group.get("lr") for group in optimizer.param_groups[:_GROUPS]]
         self._settings.append(_Settings(update, rates, id(optimizer.state), self._entries))
 
@@ -59,9 +64,8 @@ class UpdateLog:
         last = settings[-1].update
         if (optimizer := last.optimizer()) and _second_moment_vanished(optimizer):
             return Change(last, "the optimizer's second moment is near 0")
-        *usual, move = [abs(b - a) for a, b in itertools.pairwise(self.weights)] or [0.0]
-        if len(usual) > _SUSPECTS and move > _MOVE_RATIO * max(usual) > 0:
-            return Change(last, f"it moved the weights {move / max(usual):.0f} times as far")
+        if self._moves is not None and (times := self._moves.latest()) > _MOVE_RATIO:
+            return Change(last, f"it moved the weights {times:,.0f} times as far")
         return None
 
 
