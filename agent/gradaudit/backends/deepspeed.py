@@ -5,7 +5,8 @@ The engine reduces and frees gradients inside backward, so a hook reads each as 
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,18 +15,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradaudit import nested
+from gradaudit.host.deadline import ReplayStopped
 from gradaudit.host.events import ROUTE, Instead, Reaction, handle
 from gradaudit.host.patching import around, replace, routed, when_loaded
+from gradaudit.replay.sharded import Sharded
 from gradaudit.torch_internals import deepspeed as internals
+from gradaudit.torch_internals.modules import parameter_table
 from gradaudit.values import is_finite
 from gradaudit.watch import measurement
-from gradaudit.watch.agreeing import Sharded, joined_shards
-from gradaudit.watch.backend import Audits, Backend, WrapperBackend
+from gradaudit.watch.backend import Audits, Backend
 from gradaudit.watch.measurement import NotFinite, Scan, gather
 from gradaudit.watch.network import Network, trainable
+from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 
-class DeepSpeed(Sharded, WrapperBackend):
+class DeepSpeed(Sharded):
     wrapper_name = "DeepSpeed"
     fits_in_a_capsule = False
 
@@ -48,8 +52,8 @@ class DeepSpeed(Sharded, WrapperBackend):
 
     def __init__(self, engine: Any) -> None:
         network = Network([engine.module], trainable(engine.module))
-        super().__init__(network, range(dist.get_world_size()), engine)
-        self._device: torch.device = engine.device
+        super().__init__(network, range(dist.get_world_size()), engine, engine.device)
+        self.shards_weights = engine.zero_optimization_partition_weights()
         self._measured: Sequence[Scan] = ()
         # Set while the optimizer is made to refuse its update.
         self.restore_optimizer: Callable[[], None] | None = None
@@ -58,10 +62,6 @@ class DeepSpeed(Sharded, WrapperBackend):
             for each in network.parameters.values()
         ]
         self.accumulating = True
-
-    @property
-    def device(self) -> torch.device:
-        return self._device
 
     def close(self) -> None:
         super().close()
@@ -106,19 +106,18 @@ class DeepSpeed(Sharded, WrapperBackend):
             self.restore_optimizer = internals.refuse_update(self.wrapper())
         return True
 
-    def _partitioned(self) -> list[Any]:
-        every = (each for root in self.network.roots for each in root.parameters())
-        return [each for each in every if internals.is_partitioned(each)]
+    def sharded_weights(self) -> list[ShardedWeight]:
+        holders: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
+        for module in self.network.modules() if self.shards_weights else ():
+            for name, each in parameter_table(module).items():
+                if each is not None and internals.is_partitioned(each):
+                    holders[each].append((module, name))
+        return [_describe(*each) for each in holders.items()]
 
-    def whole_sizes(self) -> list[int]:
-        sizes = [each.ds_numel * each.itemsize for each in self._partitioned()]
-        on_disk = sizes and internals.keeps_weights_on_disk(self.wrapper())
-        return [sys.maxsize] if on_disk else sizes
-
-    def gathered(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for each in self._partitioned():
-            whole = joined_shards(each.ds_tensor.to(self.device), each.ds_process_group)
-            yield each, whole[: each.ds_numel].view(each.ds_shape)
+    def borrow(self, number: int) -> Tensor:
+        if internals.keeps_weights_on_disk(self.wrapper()):
+            raise ReplayStopped("the weights are on NVMe")
+        return super().borrow(number)
 
     def prepare_replay(self) -> None:
         for module in self.network.modules():
@@ -130,6 +129,16 @@ class DeepSpeed(Sharded, WrapperBackend):
             args = nested.cast_floats(args, torch.half)
         with internals.autocast_of(engine):
             return super().call_locally(args, kwargs)
+
+
+def _describe(parameter: Any, holders: list[tuple[nn.Module, str]]) -> ShardedWeight:
+    shard = parameter.ds_tensor.detach()
+    ranks = dist.get_process_group_ranks(parameter.ds_process_group)
+    lengths = piece_lengths(ranks, parameter.ds_tensor.ds_numel, 0, parameter.ds_numel)
+    own = shard[: lengths[dist.get_rank()]]
+    return ShardedWeight(
+        parameter, parameter, holders, parameter.ds_shape, parameter.dtype, own, lengths
+    )
 
 
 def _hook(scan: Any) -> Any:

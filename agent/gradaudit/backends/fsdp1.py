@@ -14,18 +14,19 @@ from gradaudit.guard import guard
 from gradaudit.host.events import Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import routed, when_loaded, wrap
+from gradaudit.replay.sharded import Sharded
 from gradaudit.torch_internals import fsdp1 as internals
 from gradaudit.torch_internals.modes import in_graph_capture
-from gradaudit.watch.agreeing import Sharded, joined_shards
-from gradaudit.watch.backend import Audits, Backend, WrapperBackend
+from gradaudit.watch.backend import Audits, Backend
 from gradaudit.watch.measurement import Scan, norm_of
 from gradaudit.watch.network import Network, trainable
 from gradaudit.watch.outermost_call import OutermostCall
+from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 _NAMED_PARTS = 4
 
 
-class FSDP1(Sharded, WrapperBackend):
+class FSDP1(Sharded):
     wrapper_name = "FSDP"
     fits_in_a_capsule = False
 
@@ -55,9 +56,8 @@ class FSDP1(Sharded, WrapperBackend):
         groups = internals.groups_of(root)
         whole_world = _size(groups) == dist.get_world_size()
         ranks = dist.get_process_group_ranks(None if whole_world else groups[0])
-        super().__init__(Network([root], trainable(root)), ranks, root)
+        super().__init__(Network([root], trainable(root)), ranks, root, root.compute_device)
         self.groups = [None] if whole_world else groups
-        self._device: torch.device = root.compute_device
         # By the id of each flat parameter: what the script's optimizer has of it.
         self.parameters_in: dict[int, list[Tensor]] = {}
         handles = internals.handles(root)
@@ -76,10 +76,6 @@ class FSDP1(Sharded, WrapperBackend):
         more = [f"{len(names) - _NAMED_PARTS} more"] if len(names) > _NAMED_PARTS else []
         self.network.rename(handle.flat_param, "+".join(names[:_NAMED_PARTS] + more))
 
-    @property
-    def device(self) -> torch.device:
-        return self._device
-
     def _handles(self) -> list[Any]:
         return [each for root in self.network.roots for each in internals.handles(root)]
 
@@ -97,20 +93,8 @@ class FSDP1(Sharded, WrapperBackend):
     def share_of_squares(self) -> Tensor:
         return super().share_of_squares() / self._replicas
 
-    def whole_sizes(self) -> list[int]:
-        return [internals.whole_size(each) * each.flat_param.itemsize for each in self._handles()]
-
-    def gathered(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for handle in self._handles():
-            whole = internals.local_shard(handle).to(self.device, internals.forward_dtype(handle))
-            if handle.uses_sharded_strategy:
-                whole = joined_shards(whole, handle.process_group)
-            whole = whole[: internals.whole_size(handle)]
-            if (originals := internals.original_parameters(handle)) is None:
-                yield handle.flat_param, whole
-            else:
-                parts = (each.values for each in internals.parts_of(handle, whole))
-                yield from zip(originals, parts, strict=True)
+    def sharded_weights(self) -> list[ShardedWeight]:
+        return [each for handle in self._handles() for each in _describe(handle)]
 
     def prepare_replay(self) -> None:
         for root in self.network.roots:
@@ -126,12 +110,28 @@ def _size(groups: list[Any]) -> int:
     return math.prod(map(dist.get_world_size, groups))
 
 
+def _describe(handle: Any) -> Iterator[ShardedWeight]:
+    shard, ranks = internals.local_shard(handle).detach(), [dist.get_rank()]
+    if handle.uses_sharded_strategy:
+        ranks = dist.get_process_group_ranks(handle.process_group)
+    originals = internals.original_parameters(handle)
+    for index, part in enumerate(internals.parts_of(handle)):
+        lengths = piece_lengths(ranks, len(shard), part.start, part.start + part.shape.numel())
+        start = max(0, part.start - ranks.index(dist.get_rank()) * len(shard))
+        yield ShardedWeight(
+            handle.flat_param if originals is None else originals[index],
+            None if originals is None else originals[index],
+            part.holders,
+            part.shape,
+            internals.forward_dtype(handle),
+            own=shard[start : start + lengths[dist.get_rank()]],
+            lengths=lengths,
+            strides=part.strides,
+        )
+
+
 def _forward_alone(unit: Any, is_root: bool, /, *args: Any, **kwargs: Any) -> Any:
     handle, policy = internals.handle_of(unit), unit.mixed_precision
-    if handle and internals.original_parameters(handle) is None:
-        for holders, values in internals.parts_of(handle, internals.flat_parameter_of(unit)):
-            for module, name in holders:
-                vars(module)[name] = values
     casts = (is_root and policy.cast_root_forward_inputs) or (handle and policy.cast_forward_inputs)
     if casts:
         args, kwargs = nested.cast_floats((args, kwargs), policy.param_dtype)

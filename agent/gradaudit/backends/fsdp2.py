@@ -1,7 +1,8 @@
 """`fully_shard`. Only a shard's owner sees its NaN, so the ranks share one number in each step."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,17 +14,19 @@ from gradaudit.guard import guard
 from gradaudit.host.events import Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import around, replace, when_loaded, wrap
+from gradaudit.replay.sharded import Sharded
 from gradaudit.torch_internals import fsdp as internals
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import in_graph_capture
-from gradaudit.watch.agreeing import Sharded
-from gradaudit.watch.backend import Audits, Backend, WrapperBackend
+from gradaudit.torch_internals.tensors import distributed_like, local_part
+from gradaudit.watch.backend import Audits, Backend
 from gradaudit.watch.measurement import Scan, joint_norm
 from gradaudit.watch.network import Network, trainable
 from gradaudit.watch.outermost_call import OutermostCall
+from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 
-class FSDP2(Sharded, WrapperBackend):
+class FSDP2(Sharded):
     wrapper_name = "FSDP"
 
     @classmethod
@@ -47,25 +50,21 @@ class FSDP2(Sharded, WrapperBackend):
         return cls(wrapper)
 
     def __init__(self, root: nn.Module) -> None:
-        records = list(internals.fsdp_params(root))
-        self._shards = [(internals.sharded_parameter(each), dtype) for each, dtype in records]
-        self._layouts = [internals.tensor_parallel_layout(each) for each, _ in records]
-        split = next((index for index, each in enumerate(self._layouts) if each), None)
-        widest: Any = self._shards[split or 0][0]
+        records = [record for record, _ in internals.fsdp_params(root)]
+        layouts = [internals.tensor_parallel_layout(each) for each in records]
+        split = next((index for index, each in enumerate(layouts) if each), None)
+        widest: Any = internals.sharded_parameter(records[split or 0])
         mesh = widest.device_mesh
         ranks = sorted(mesh.mesh.flatten().tolist())
-        super().__init__(Network([root], trainable(root)), ranks, root)
-        self._device = torch.device(mesh.device_type)
+        super().__init__(
+            Network([root], trainable(root)), ranks, root, torch.device(mesh.device_type)
+        )
         self.groups = [None] if len(self.ranks) == dist.get_world_size() else mesh.get_all_groups()
         self._replicas = mesh.size(0) if mesh.ndim - (split is not None) == 2 else 1
         if split is not None:
-            self.replay_group = self._layouts[split].mesh.get_group()
+            self.replay_group = layouts[split].mesh.get_group()
             self.values_cross_ranks = self.replays_on_every_rank = True
             self.fits_in_a_capsule = False
-
-    @property
-    def device(self) -> torch.device:
-        return self._device
 
     def scan_group(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """Local gradients that are about to be reduced together."""
@@ -80,18 +79,9 @@ class FSDP2(Sharded, WrapperBackend):
     def share_of_squares(self) -> Tensor:
         return super().share_of_squares() / self._replicas
 
-    def whole_sizes(self) -> list[int]:
-        return [each.numel() * each.itemsize for each, _ in self._shards]
-
-    def gathered(self) -> Iterator[tuple[Tensor, Tensor]]:
-        from torch.distributed.tensor import distribute_tensor
-
-        for (shard, dtype), layout in zip(self._shards, self._layouts, strict=True):
-            sharded: Any = shard.detach().to(self.device, dtype)
-            whole = sharded.full_tensor()
-            if layout is not None:
-                whole = distribute_tensor(whole, layout.mesh, layout.placements, src_data_rank=None)
-            yield shard, whole
+    def sharded_weights(self) -> list[ShardedWeight]:
+        records = (each for root in self.network.roots for each in internals.fsdp_params(root))
+        return [_describe(record, dtype) for record, dtype in records]
 
     def prepare_replay(self) -> None:
         internals.replace_fsdp_hooks(
@@ -103,6 +93,23 @@ class FSDP2(Sharded, WrapperBackend):
     def call_locally(self, args: Any, kwargs: Any) -> Any:
         moved = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self.device))
         return super().call_locally(*moved)
+
+
+def _describe(record: Any, dtype: torch.dtype | None) -> ShardedWeight:
+    shard, layout = internals.sharded_parameter(record), internals.tensor_parallel_layout(record)
+    shape, dim = internals.whole_shape(record), internals.shard_dimension(record)
+    ranks = internals.shard_ranks(record)
+    return ShardedWeight(
+        shard,
+        internals.unsharded_parameter(record),
+        internals.holders_of(record),
+        shape,
+        dtype if dtype is not None and shard.is_floating_point() else shard.dtype,
+        own=local_part(shard).detach(),
+        lengths=piece_lengths(ranks, math.ceil(shape[dim] / len(ranks)), 0, shape[dim]),
+        dim=dim,
+        distribute=layout and distributed_like(layout),
+    )
 
 
 class _Patches:

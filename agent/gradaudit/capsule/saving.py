@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradaudit import sites
 from gradaudit.capsule import frozen
@@ -22,11 +22,12 @@ from gradaudit.capsule.retention import choose_removals
 from gradaudit.detecting.context import Context
 from gradaudit.files import atomic_file
 from gradaudit.guard import guard
-from gradaudit.host.deadline import Deadline
+from gradaudit.host.deadline import Deadline, ReplayStopped
 from gradaudit.job_record import main_script
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Step
 from gradaudit.watch.backend import Backend
+from gradaudit.watch.shards import fit_whole
 from gradaudit.watch.tape import MODEL, Entry
 from gradaudit_protos.v1.ingest_pb2 import Finding, Rank
 
@@ -150,8 +151,9 @@ def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
     """Without the weights, if they exceed the limit: the batch and the random state remain."""
     used = {model.backend for entry in step.entries for model in entry.models} | {step.model}
     models = [model for model in step.models if model in used]
-    for with_weights in (True, False):
-        encoder = Encoder(step.whole_weights)
+    whole = _whole_weights(models)
+    for with_weights in (False,) if whole is None else (True, False):
+        encoder = Encoder(whole or {})
         entries = [_encode_entry(encoder, each, models, with_weights) for each in step.entries]
         part = _part(
             encoder,
@@ -166,6 +168,20 @@ def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
         if encoder.tensor_bytes <= limit:
             return part
     return None
+
+
+def _whole_weights(models: list[Backend]) -> dict[int, Tensor] | None:
+    """In place of each shard, by its id. None if they are too large to hold, or out of reach."""
+    whole = {}
+    for model in models:
+        if not fit_whole(weights := model.sharded_weights()):
+            return None
+        for number, weight in enumerate(weights):
+            try:
+                whole[id(weight.parameter)] = whole[id(weight.in_forward)] = model.borrow(number)
+            except ReplayStopped:
+                return None
+    return whole
 
 
 def _first_root(encoder: Encoder, model: Backend) -> Any:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from gradaudit import torch_internals
 from gradaudit.detecting.context import Context
 from gradaudit.origins.step import Step
@@ -12,15 +10,13 @@ from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, needed_
 
 
 def step_behind_gradient(
-    context: Context, model: AuditedModel, weights: dict[int, Tensor] | None, follows_a_fault: bool
+    context: Context, model: AuditedModel, follows_a_fault: bool
 ) -> Step | str:
     """Every backward since the model's last reduction, or the reason why there is no replay."""
     if not torch_internals.has(torch_internals.REPLAY):
         return "This release of torch lacks what a replay needs."
     if model.backend.updates_in_backward:
         return "The optimizer runs inside backward, so the step's weights are gone."
-    if weights is None:
-        return "The whole model does not fit on one rank, which a replay needs."
     entries = context.recorder.tape.entries
     first = context.recorder.unreduced.get(model)
     ends = [e for e in entries if e.kind == BACKWARD or e.contains_backward]
@@ -31,7 +27,6 @@ def step_behind_gradient(
     if not whole:
         return why_no_replay(context, [])
     step = step_of(context, model, needed_for(entries, whole))
-    step.whole_weights = weights
     if len(whole) < len(ends) or entries[0].number > (first or 0):
         step.doubts.append("the first micro-batches are no longer on record")
     if sum(entry.kind == BACKWARD for entry in step.entries) > 1:

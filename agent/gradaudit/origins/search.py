@@ -94,7 +94,7 @@ def trace(
 ) -> Trace:
     tracer = TaintTracer(deadline, healed)
     tracer.on_origin, tracer.peers_differ = on_origin, peers_differ
-    replay = Replay(step.entries, step.models, step.device, deadline, tracer, step.whole_weights)
+    replay = Replay(step.entries, step.models, step.device, deadline, tracer)
     result = Trace(replay, tracer)
 
     def found(name: str, gradient: Tensor) -> None:

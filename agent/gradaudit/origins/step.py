@@ -1,10 +1,9 @@
 """The part of a tape that a diagnosis replays, and what is known of how it went in training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from gradaudit.replay.exchange import Exchange
 from gradaudit.replay.rerun import Replay
@@ -24,7 +23,6 @@ class Step:
     loss: Slot | None = None
     # The last entry is a forward that raised, perhaps at the sight of a NaN.
     raised: bool = False
-    whole_weights: Mapping[int, Tensor] = field(default_factory=dict)
     # Reasons why a clean replay would prove nothing.
     doubts: list[str] = field(default_factory=list)
     # What the script did before it. A capsule has none.

@@ -39,7 +39,7 @@ def gradient_norm(
 ) -> float:
     """At a loss scale of 1."""
     tracer, norms = tracer or Tracer(deadline), []
-    replay = Replay(step.entries, step.models, step.device, deadline, tracer, step.whole_weights)
+    replay = Replay(step.entries, step.models, step.device, deadline, tracer)
     replay.watch_gradients(step.model, lambda _name, _gradient: None)
     replay.on_gradient = lambda gradient: norms.append(_norm(gradient))
     with _changed(changes or {}):

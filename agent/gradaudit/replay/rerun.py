@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
@@ -18,11 +18,12 @@ from gradaudit.replay.argument_names import argument_name
 from gradaudit.replay.places import MethodPlaces
 from gradaudit.replay.sandbox import Sandbox
 from gradaudit.replay.tracer import Tracer, call_entry
+from gradaudit.replay.whole_weights import WholeWeights
 from gradaudit.sites import Place
-from gradaudit.torch_internals.compiler import compiler_loaded
+from gradaudit.torch_internals.compiler import compiler_loaded, has_compiled
 from gradaudit.torch_internals.engine import next_node_number
 from gradaudit.torch_internals.modules import buffer_table
-from gradaudit.torch_internals.tensors import gradient_hooks, storage_key
+from gradaudit.torch_internals.tensors import gradient_hooks, is_freed, storage_key
 from gradaudit.values import is_finite
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.tape import BACKWARD, CALL, MODEL, SCALE, Entry, ExternalTensor, Slot
@@ -44,9 +45,14 @@ class Replay(Receiver):
         device: torch.device,
         deadline: Deadline,
         tracer: Tracer | None,
-        whole_weights: Mapping[int, Tensor] | None = None,
+        *,
+        made_up_weights: bool = False,
     ) -> None:
-        self.sandbox = Sandbox(whole_weights or {})
+        """With `made_up_weights`, a sharded model needs no peer, and computes other values."""
+        self.sandbox = Sandbox()
+        self._weights = WholeWeights(
+            self._untraced, self._note_leaf, self._note_weight, made_up=made_up_weights
+        )
         self.values: dict[Slot, Tensor] = {}
         # Why the replay did not reach its end, or an empty string.
         self.failure = ""
@@ -97,7 +103,11 @@ class Replay(Receiver):
             try:
                 for model in self._models:
                     model.prepare_replay()
-                with self._deadline.enforced(), self._traced():
+                with (
+                    self._deadline.enforced(),
+                    self._traced(),
+                    self._weights.put_into(self._models),
+                ):
                     self._run_entries(keep)
             except Finished:
                 pass
@@ -112,6 +122,8 @@ class Replay(Receiver):
                 if self._tracer is not None:
                     self._tracer.undo()
             self.doubts = self.sandbox.doubts()
+            if self._weights.one_at_a_time and has_compiled():
+                self.doubts.append("compiled code cannot run on weights that are borrowed in turn")
             if then is not None:
                 then()
         self.values.clear()
@@ -151,6 +163,15 @@ class Replay(Receiver):
             yield
         finally:
             tracer.paused = before
+
+    def _note_leaf(self, parameter: Tensor, leaf: Tensor) -> None:
+        self.sandbox.adopt(leaf)
+        if id(parameter) in self._watched:
+            self._watched[id(leaf)] = self._watched[id(parameter)]
+
+    def _note_weight(self, parameter: Tensor, whole: Tensor) -> None:
+        if self._tracer is not None:
+            self._tracer.note_source(whole, name=self._names.get(id(parameter), ""))
 
     def _run_entries(self, keep: Sequence[Slot]) -> None:
         uses = Counter(slot for entry in self._entries for slot in entry.inputs) + Counter(keep)
@@ -213,6 +234,10 @@ class Replay(Receiver):
         return args, nested.replace(entry.kwargs, Slot, value_of, longest=entry.longest)
 
     def _materialize(self, external: ExternalTensor, entry: Entry) -> Tensor:
+        if (whole := self._weights.in_place_of(external.value)) is not None:
+            return whole
+        if is_freed(external.value):
+            raise ReplayStopped("it needs a tensor whose memory has been freed")
         if external.is_weight or isinstance(external.value, nn.Parameter):
             return self.sandbox.stand_in(external.value)
         tensor = self.sandbox.copy_of(external.value) if external.copied else external.value.data
@@ -247,6 +272,7 @@ class Replay(Receiver):
             if isinstance(value, Tensor):
                 value = self.sandbox.copy_in_place_of(vars(module).get(name), value)
             vars(module)[name] = value
+        self._weights.uncover()
         self.sandbox.rewind(entry.variables)
         if (root := entry.module) is not None:
             if entry.forward is not None:
@@ -321,7 +347,7 @@ class Replay(Receiver):
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
         tracer, function = self._tracer, args[0]
-        if tracer is None:
+        if tracer is None or tracer.paused:
             return None
         tracer.begin_function(function)
 

@@ -5,7 +5,7 @@ import functools
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -34,12 +34,11 @@ _OWN_COPY_ELEMENTS = 1 << 16
 class Sandbox:
     """Gives each module stand-ins for its parameters, and copies of its other state."""
 
-    def __init__(self, whole_weights: Mapping[int, Tensor]) -> None:
+    def __init__(self) -> None:
         # By the id of the real tensor.
         self.stand_ins: dict[int, Tensor] = {}
         # The storages that the sandbox made, which a replay may write freely.
         self.own_storages: set[int] = set()
-        self._whole_weights = whole_weights
         # The storage that stands in for each real one.
         self.storage_for: dict[int, int] = {}
         self._real_storages: dict[int, int] = {}
@@ -73,6 +72,11 @@ class Sandbox:
             self._held.append(real)
             self.note_pair(storage_key(real), self.stand_ins[id(real)])
         return self.stand_ins[id(real)]
+
+    def adopt(self, stand_in: Tensor) -> None:
+        """One that was made elsewhere, for a weight of which the script has only a shard."""
+        self._held.append(key := object())
+        self.stand_ins[id(key)] = stand_in
 
     def note_pair(self, storage: int, stand_in: Tensor) -> None:
         if storage and (key := storage_key(stand_in)):
@@ -122,8 +126,6 @@ class Sandbox:
         if not isinstance(real, nn.Parameter):
             small = real.numel() <= _OWN_COPY_ELEMENTS and not is_freed(real)
             return self.copy_of(real) if small else real.data
-        if id(real) in self._whole_weights:
-            return nn.Parameter(self._whole_weights[id(real)], real.requires_grad)
         if is_dtensor(real):
             return nn.Parameter(real.detach(), real.requires_grad)
         if type(real) is not nn.Parameter:

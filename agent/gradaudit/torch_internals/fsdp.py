@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 FSDP_REDUCE = "distributed.fsdp._fully_shard._fsdp_param_group.foreach_reduce"
@@ -27,6 +28,33 @@ def fsdp_params(root: nn.Module) -> Iterator[tuple[Any, torch.dtype | None]]:
         for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
             for fsdp_param in group.fsdp_params:
                 yield fsdp_param, state._mp_policy.param_dtype
+
+
+def unsharded_parameter(fsdp_param: Any) -> Tensor | None:
+    """What forward finds in the module. Outside forward and backward its memory is freed."""
+    return getattr(fsdp_param, "_unsharded_param", None)
+
+
+def holders_of(fsdp_param: Any) -> list[tuple[nn.Module, str]]:
+    info = fsdp_param._module_info
+    tied = zip(info.shared_modules, info.shared_param_names, strict=True)
+    return [(info.module, info.param_name), *tied]
+
+
+def whole_shape(fsdp_param: Any) -> torch.Size:
+    """Under tensor parallelism, that of this rank's part."""
+    shape: torch.Size = fsdp_param._orig_size
+    return shape
+
+
+def shard_dimension(fsdp_param: Any) -> int:
+    return int(fsdp_param.fsdp_placement.dim)
+
+
+def shard_ranks(fsdp_param: Any) -> list[int]:
+    """The global ranks that have its shards, in their order."""
+    group = getattr(fsdp_param.mesh_info, "shard_process_group", None)
+    return [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
 
 
 def tensor_parallel_layout(fsdp_param: Any) -> Any:

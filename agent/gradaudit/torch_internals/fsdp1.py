@@ -1,5 +1,6 @@
 """`FullyShardedDataParallel`: its units, and the handle of each unit's flat parameter."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +18,11 @@ class FlatPart(NamedTuple):
     """One of the user's parameters. A tied one is held by several modules."""
 
     holders: list[tuple[nn.Module, str]]
-    values: Tensor
+    # Where it begins in the whole flat parameter.
+    start: int
+    shape: torch.Size
+    # None if it is contiguous.
+    strides: tuple[int, ...] | None
 
 
 def is_unit(module: object) -> bool:
@@ -63,28 +68,23 @@ def local_shard(handle: Any) -> Tensor:
     return shard
 
 
-def whole_size(handle: Any) -> int:
-    return int(handle.flat_param._unpadded_unsharded_size.numel())
-
-
 def forward_dtype(handle: Any) -> torch.dtype:
     dtype: torch.dtype = handle._fwd_bwd_param_dtype
     return dtype
 
 
-def parts_of(handle: Any, whole: Tensor) -> Iterator[FlatPart]:
-    tied = handle.flat_param._shared_param_infos
-    for holder, view in zip(holders_of(handle), handle._get_unflat_views(whole), strict=True):
+def parts_of(handle: Any) -> Iterator[FlatPart]:
+    flat = handle.flat_param
+    starts = itertools.accumulate(flat._numels_with_padding, initial=0)
+    padding = zip(starts, flat._is_padding_mask, strict=False)
+    unpadded = (start for start, is_padding in padding if not is_padding)
+    for index, (holder, start) in enumerate(zip(holders_of(handle), unpadded, strict=True)):
+        tied = flat._shared_param_infos
         others = [
             (t.module, t.param_name) for t in tied if (t.prim_module, t.prim_param_name) == holder
         ]
-        yield FlatPart([holder, *others], view)
-
-
-def flat_parameter_of(unit: Any) -> Tensor:
-    """As its module holds it now. In a replay that is a stand-in."""
-    parameter: Tensor = unit.module._flat_param
-    return parameter
+        strides = None if flat._contiguities[index] else flat._strides[index]
+        yield FlatPart([holder, *others], start, flat._shapes[index], strides)
 
 
 def call_wrapped(unit: Any, args: Any, kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
 """The insides of modules."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,6 +19,12 @@ def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def parameter_table(module: nn.Module) -> dict[str, Tensor | None]:
     return dict(vars(module).get("_parameters", {}).items())
+
+
+def replace_parameter_table(
+    module: nn.Module, make: Callable[[dict[str, Any]], Any], changes: Mapping[str, Any]
+) -> None:
+    vars(module)["_parameters"] = make({**parameter_table(module), **changes})
 
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:

@@ -4,7 +4,8 @@ import bisect
 import contextlib
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.autograd.graph import Node
 from gradaudit.torch_internals.engine import is_custom, next_node_number, node_number
 
 _C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class SavedTensor(NamedTuple):
@@ -26,6 +28,12 @@ def _saved_names(node_type: type) -> tuple[str, ...]:
     return tuple(name.removeprefix(prefix) for name in dir(node_type) if name.startswith(prefix))
 
 
+def show_what_it_unpacks(unpack: F) -> F:
+    """For a hook of the agent's own, under which a tensor that was packed is the one saved."""
+    vars(unpack)["packs_plainly"] = True
+    return unpack
+
+
 def saved_tensors(node: Node) -> list[SavedTensor]:
     """What the node still holds, stale or not. Tensors that a hook has packed are left out."""
     if not has_raw_saved_tensors():
@@ -35,8 +43,9 @@ def saved_tensors(node: Node) -> list[SavedTensor]:
         try:
             raw = getattr(node, f"_raw_saved_{name}")
             for each in raw if isinstance(raw, tuple) else (raw,):
-                tensor = None if each is None or each.unpack_hook else each.data
-                if tensor is not None:
+                hook = each and each.unpack_hook
+                hidden = each is None or (hook and not hasattr(hook, "packs_plainly"))
+                if not hidden and isinstance(tensor := each.data, Tensor):
                     found.append(SavedTensor(name, tensor))
         except RuntimeError:  # Freed already.
             continue

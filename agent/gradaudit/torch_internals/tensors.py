@@ -1,5 +1,6 @@
 """Version counters, storages and hooks of tensors."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,6 +83,15 @@ def is_freed(tensor: Tensor) -> bool:
 
 def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
+
+
+def distributed_like(model: Any) -> Callable[[Tensor], Tensor]:
+    """What makes a DTensor with the layout of this one, or of this spec, from a rank's part."""
+    from torch.distributed.tensor import DTensor
+
+    spec = getattr(model, "_spec", model)
+    layout = {"placements": spec.placements, "shape": spec.shape, "stride": spec.stride}
+    return functools.partial(DTensor.from_local, device_mesh=spec.mesh, **layout)
 
 
 def local_part(tensor: Any) -> Tensor:

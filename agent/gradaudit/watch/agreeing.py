@@ -4,7 +4,7 @@ Every rank makes the same collectives in the same order, whatever fails on one o
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,6 @@ from gradaudit.guard import guard
 from gradaudit.torch_internals.tensors import local_part
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.measurement import NotFinite, Scan, gather, joint_norm
-
-# A replay of gathered weights needs the whole model on the origin rank.
-MAX_GATHERED_BYTES = 16 << 30
 
 
 class Agreeing(Backend):
@@ -55,56 +52,3 @@ class Agreeing(Backend):
 
     def zero(self) -> Tensor:
         return torch.zeros((), dtype=torch.float64, device=self.device)
-
-
-class Sharded(Agreeing):
-    """All ranks gather the weights in a fixed order, and those that will replay keep them."""
-
-    # The step is faulty, and this rank has yet to say whether it wants the whole weights.
-    _owes_answer = False
-
-    def whole_sizes(self) -> list[int]:
-        """The bytes of each tensor that one collective of `gathered` makes."""
-        raise NotImplementedError
-
-    def gathered(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each sharded parameter, and the whole of it as forward uses it."""
-        raise NotImplementedError
-
-    def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:
-        agreed = super().agree(seen, reduced_norm)
-        self._owes_answer = agreed.gradient and not agreed.weights
-        return agreed
-
-    def gather_weights(self, wanted: bool) -> dict[int, Tensor] | None:
-        if not self._owes_answer:
-            return None
-        self._owes_answer = False
-        if not (sizes := self.whole_sizes()):
-            return {}
-        wanted = wanted and _has_room(self.device, sum(sizes) + 4 * max(sizes))
-        cramped = not _has_room(self.device, 4 * max(sizes))
-        some_want, some_cannot = self.any_rank(wanted, cramped)
-        if sum(sizes) > MAX_GATHERED_BYTES or some_cannot or not some_want:
-            return None
-        with torch.no_grad():
-            whole = {id(shard): each for shard, each in self.gathered() if wanted}
-        return whole if wanted else None
-
-    def finish_round(self) -> None:
-        super().finish_round()
-        self.gather_weights(wanted=False)
-
-
-def joined_shards(shard: Tensor, group: Any) -> Tensor:
-    """Flat shards of one size, end to end."""
-    whole = shard.new_empty(dist.get_world_size(group), shard.numel())
-    dist.all_gather(list(whole), shard.reshape(-1), group=group)
-    return whole.view(-1)
-
-
-def _has_room(device: torch.device, size: int) -> bool:
-    if device.type != "cuda":
-        return True
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached > size

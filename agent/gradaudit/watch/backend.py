@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from gradaudit.host.peers import PeerState
 from gradaudit.watch.measurement import NotFinite, Scan
 from gradaudit.watch.network import Network
+from gradaudit.watch.shards import ShardedWeight
 from gradaudit.watch.topology import Topology
 
 B = TypeVar("B", bound="WrapperBackend")
@@ -145,9 +146,23 @@ class Backend:
 
     # How it is replayed
 
-    def gather_weights(self, wanted: bool) -> dict[int, Tensor] | None:
-        """Whole tensors for a replay to use in place of shards, or None if they do not fit."""
-        return {}
+    def ask_for_weights(self, seconds: float) -> bool:
+        """Before the round is finished: this rank will replay it for so long, or with 0 not at all.
+
+        Return whether the weights are within reach. Peers that lend them wait for the round's end.
+        """
+        return True
+
+    def sharded_weights(self) -> Sequence[ShardedWeight]:
+        """Those of which forward needs more than this rank has."""
+        return ()
+
+    def can_borrow(self) -> bool:
+        return False
+
+    def borrow(self, number: int) -> Tensor:
+        """The whole of the sharded weight at this place. It may raise `ReplayStopped`."""
+        raise NotImplementedError
 
     def was_received(self, storage: int) -> bool:
         """Whether another rank has filled it in this step."""

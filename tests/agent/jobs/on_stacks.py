@@ -18,10 +18,13 @@ from gradaudit import TrainingStopped, patches
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.guard import ERRORS
 from gradaudit.host import live
+from gradaudit.replay import whole_weights
 from gradaudit.torch_internals.tensors import local_part
+from gradaudit.watch import shards
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN
 
 STEPS = 4
+LIMITS = shards.MAX_WHOLE_BYTES, whole_weights._RECENT_BYTES
 
 
 def train(job, planted, left_out, in_replay):
@@ -35,7 +38,15 @@ def train(job, planted, left_out, in_replay):
             job.step(step)
 
 
-def run(stack, name, action=None, planted=None, left_out=None, in_replay="", seconds=60):
+def count_as_large(large):
+    """A large sharded model is replayed one weight at a time, and a small one whole."""
+    shards.MAX_WHOLE_BYTES, whole_weights._RECENT_BYTES = (0, 0) if large else LIMITS
+
+
+def run(
+    stack, name, action=None, planted=None, left_out=None, in_replay="", seconds=60, large=True
+):
+    count_as_large(large)
     folder = Path(f"{stack}-{name}-{dist.get_rank()}")
     planted, stopped = dict(planted or {}), False
     live._modules.clear()  # Each run begins as a new process does.
@@ -77,7 +88,7 @@ def scenarios(stack, plantings):
     yield "healthy", {"action": "report"}
     yield "left out", {"left_out": 2}
     yield "skip", {"action": "skip", "planted": fault}
-    yield "stop", {"action": "stop", "planted": fault}
+    yield "stop", {"action": "stop", "planted": fault, "large": False}
     yield "raises", {"action": "skip", "planted": fault, "in_replay": "raises"}
     yield "lingers", {"action": "skip", "planted": fault, "in_replay": "lingers", "seconds": 0.2}
     chance = random.Random(stack)
@@ -88,7 +99,10 @@ def scenarios(stack, plantings):
             "block": chance.randrange(2),
             "op": chance.choice(sorted(stacks.FAULTS)),
         }
-        yield f"planting {number}", {"action": "report", "planted": planted}
+        yield (
+            f"planting {number}",
+            {"action": "report", "planted": planted, "large": number % 3 < 2},
+        )
 
 
 if __name__ == "__main__":

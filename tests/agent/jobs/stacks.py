@@ -195,12 +195,16 @@ def fsdp2():
     return plain_job(net, blocks_of(net))
 
 
-def zero(stage, dtype=torch.float32, **config):
+def engine_of(net, optimizer, sharding, **config):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Gloo needs no compiler.
-    config |= {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 2}
-    config["zero_optimization"] = {
+    config |= {"train_micro_batch_size_per_gpu": 4, "zero_optimization": sharding}
+    return deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0]
+
+
+def zero(stage, dtype=torch.float32, **config):
+    sharding = {
         "stage": stage,
         "reduce_bucket_size": 1000,
         "allgather_bucket_size": 1000,
@@ -208,7 +212,7 @@ def zero(stage, dtype=torch.float32, **config):
     }
     net = network()
     optimizer = torch.optim.Adam(net.parameters())
-    engine, *_ = deepspeed.initialize(model=net, optimizer=optimizer, config=config)
+    engine = engine_of(net, optimizer, sharding, gradient_accumulation_steps=2, **config)
 
     def step(number):
         for x in batch(number, dist.get_rank()).chunk(2):

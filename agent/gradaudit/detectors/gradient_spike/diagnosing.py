@@ -61,7 +61,7 @@ class Diagnoser:
         if not model.backend.holds_whole_model:
             evidence.notes.append("No replay ran: this rank holds only a part of the model.")
             return
-        step = step_behind_gradient(context, model, {}, follows_a_fault=False)
+        step = step_behind_gradient(context, model, follows_a_fault=False)
         if isinstance(step, str):
             evidence.notes.append(step)
             return

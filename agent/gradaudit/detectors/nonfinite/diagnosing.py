@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from torch import Tensor, nn
+from torch import nn
 
 from gradaudit.capsule import saving
 from gradaudit.detecting.context import Context
@@ -62,11 +62,11 @@ class Diagnoser:
         real |= replays and loss_was_bad(context.recorder.tape.entries)
         if real:
             context.findings.publish_safely(finding)
-        weights = None if step.not_finite.weights else model.backend.gather_weights(wanted=replays)
+        model.backend.ask_for_weights(context.options.diagnose_seconds if replays else 0)
         if busy := replays or bool(step.bad_weights):
             barrier.arrive(diagnosing=True)
         if replays:
-            real |= bool(guard(self._replay, model, finding, weights, real, follows, barrier))
+            real |= bool(guard(self._replay, model, finding, real, follows, barrier))
             if real and finding.diagnosing:
                 finding.diagnosing = False
                 context.findings.publish(finding)
@@ -119,7 +119,6 @@ class Diagnoser:
         self,
         model: AuditedModel,
         finding: Finding,
-        weights: dict[int, Tensor] | None,
         real: bool,
         follows: bool,
         barrier: StoreBarrier,
@@ -127,7 +126,7 @@ class Diagnoser:
         """Return whether the fault is real. Under a scaler, a finite replay says that it is not."""
         context = self._context
         deadline = Deadline(context.options.diagnose_seconds)
-        step = step_behind_gradient(context, model, weights, follows)
+        step = step_behind_gradient(context, model, follows)
         group = model.backend.replay_group
         exchange = None if group is None else Exchange(group, self._key(model), deadline)
         try:

@@ -1,0 +1,137 @@
+"""What FSDP and ZeRO have in common: a rank that replays borrows the weights from its peers."""
+
+import os
+import statistics
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradaudit.guard import guard
+from gradaudit.host.deadline import Deadline, ReplayStopped
+from gradaudit.replay.loan import Loan
+from gradaudit.watch.agreeing import Agreeing
+from gradaudit.watch.backend import WrapperBackend
+from gradaudit.watch.measurement import NotFinite, Scan, gather
+from gradaudit.watch.network import Network
+from gradaudit.watch.shards import fit_whole
+
+# The ranks' local norms are summed at this power, so that the largest stands out among thousands.
+_POWER = 8
+# They offer each other their shards when that norm is so many times its recent median.
+_UNUSUAL = 2.0
+_RECENT = 32
+# Beyond the time that a replay may take, for the group to form.
+_MARGIN_SECONDS = 3.0
+
+
+class Sharded(Agreeing, WrapperBackend):
+    # How many models each set of ranks has had. A model's number is the same on all of them.
+    _built: ClassVar[Counter[tuple[int, ...]]] = Counter()
+
+    def __init__(
+        self, network: Network, ranks: Sequence[int], wrapper: Any, device: torch.device
+    ) -> None:
+        super().__init__(network, ranks, wrapper)
+        self._device = device
+        self._built[tuple(ranks)] += 1
+        self._number = self._built[tuple(ranks)]
+        # False where each rank has whole weights, and only the optimizer's state is sharded.
+        self.shards_weights = True
+        self._sums = self.zero()
+        self._largest_norms: deque[float] = deque(maxlen=_RECENT)
+        # The step is faulty or unusual, and this rank has yet to say whether it will replay.
+        self._owes_answer = False
+        # Some rank replays, so all meet again when that is over.
+        self._waits_for_replays = False
+        self._own_loan: Loan | None = None
+        # The loan that has its weights, which may be that of another model on the same ranks.
+        self._loan: Loan | None = None
+        # A small model is borrowed once for all replays and the capsule.
+        self._fits_whole = False
+        self._whole: dict[int, Tensor] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
+        shares = guard(self._shares, scans, weights_norms)
+        self._sums = self._sum(self.zero().repeat(2) if shares is None else shares)
+        self._reduced_norm = self._sums[0].sqrt()
+        return [self._reduced_norm]
+
+    def _shares(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> Tensor:
+        local = torch.linalg.vector_norm(gather([each.norm for each in scans], self.device))
+        return torch.stack([self._share([local, *weights_norms]), local**_POWER])
+
+    def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:
+        agreed = super().agree(seen, reduced_norm)
+        if any(agreed):
+            self._owes_answer = self.shards_weights and not agreed.weights
+        else:
+            self._owes_answer = self.shards_weights and self._is_unusual(self._sums.tolist()[1])
+        return agreed
+
+    def _is_unusual(self, power_of_norm: float) -> bool:
+        """Whether some rank may find a spike in this step. Every rank comes to the same answer."""
+        recent = self._largest_norms
+        unusual = bool(recent) and power_of_norm > _UNUSUAL**_POWER * statistics.median_low(recent)
+        recent.append(power_of_norm)
+        return unusual
+
+    def ask_for_weights(self, seconds: float) -> bool:
+        if self._owes_answer:
+            self._owes_answer = False
+            self._begin_loan(seconds)
+        return not self.shards_weights or self.can_borrow()
+
+    def _begin_loan(self, seconds: float) -> None:
+        """Each rank says for how long it wants the weights. Their random numbers name the loan."""
+        wishes = torch.zeros(dist.get_world_size() + 1, dtype=torch.float64)
+        wishes[dist.get_rank()], wishes[-1] = seconds, int.from_bytes(os.urandom(4), "big")
+        *wanted, name = self._sum(wishes.to(self.device)).tolist()
+        self._waits_for_replays = any(wanted)
+        if not self._waits_for_replays:
+            return
+        ranks = sorted({rank for each in self.sharded_weights() for rank in each.lengths})
+        if not (borrowers := [rank for rank in ranks if wanted[rank]]):
+            return
+        models = [each for each in Sharded.all() if each.ranks == self.ranks]
+        weights = {each._number: each.sharded_weights() for each in models}
+        key = f"gradaudit/loan/{name:.0f}/{ranks[0]}"
+        deadline = Deadline(max(wanted) + _MARGIN_SECONDS)
+        self._own_loan = Loan(key, ranks, borrowers, weights, deadline)
+        for each in models if seconds else ():
+            each._loan, each._fits_whole = self._own_loan, fit_whole(weights[each._number])
+
+    def can_borrow(self) -> bool:
+        return self._loan is not None
+
+    def borrow(self, number: int) -> Tensor:
+        if number in self._whole:
+            return self._whole[number]
+        if self._loan is None:
+            raise ReplayStopped("it needs weights of which this rank holds only a part")
+        whole = self._loan.borrow(self._number, number, self.device)
+        if self._fits_whole:
+            self._whole[number] = whole
+        return whole
+
+    def finish_round(self) -> None:
+        super().finish_round()
+        guard(self.ask_for_weights, 0.0)
+        if self._waits_for_replays:
+            self._waits_for_replays = False
+            guard(self._end_loan)
+            self.any_rank(False)  # None leaves the job, or gives up on a vote, before the rest.
+
+    def _end_loan(self) -> None:
+        loan, self._own_loan = self._own_loan, None
+        for each in Sharded.all():
+            each._loan, each._whole = None, {}
+        if loan is not None:
+            loan.end()
