@@ -24,7 +24,7 @@ from gradaudit.host import loop_patches
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins import hints, search
 from gradaudit.origins.search import Diagnosis
-from gradaudit.origins.step import Step
+from gradaudit.origins.step import Spiked, Step
 from gradaudit.origins.trials import TrialFailed, gradient_norm
 from gradaudit.values import is_finite
 from gradaudit.watch.tape import BACKWARD
@@ -96,7 +96,7 @@ class _Trial:
             step = capsule.step()
             self._overridden = apply_overrides(step, self._overrides)
             if spike := capsule.contents.get("spike"):
-                return self._judge_spike(step, *spike)
+                return self._judge_spike(step, Spiked(*spike))
             with self._calls:
                 diagnosis = self._diagnose(step)
         except NotInCapsule as error:
@@ -119,15 +119,16 @@ class _Trial:
 
     # The verdicts
 
-    def _judge_spike(self, step: Step, then: float, usual: float) -> ReplayResult:
-        capsule = self._capsule
+    def _judge_spike(self, step: Step, spiked: Spiked) -> ReplayResult:
+        capsule, then, usual = self._capsule, spiked.value, spiked.usual
+        step.spiked = spiked
         with self._calls:
             norm = gradient_norm(step, Deadline(math.inf))
         coverage = capsule.edits.coverage(
             self._calls.called, capsule.scripts.skipped_lines, capsule.overruled
         )
         untested = [each for each in coverage.untested if not self._stands_in(each)]
-        facts = f"the gradient norm of {self._step_name} is {norm:.3g}, and usually {usual:.3g}"
+        facts = f"{spiked.what} in {self._step_name} is {norm:.3g}, and usually {usual:.3g}"
         if norm < min(math.sqrt(then * usual), 10 * usual):
             if capsule.edits.known and not coverage.tested and not self._overridden:
                 return self._result(CANNOT_REPLAY, f"cannot judge: {facts}, with no code changed")

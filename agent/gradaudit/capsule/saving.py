@@ -94,7 +94,7 @@ def _label(rank: Rank, finding: Finding) -> Label:
 def _contents(
     finding: Finding, step: Step, diagnosis: Diagnosis, limit: int
 ) -> dict[str, Any] | None:
-    origin, is_spike = diagnosis.origin, finding.kind == "gradient_spike"
+    origin = diagnosis.origin
     operation = whole = None
     if origin is not None and origin.call is not None:
         encoder = Encoder({})
@@ -118,7 +118,7 @@ def _contents(
         "verdict": finding.verdict,
         "code": guard(describe_code, origin.place.stack if origin else (), _files_of(step)),
         "variables": guard(_encode_variables, step),
-        "spike": (finding.evidence.norm, finding.evidence.usual_norm) if is_spike else None,
+        "spike": tuple(step.spiked) if step.spiked else None,
         "step": whole,
         "operation": operation,
     }

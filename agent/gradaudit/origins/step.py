@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,20 @@ from gradaudit.replay.rerun import Replay
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, Slot
 from gradaudit.watch.trail import Trail
+
+
+class Spiked(NamedTuple):
+    """What has spiked: the norm of the whole gradient, that of some `parameters`, or the loss."""
+
+    value: float
+    usual: float
+    what: str = "the gradient norm"
+    parameters: Sequence[str] = ()
+    is_loss: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.parameters or self.is_loss)
 
 
 @dataclass(slots=True)
@@ -32,6 +47,7 @@ class Step:
     # The parameters whose gradient was not finite.
     bad_parameters: Sequence[str] = ()
     exchange: Exchange | None = None
+    spiked: Spiked | None = None
 
     @property
     def external_tensors(self) -> list[ExternalTensor]:

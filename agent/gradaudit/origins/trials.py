@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradaudit.host.deadline import Deadline
-from gradaudit.origins.step import Step
+from gradaudit.origins.step import Spiked, Step
 from gradaudit.replay.rerun import Replay
 from gradaudit.replay.tracer import Tracer
 from gradaudit.values import real_values
@@ -37,11 +37,19 @@ def micro_batches(step: Step) -> list[Step]:
 def gradient_norm(
     step: Step, deadline: Deadline, changes: Changes | None = None, tracer: Tracer | None = None
 ) -> float:
-    """At a loss scale of 1."""
+    """At a loss scale of 1. Where only a layer or the loss has spiked, it is that instead."""
+    spiked = step.spiked or Spiked(0.0, 0.0)
     tracer, norms = tracer or Tracer(deadline), []
     replay = Replay(step.entries, step.models, step.device, deadline, tracer)
     replay.watch_gradients(step.model, lambda _name, _gradient: None)
-    replay.on_gradient = lambda gradient: norms.append(_norm(gradient))
+
+    def note_gradient(name: str, gradient: Tensor) -> None:
+        counts = spiked.is_whole or name in spiked.parameters
+        norms.append(_norm(gradient) if counts else 0.0)
+
+    replay.on_gradient = note_gradient
+    if spiked.is_loss:
+        replay.on_loss = lambda loss: norms.append(_norm(loss))
     with _changed(changes or {}):
         replay.run()
     if replay.failure:

@@ -79,8 +79,8 @@ class Replay(Receiver):
         self._methods = MethodPlaces(models)
         self._names: dict[int, str] = {}
         self.on_loss: Callable[[Tensor], None] | None = None
-        # Called with each gradient of a watched parameter.
-        self.on_gradient: Callable[[Tensor], None] | None = None
+        # Called with the name and each gradient of a watched parameter.
+        self.on_gradient: Callable[[str, Tensor], None] | None = None
 
     def watch_gradients(self, model: Backend, found: Callable[[str, Tensor], None]) -> None:
         """Stop after the first backward that gives one of its parameters a non-finite gradient."""
@@ -439,7 +439,7 @@ class Replay(Receiver):
             self.reached.add(name)
             with self._untraced():
                 if self.on_gradient is not None:
-                    self.on_gradient(gradient)
+                    self.on_gradient(name, gradient)
                 if not is_finite(gradient):
                     self._found = True
                     self._on_bad_gradient(name, gradient)

@@ -81,9 +81,10 @@ def _decided(facts: Facts, episode: Episode, reports: list[Report]) -> list[Repo
     explained = [each for each in reports if each.has_cause or each.action == "skip"]
     if len(reports) > 1:
         largest = max(each.norm for each in reports)
-        return [each for each in reports if each in explained or each.norm * PEER_RATIO > largest]
+        return [each for each in reports if each in explained or each.norm * PEER_RATIO >= largest]
     peers = facts.observations.peer_norms.get((episode.model, episode.round))
-    ordinary = peers is not None and reports[0].norm < DECIDED_PEER_RATIO * peers.median
+    # A spike of one layer or of the loss has no norm to compare.
+    ordinary = peers is not None and 0 < reports[0].norm < DECIDED_PEER_RATIO * peers.median
     return explained if ordinary else reports
 
 

@@ -157,3 +157,25 @@ def test_skip_does_not_starve_a_run_whose_level_has_moved(either):
     model = either.wrap(Net(), on_spike="skip", capsule_mb=0)
     optimizer = train(model, lambda step, *_: 1e4 if step >= AT else 1, steps=AT + 20)
     assert {int(each["step"]) for each in optimizer.state.values()} == {AT + 20 - 5}
+
+
+def test_skip_under_a_scaler_ends_as_a_script_that_leaves_the_step_out(either):
+    results = []
+    for audited in (False, True):
+        torch.manual_seed(0)
+        net, scaler = Net(), torch.amp.GradScaler("cpu", init_scale=8, growth_interval=7)
+        model = either.wrap(net, on_spike="skip") if audited else either.unaudited(net)
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-4, fused=True)
+        for step in range(AT + 8):
+            x, y = data(step)
+            y[3] *= 1e5 if step == AT else 1
+            optimizer.zero_grad()
+            scaler.scale((model(x) - y).square().sum()).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            if audited or step != AT:
+                scaler.step(optimizer)
+            scaler.update()
+        results.append((net.state_dict(), optimizer.state_dict()["state"], scaler.get_scale()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert (either.only_finding().step, either.only_finding().evidence.action) == (AT, "skip")

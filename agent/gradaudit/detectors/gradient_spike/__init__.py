@@ -1,18 +1,21 @@
-"""A gradient norm that leaves the run's own spread. The auditor compares it with the peers'."""
+"""A gradient norm or a loss that leaves the run's own spread. The auditor weighs the peers' too."""
 
 import math
-from collections import defaultdict
+import struct
 from dataclasses import dataclass, field
 
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Backward, Detector, Fault, OptimizerStep
 from gradaudit.detecting.token_bucket import TokenBucket
-from gradaudit.detectors.gradient_spike.diagnosing import Diagnoser
+from gradaudit.detectors.gradient_spike.diagnosing import Diagnoser, Suspect
+from gradaudit.detectors.gradient_spike.faint import FaintSpikes
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps, code_path
 from gradaudit.detectors.gradient_spike.recurrence import Recurrence, Spike
-from gradaudit.detectors.gradient_spike.spread import Spread
+from gradaudit.detectors.gradient_spike.spread import WINDOW, Spread
 from gradaudit.detectors.gradient_spike.updates import UpdateLog
 from gradaudit.guard import guard
+from gradaudit.origins.step import Spiked
+from gradaudit.sites import printable
 from gradaudit.watch.model import AuditedModel, MeasuredStep
 from gradaudit.watch.tape import BACKWARD, Entry, needed_for
 from gradaudit_protos.v1.ingest_pb2 import Finding
@@ -23,6 +26,7 @@ _LONGEST_GAP = 61
 
 @dataclass(slots=True)
 class _History:
+    faint: FaintSpikes
     spread: Spread = field(default_factory=Spread)
     ordinary: OrdinarySteps = field(default_factory=OrdinarySteps)
     updates: UpdateLog = field(default_factory=UpdateLog)
@@ -32,30 +36,49 @@ class _History:
     step: int | None = None
     peak: float = 0.0
     spiked: bool = False
+    # Of the micro-batches that came before the one that is measured.
+    losses: list[float] = field(default_factory=list)
     next_noted: int = 0
     finding: Finding | None = None
+    # After a replay has cleared a layer or the loss, they are left alone for ever longer.
+    cleared: int = 0
+    next_faint: int = 0
+
+    def note_loss(self, data: list[bytes]) -> None:
+        self.losses += struct.unpack("f", data[0])
 
 
 class GradientSpike(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._histories: dict[AuditedModel, _History] = defaultdict(_History)
+        self._histories: dict[AuditedModel, _History] = {}
         self._diagnoser = Diagnoser(context)
-        self._unexplained: list[tuple[AuditedModel, Finding]] = []
+        self._unexplained: list[Suspect] = []
+        self._unpublished: list[Suspect] = []
 
     def after_backward(self, step: MeasuredStep) -> Fault | None:
-        history, norm = self._histories[step.model], step.norm
+        history, norm = self._histories.get(step.model) or self._begin(step.model), step.norm
+        loss = step.measured.loss or 0.0
+        if history.losses:
+            loss, history.losses = max(loss, *history.losses), []
         if not step.healthy or not math.isfinite(norm):
             return None
         if step.number != history.step:
             if history.step is not None and not history.spiked:
                 history.spread.add(history.peak)
+            history.faint.end_step(ordinary=not history.spiked)
             history.step, history.peak, history.spiked = step.number, 0.0, False
         history.peak = max(history.peak, norm)
         if history.spiked:
             return None
+        raised = history.faint.note(step.measured, loss if math.isfinite(loss) else 0.0)
         if history.spread.is_spike(norm):
             return self._judge(step, history)
+        if raised and (suspect := self._faint_spike(step, history)):
+            self._unexplained.append(suspect)
+            if self.context.reporter.rank.world_size == 1:  # No peer waits for the policy.
+                self._explain()
+            return Fault(True, False, suspect.finding) if history.spiked else None
         if (rounds := step.model.rounds) >= history.next_noted:
             history.next_noted = rounds + min(_LONGEST_GAP, 1 + rounds // 4)
             if entries := self._latest_backward():
@@ -63,63 +86,120 @@ class GradientSpike(Detector):
         return None
 
     def backward_ended(self, backward: Backward) -> None:
-        self._explain()
+        if self._unexplained or self._unpublished:
+            self._conclude()
+        for model in self.context.recorder.unreduced:
+            if model.backend.accumulating and model in self._histories:
+                if backward.entry is not None and (loss := backward.entry.loss) is not None:
+                    model.readings.ask([loss.float().view(1)], self._histories[model].note_loss)
 
     def before_update(self, update: OptimizerStep) -> None:
-        self._explain()
+        if self._unexplained or self._unpublished:
+            self._conclude()
         for model, _ in update.models:
-            self._histories[model].updates.before(update.optimizer)
+            (self._histories.get(model) or self._begin(model)).updates.before(update.optimizer)
 
     def after_update(self, update: OptimizerStep) -> None:
         for model, _ in update.models:
-            self._histories[model].updates.after(update.optimizer, model)
+            history = self._histories.get(model) or self._begin(model)
+            history.updates.after(update.optimizer, model)
 
     def model_removed(self, model: AuditedModel) -> None:
         self._histories.pop(model, None)
+
+    def _begin(self, model: AuditedModel) -> _History:
+        return self._histories.setdefault(model, _History(FaintSpikes(model.network)))
 
     def _latest_backward(self) -> list[Entry]:
         entries = self.context.recorder.tape.entries
         return needed_for(entries, entries[-1:]) if entries and entries[-1].kind == BACKWARD else []
 
+    def _is_left_alone(self, step: MeasuredStep, history: _History) -> bool:
+        ignored = self.context.options.ignores("gradient_spike")
+        return ignored or history.recurrence.level_has_moved(step.number)
+
+    def _is_an_effect(self, step: MeasuredStep, history: _History) -> bool:
+        """Of the update of a spike just before, unless that was dropped."""
+        applied = history.finding is not None and history.finding.evidence.action != "skip"
+        return applied and history.recurrence.follows(step.number)
+
     def _judge(self, step: MeasuredStep, history: _History) -> Fault | None:
         entries, spread, model = self._latest_backward(), history.spread, step.model
-        if self.context.options.ignores("gradient_spike"):
+        size_factor = history.ordinary.size_factor(entries)
+        if self._is_left_alone(step, history) or not spread.is_spike(step.norm / size_factor):
             return None
-        if not spread.is_spike(step.norm / history.ordinary.size_factor(entries)):
-            return None
-        if history.recurrence.level_has_moved(step.number):
-            return None
-        history.spiked, usual, last = True, spread.level(), history.finding
-        # Unless that step was dropped, its update explains this one.
-        effect = history.recurrence.follows(step.number) and last and last.evidence.action != "skip"
-        if effect or not history.allowance.take(model.round):
+        history.spiked, spiked, last = True, Spiked(step.norm, spread.level()), history.finding
+        if self._is_an_effect(step, history) or not history.allowance.take(model.round):
             if last is not None:
                 self.findings.count_again(last, model)
-            history.recurrence.spikes.append(Spike(step.number, step.norm, usual, last))
+            history.recurrence.spikes.append(Spike(step.number, spiked, last))
             return Fault(True, False, last)
-        finding = history.finding = self.findings.new("gradient_spike", model, step.number)
-        finding.summary = f"the gradient norm is {step.norm / usual:,.0f} times its recent median"
-        finding.evidence.norm, finding.evidence.usual_norm = step.norm, usual
-        finding.evidence.action = "report"
+        finding = history.finding = self._new_finding(step, spiked)
+        finding.evidence.norm, finding.evidence.usual_norm = spiked.value, spiked.usual
+        if (faint := history.faint.furthest(size_factor)) and faint.spiked.parameters:
+            finding.evidence.notes.append(printable(f"Of the layers, {_summary(faint.spiked)}."))
         own_path = None if history.ordinary.knows(entries) else code_path(entries)
-        history.recurrence.spikes.append(Spike(step.number, step.norm, usual, finding, own_path))
-        self._unexplained.append((model, finding))
+        history.recurrence.spikes.append(Spike(step.number, spiked, finding, own_path))
+        self._unexplained.append(Suspect(model, finding, spiked))
         return Fault(True, False, finding)
 
+    def _faint_spike(self, step: MeasuredStep, history: _History) -> Suspect | None:
+        if step.number < history.next_faint or history.faint.furthest(1.0) is None:
+            return None
+        entries = self._latest_backward()
+        # Other lines compute another loss, which the layers' spread says nothing about.
+        if not history.ordinary.knows(entries) or history.spread.is_a_task(step.norm):
+            return None
+        if self._is_left_alone(step, history) or self._is_an_effect(step, history):
+            return None
+        faint = history.faint.furthest(history.ordinary.size_factor(entries))
+        if faint is None or not history.allowance.take(step.model.round):
+            return None
+        finding = self._new_finding(step, faint.spiked)
+        note = f"It is {faint.spiked.value:.3g}, and usually {faint.spiked.usual:.3g}."
+        finding.evidence.notes.append(f"{note} The whole model's norm does not stand out.")
+        return Suspect(step.model, finding, *faint)
+
+    def _new_finding(self, step: MeasuredStep, spiked: Spiked) -> Finding:
+        finding = self.findings.new("gradient_spike", step.model, step.number)
+        finding.summary, finding.evidence.action = printable(_summary(spiked)), "report"
+        return finding
+
     def _explain(self) -> None:
-        """Only now, so that no peer has had to wait for the policy's decision."""
         while self._unexplained:
-            model, finding = self._unexplained.pop(0)
-            history = self._histories[model]
-            guard(self._diagnoser.explain, finding, model, history.ordinary, history.updates)
-            task = history.recurrence.task()
-            for spike in task:
-                history.spread.allow(spike.norm)
+            suspect = self._unexplained.pop(0)
+            history, finding = self._histories[suspect.model], suspect.finding
+            stands = guard(self._diagnoser.explain, suspect, history.ordinary, history.updates)
+            if suspect.spiked.is_whole:
+                self._unpublished.append(suspect)
+            elif stands:
+                history.spiked, history.finding = True, finding
+                history.recurrence.spikes.append(Spike(finding.step, suspect.spiked, finding))
+                self._unpublished.append(suspect)
+            else:
+                history.next_faint = finding.step + 1 + WINDOW * history.cleared
+                history.cleared += 1
+
+    def _conclude(self) -> None:
+        """Only now, so that no peer has had to wait for the policy's decision."""
+        self._explain()
+        while self._unpublished:
+            suspect = self._unpublished.pop(0)
+            history = self._histories[suspect.model]
+            for spike in history.recurrence.task():
+                if spike.spiked.is_whole:
+                    history.spread.allow(spike.spiked.value)
+                else:
+                    history.faint.allow(spike.spiked)
                 self._take_back(spike.finding)
-            self.findings.publish(finding)
+            self.findings.publish(suspect.finding)
 
     def _take_back(self, finding: Finding | None) -> None:
         if finding and finding.severity != "info" and finding.evidence.action != "skip":
             finding.severity = "info"
             finding.evidence.notes.append("Steps like it recur, so they are taken to be by design.")
             self.findings.publish(finding)
+
+
+def _summary(spiked: Spiked) -> str:
+    return f"{spiked.what} is {spiked.value / spiked.usual:,.0f} times its recent median"

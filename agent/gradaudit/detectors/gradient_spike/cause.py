@@ -13,7 +13,7 @@ from torch import Tensor
 from gradaudit.detectors.gradient_spike.magnitudes import Magnitudes, Range, Traced, range_of
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps
 from gradaudit.host.deadline import Deadline
-from gradaudit.origins.step import Step
+from gradaudit.origins.step import Spiked, Step
 from gradaudit.origins.trials import TrialFailed, batch_of, gradient_norm, micro_batches
 from gradaudit.replay.argument_names import argument_name
 from gradaudit.sites import Place
@@ -48,12 +48,10 @@ class Cause:
     notes: list[str] = field(default_factory=list)
 
 
-def find_cause(
-    step: Step, norm: float, usual: float, ordinary: OrdinarySteps, deadline: Deadline
-) -> Cause:
-    cause = Cause()
+def find_cause(step: Step, spiked: Spiked, ordinary: OrdinarySteps, deadline: Deadline) -> Cause:
+    cause, step.spiked = Cause(), spiked
     try:
-        _Search(cause, deadline).run(step, norm, usual, ordinary)
+        _Search(cause, deadline).run(step, spiked.value, spiked.usual, ordinary)
     except TrialFailed as failure:
         cause.notes.append(f"The search for its cause stopped: {failure}.")
     return cause
@@ -71,7 +69,7 @@ class _Search:
         norms = [gradient_norm(each, deadline) for each in parts]
         largest = max(norms)
         if not norm / (1 + len(parts)) < largest < 2 * norm:
-            raise TrialFailed(f"a replay gave a norm of {largest:.3g}, unlike the step")
+            raise TrialFailed(f"a replay gave {largest:.3g}, unlike the step")
         step = cause.step = parts[norms.index(largest)]
         cause.norm, cause.bound = largest, math.sqrt(largest * usual)
         cause.micro_batch = norms.index(largest) if len(parts) > 1 else None

@@ -1,6 +1,7 @@
 """Explaining a spike in the step that had it, within a share of the run's time."""
 
 import time
+from typing import NamedTuple
 
 from gradaudit.capsule import saving
 from gradaudit.detecting.context import Context
@@ -12,12 +13,21 @@ from gradaudit.detectors.gradient_spike.updates import UpdateLog
 from gradaudit.host.deadline import Deadline, diagnosing
 from gradaudit.origins.rows import find_rows
 from gradaudit.origins.search import Diagnosis
+from gradaudit.origins.step import Spiked
 from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 _SHARE = 0.01
 # So many are diagnosed however young the run is, if together they fit in one deadline.
 _IN_ADVANCE = 8
+
+
+class Suspect(NamedTuple):
+    model: AuditedModel
+    finding: Finding
+    spiked: Spiked
+    # Otherwise it is a spike only if a replay finds its cause.
+    beyond_doubt: bool = True
 
 
 class Diagnoser:
@@ -35,47 +45,58 @@ class Diagnoser:
         left = min(limit, max(earned, advance) - self._spent)
         return left if left > self._spent / max(1, self._count) else 0.0
 
-    def explain(
-        self, finding: Finding, model: AuditedModel, ordinary: OrdinarySteps, updates: UpdateLog
-    ) -> None:
+    def explain(self, suspect: Suspect, ordinary: OrdinarySteps, updates: UpdateLog) -> bool:
+        """Return whether it stands as a spike."""
         if not (seconds := self._seconds()):
-            finding.evidence.notes.append("No replay ran: the time for diagnoses is used up.")
-            return
+            reason = "No replay ran: the time for diagnoses is used up."
+            return _without_replay(suspect, reason, updates)
         began = time.monotonic()
         try:
             with diagnosing():
-                self._explain(finding, model, ordinary, updates, Deadline(seconds))
+                return self._explain(suspect, ordinary, updates, Deadline(seconds))
         finally:
             self._spent += time.monotonic() - began
             self._count += 1
 
     def _explain(
-        self,
-        finding: Finding,
-        model: AuditedModel,
-        ordinary: OrdinarySteps,
-        updates: UpdateLog,
-        deadline: Deadline,
-    ) -> None:
+        self, suspect: Suspect, ordinary: OrdinarySteps, updates: UpdateLog, deadline: Deadline
+    ) -> bool:
+        model, finding, spiked, beyond_doubt = suspect
         context, evidence = self._context, finding.evidence
         if not model.backend.holds_whole_model:
-            evidence.notes.append("No replay ran: this rank holds only a part of the model.")
-            return
+            reason = "No replay ran: this rank holds only a part of the model."
+            return _without_replay(suspect, reason, updates)
         step = step_behind_gradient(context, model, follows_a_fault=False)
         if isinstance(step, str):
-            evidence.notes.append(step)
-            return
-        cause = find_cause(step, evidence.norm, evidence.usual_norm, ordinary, deadline)
+            return _without_replay(suspect, step, updates)
+        cause = find_cause(step, spiked, ordinary, deadline)
         change = updates.change()
         if cause.step is not None and not cause.any_batch:
             # Rows are blamed only if the rest of the batch is ordinary.
-            bound = min(cause.bound, 10 * evidence.usual_norm)
+            bound = min(cause.bound, 10 * spiked.usual)
             rows = find_rows(cause.step, bound, deadline, batch_is_to_blame=bool(cause.phase))
             rows.write_into(finding)
-        if change and not (cause.op or cause.argument or evidence.samples):
+        pinned = bool(cause.op or cause.argument or evidence.samples)
+        if cause.any_batch:  # With no update to blame, the script may have meant it.
+            stands = spiked.is_whole or change is not None
+        else:
+            stands = pinned or beyond_doubt
+        if not stands:
+            return False
+        if change and not pinned:
             cause.phase = ""  # The control may have been lucky with those weights.
         wording.write_cause(finding, cause)
         if cause.any_batch and change:
             wording.write_update(finding, change)
+        elif change and not pinned:
+            wording.mention_update(finding, change)
         if cause.step is not None:
             saving.publish_with_capsule(context, finding, cause.step, Diagnosis(), deadline)
+        return True
+
+
+def _without_replay(suspect: Suspect, reason: str, updates: UpdateLog) -> bool:
+    suspect.finding.evidence.notes.append(reason)
+    if change := updates.changed_setting():
+        wording.mention_update(suspect.finding, change)
+    return suspect.beyond_doubt

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from gradaudit.origins.step import Spiked
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 # After so many spikes in a row, or so many in `_LATELY` steps, the run's level has moved.
@@ -18,8 +19,7 @@ _AT_RANDOM = 4
 
 class Spike(NamedTuple):
     step: int
-    norm: float
-    usual: float
+    spiked: Spiked
     finding: Finding | None
     # The lines that led to it, where no ordinary step is known to run them.
     own_path: Hashable = None
@@ -27,7 +27,7 @@ class Spike(NamedTuple):
     def may_be_a_task(self) -> bool:
         cause = self.finding.cause if self.finding else None
         blamed = cause is not None and (cause.rows or cause.op or cause.phase == "optimizer")
-        return not blamed and self.norm < _NEVER_BY_DESIGN * self.usual
+        return not blamed and self.spiked.value < _NEVER_BY_DESIGN * self.spiked.usual
 
 
 class Recurrence:
@@ -50,8 +50,8 @@ class Recurrence:
             each
             for each in self.spikes
             if each.may_be_a_task()
-            and each.own_path == last.own_path
-            and 1 / _SAME_SCALE < each.norm / last.norm < _SAME_SCALE
+            and (each.own_path, each.spiked.what) == (last.own_path, last.spiked.what)
+            and 1 / _SAME_SCALE < each.spiked.value / last.spiked.value < _SAME_SCALE
         ]
         steps = [each.step for each in alike]
         # A run of steps is one event.

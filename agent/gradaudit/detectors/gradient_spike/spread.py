@@ -7,13 +7,13 @@ import statistics
 from collections import deque
 
 _WARM_UP = 8
-_WINDOW = 64
+WINDOW = 64
 _LEVEL_STEPS = 16
 # A spike is this many times the level, and this many times the window's largest norm.
 _LEAST_RATIO = 4.0
-_ABOVE_RECENT = 3.0
+ABOVE_RECENT = 3.0
 # While the window is shorter than this, its spread is not trusted.
-_SETTLED = 24
+SETTLED = 24
 _UNSETTLED_RATIO = 100.0
 # In deviations of the logarithm. A norm that the run has often had must lie further out.
 _DEVIATIONS = 8.0
@@ -21,12 +21,16 @@ _DEVIATIONS_IF_SEEN = 16.0
 _OFTEN = 3
 # However wide the spread, this many times the largest norm of the run is a spike.
 _ABOVE_ALL = 30.0
+# One of many layers strays further by chance: on real text, by 14 deviations. So it needs this
+# many, or else to be this many times its largest norm of the run.
+_DEVIATIONS_OF_A_LAYER = 24.0
+_ABOVE_ALL_OF_A_LAYER = 10.0
 _SMALLEST = 1e-30
 
 
 class Spread:
     def __init__(self) -> None:
-        self.norms: deque[float] = deque(maxlen=_WINDOW)
+        self.norms: deque[float] = deque(maxlen=WINDOW)
         # A heap of the largest norms of the whole run.
         self._largest = [0.0] * _OFTEN
         # The scale of a task that has been seen to recur.
@@ -46,16 +50,33 @@ class Spread:
 
     def is_spike(self, norm: float) -> bool:
         norms = self.norms
-        if len(norms) < _WARM_UP or norm <= _ABOVE_RECENT * norms[-1]:  # Nearly every step.
+        if len(norms) < _WARM_UP or norm <= ABOVE_RECENT * norms[-1]:  # Nearly every step.
             return False
-        if norm <= _ABOVE_RECENT * max(self._recurring, *norms) or not (level := self.level()):
+        if norm <= ABOVE_RECENT * max(self._recurring, *norms) or not (level := self.level()):
             return False
         ratio, above_all = norm / level, norm > _ABOVE_ALL * max(self._largest)
-        if len(norms) < _SETTLED:
+        if len(norms) < SETTLED:
             return above_all and ratio > _UNSETTLED_RATIO
-        seen = norm < _ABOVE_RECENT * self._largest[0]
+        seen = norm < ABOVE_RECENT * self._largest[0]
         bound = self._deviation() * (_DEVIATIONS_IF_SEEN if seen else _DEVIATIONS)
         return above_all or (ratio > _LEAST_RATIO and math.log(ratio) > bound)
+
+    def is_clear_spike(self, norm: float, times_the_largest: float) -> bool:
+        """The stricter test for a layer or the loss."""
+        if norm <= ABOVE_RECENT * max(self._recurring, *self.norms):
+            return False
+        new = times_the_largest > _ABOVE_ALL_OF_A_LAYER
+        bound = self._deviation() * (_DEVIATIONS if new else _DEVIATIONS_OF_A_LAYER)
+        far = norm / self.level() > _LEAST_RATIO and math.log(norm / self.level()) > bound
+        return far or self.is_beyond_doubt(times_the_largest)
+
+    @staticmethod
+    def is_beyond_doubt(times_the_largest: float) -> bool:
+        return times_the_largest > _ABOVE_ALL
+
+    def is_a_task(self, norm: float) -> bool:
+        """Whether the norm is raised, to no more than a task that recurs raises it."""
+        return norm <= ABOVE_RECENT * self._recurring and norm > ABOVE_RECENT * self.level()
 
     def _deviation(self) -> float:
         """From the changes between steps, so that a trend does not count as spread."""

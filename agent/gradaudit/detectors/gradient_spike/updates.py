@@ -53,15 +53,19 @@ class UpdateLog:
         rates = [group.get("lr") for group in optimizer.param_groups[:_GROUPS]]
         self._settings.append(_Settings(update, rates, id(optimizer.state), self._entries))
 
-    def change(self) -> Change | None:
-        """None unless something shows that an update did it, and not the script's own write."""
+    def changed_setting(self) -> Change | None:
+        """It reads no tensor."""
         settings = list(self._settings)
-        if not settings:
-            return None
         for index in reversed(range(max(1, len(settings) - _SUSPECTS), len(settings))):
             if what := _differences(settings[:index], settings[index]):
                 return Change(settings[index].update, " and ".join(what))
-        last = settings[-1].update
+        return None
+
+    def change(self) -> Change | None:
+        """None unless something shows that an update did it, and not the script's own write."""
+        if (change := self.changed_setting()) or not self._settings:
+            return change
+        last = self._settings[-1].update
         if (optimizer := last.optimizer()) and _second_moment_vanished(optimizer):
             return Change(last, "the optimizer's second moment is near 0")
         if self._moves is not None and (times := self._moves.latest()) > _MOVE_RATIO:

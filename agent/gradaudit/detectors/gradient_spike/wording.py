@@ -44,3 +44,8 @@ def write_update(finding: Finding, change: Change) -> None:
     finding.evidence.fix = "Lower the learning rate or warm it up, and keep the optimizer's state."
     if change.update.step > 0:
         finding.evidence.last_clean_step = change.update.step - 1
+
+
+def mention_update(finding: Finding, change: Change) -> None:
+    """No replay has shown that it is the cause."""
+    finding.evidence.notes.append(f"In the update of step {change.update.step}, {change.what}.")
