@@ -10,9 +10,9 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 
 import psutil
+from workloads import Workload
 
 RANKS = 2
-ALONE = "/alone"
 # Every timer that expired during the freeze fires at once, which a job that runs on never pays.
 THAW_SECONDS = 0.05
 TORCHRUN = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(RANKS)]
@@ -25,15 +25,20 @@ PLAIN = ["-m", "torch.distributed.run"]
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
+class JobFailed(Exception):
+    pass
+
+
 class Job:
-    def __init__(self, workload, variant, habit="healthy", python_path=""):
+    def __init__(self, workload, variant, habit="healthy", python_path="", ranks=RANKS):
         self._folder = tempfile.TemporaryDirectory(prefix="gradaudit-bench-")
-        self._count = 1 if workload.endswith(ALONE) else RANKS
+        self._count = 1 if Workload.named(workload).stack == "alone" else ranks
         self._log = Path(self._folder.name, "log.txt")
-        self._listener = Listener(str(Path(self._folder.name, "turns")), backlog=RANKS)
+        self._listener = Listener(str(Path(self._folder.name, "turns")), backlog=ranks)
         script = [str(Path(__file__).with_name("rank.py")), self._listener.address]
         # A frozen rank must not look stalled, and no turn lasts this long.
-        env = ENVIRONMENT | {"PYTHONPATH": python_path, "GRADAUDIT_STALL_SECONDS": "86400"}
+        env = ENVIRONMENT | {"GRADAUDIT_STALL_SECONDS": "86400"}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (python_path, env.get("PYTHONPATH"))))
         with self._log.open("w") as log:
             self._process = psutil.Popen(
                 [
@@ -42,7 +47,7 @@ class Job:
                     *TORCHRUN[:-1],
                     str(self._count),
                     *script,
-                    *workload.removesuffix(ALONE).split("/"),
+                    workload,
                     variant,
                     habit,
                 ],
@@ -68,8 +73,8 @@ class Job:
             rank.send(steps)
         try:
             results = [rank.recv() for rank in self._ranks]
-        except EOFError:
-            raise RuntimeError(f"a job failed:\n{self._log.read_text()[-3000:]}") from None
+        except (EOFError, ConnectionError):
+            raise JobFailed(self._log.read_text()[-3000:]) from None
         self._each(psutil.Process.suspend)
         return {name: max(result[name] for result in results) for name in results[0]}
 
@@ -78,7 +83,7 @@ class Job:
         while self._process.poll() is None:
             with contextlib.suppress(TimeoutError):
                 return self._listener.accept()
-        raise RuntimeError(f"a job failed:\n{self._log.read_text()[-3000:]}")
+        raise JobFailed(self._log.read_text()[-3000:])
 
     def _each(self, action):
         for process in self._processes:
@@ -95,5 +100,5 @@ class Job:
         output = self._log.read_text()
         self._listener.close()
         self._folder.cleanup()
-        if "internal error" in output or "no rank attached" in output:
-            raise RuntimeError(f"the agent did not do its work:\n{output[-3000:]}")
+        if any(words in output for words in ("internal error", "no rank attached", "not audited")):
+            raise JobFailed(f"the agent did not do its work:\n{output[-3000:]}")

@@ -11,9 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from job import ENVIRONMENT, TORCHRUN
+from job import ENVIRONMENT, TORCHRUN, JobFailed
 
-ROUNDS = 5
 BIN = Path(sys.executable).parent
 JOB = [*TORCHRUN, "train.py"]
 SCRIPT = """
@@ -35,11 +34,11 @@ def seconds_in(folder: str, program: str, *arguments: str) -> float:
         [BIN / program, *arguments], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True
     )
     if result.returncode:
-        print(f"{program} exited with {result.returncode}:\n{result.stderr}", file=sys.stderr)
+        raise JobFailed(f"{program} exited with {result.returncode}:\n{result.stderr}")
     return time.monotonic() - started
 
 
-def measure(folder: str, frozen_address: str, absent_address: str) -> None:
+def measure(folder: str, frozen_address: str, absent_address: str, rounds: int) -> None:
     seconds = functools.partial(seconds_in, folder)
     launches = {
         "added by run": [],
@@ -47,18 +46,24 @@ def measure(folder: str, frozen_address: str, absent_address: str) -> None:
         "added with an absent auditor": ["--auditor", absent_address],
     }
     times: dict[str, list[float]] = collections.defaultdict(list)
-    for _ in range(ROUNDS):
-        plain = seconds("torchrun", *JOB)
-        times["torchrun"].append(plain)
-        for name, flags in launches.items():
-            times[name].append(seconds("gradaudit", "run", *flags, *JOB) - plain)
-        times["gradaudit runs"].append(seconds("gradaudit", "runs"))
+    for _ in range(rounds):
+        try:
+            taken = {"torchrun": seconds("torchrun", *JOB)}
+            for name, flags in launches.items():
+                taken[name] = seconds("gradaudit", "run", *flags, *JOB) - taken["torchrun"]
+            taken["gradaudit runs"] = seconds("gradaudit", "runs")
+        except JobFailed as failure:
+            print(failure, file=sys.stderr)
+            continue
+        for name, value in taken.items():
+            times[name].append(value)
+    print(f"  {rounds - len(times.get('torchrun', ()))} of {rounds} rounds failed and are left out")
     for name, values in times.items():
         spread = f"{min(values):.2f} to {max(values):.2f}"
         print(f"  {name:<28} median {statistics.median(values):.2f} s ({spread})")
 
 
-def launch_time() -> None:
+def launch_time(rounds: int) -> None:
     print("\nSeconds from start to exit")
     command = [BIN / "gradaudit", "serve", "--listen", "127.0.0.1:0", "--metrics", "off"]
     with tempfile.TemporaryDirectory() as folder, socket.socket() as closed:
@@ -70,6 +75,6 @@ def launch_time() -> None:
             try:
                 address = auditor.stderr.readline().split()[-1].decode()
                 auditor.send_signal(signal.SIGSTOP)
-                measure(folder, address, f"127.0.0.1:{closed.getsockname()[1]}")
+                measure(folder, address, f"127.0.0.1:{closed.getsockname()[1]}", rounds)
             finally:
                 auditor.kill()

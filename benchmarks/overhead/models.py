@@ -1,16 +1,17 @@
 """The models whose steps are timed, each with a batch of the size asked for."""
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 
 class Transformer(nn.Module):
-    def __init__(self, width, layers, vocabulary=1000):
+    def __init__(self, width, layers, vocabulary, heads):
         super().__init__()
         self.embed = nn.Embedding(vocabulary, width)
         self.layers = nn.Sequential(
             *(
-                nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True)
+                nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, batch_first=True)
                 for _ in range(layers)
             )
         )
@@ -20,9 +21,9 @@ class Transformer(nn.Module):
         return self.head(self.layers(self.embed(tokens))).flatten(0, 1)
 
 
-def transformer(sequences, width=256):
-    shape = (sequences, 128)
-    return Transformer(width, 6), (torch.randint(1000, shape), torch.randint(1000, shape).flatten())
+def transformer(sequences, width=256, layers=6, vocabulary=1000, heads=4, length=128):
+    tokens, labels = torch.randint(vocabulary, (2, sequences, length))
+    return Transformer(width, layers, vocabulary, heads), (tokens, labels.flatten())
 
 
 def convnet(images):
@@ -50,7 +51,17 @@ def simulate(operations=10_000):
         position = position + velocity * 0.01
 
 
+def share_metrics(collectives=100):
+    for _ in range(collectives):
+        dist.all_reduce(torch.ones(1))
+
+
+# What a script does in each step besides training.
+CHORES = {"simulator": simulate, "collectives": share_metrics}
 MODELS = {
+    "collectives": lambda batch: narrow(batch, depth=30),
+    "gpt2": lambda batch: transformer(batch, 768, 12, vocabulary=50304, heads=12, length=1024),
+    "10000-tensors": lambda batch: narrow(batch, depth=5000),
     "simulator": lambda batch: narrow(batch, depth=3),
     "transformer": transformer,
     "transformer-2m": lambda batch: transformer(batch, width=152),

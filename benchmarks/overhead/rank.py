@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import resource
 import sys
 import time
@@ -12,8 +13,10 @@ import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from models import MODELS, simulate
-from torch.nn.parallel import DistributedDataParallel
+from models import CHORES, MODELS
+from own_time import OwnTime
+from stacks import STACKS
+from workloads import Workload
 
 
 def watch_with(variant, model, optimizer):
@@ -37,34 +40,69 @@ def check_finite(gradient):
         raise FloatingPointError
 
 
-def main(socket_path, model_name, precision, batch, variant, habit):
-    dist.init_process_group("gloo")
+def start(workload):
+    """Return the device. A model for GPUs is the only one that uses them."""
+    device = torch.device("cpu")
+    if workload.model == "gpt2" and torch.accelerator.is_available():
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+        device = torch.accelerator.current_accelerator()
+    dist.init_process_group(dist.get_default_backend_for_device(device))
     torch.manual_seed(0)
-    net, (inputs, labels) = MODELS[model_name](int(batch))
-    model = DistributedDataParallel(net) if dist.get_world_size() > 1 else net
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    return device
+
+
+def step_of(workload, variant, habit, device):
+    net, batch = MODELS[workload.model](int(workload.batch))
+    inputs, labels = (each.to(device) for each in batch)
+    model, optimizer = STACKS[workload.stack](net.to(device))
     watch_with(variant, model, optimizer)
+    call = torch.compile(model) if workload.mode == "compiled" else model
+    backward = getattr(model, "backward", torch.Tensor.backward)
+    chores = CHORES.get(workload.model, lambda: None)
 
     def step():
-        if model_name == "simulator":
-            simulate()
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
-            loss = F.cross_entropy(model(inputs * torch.nan if "nan" in habit else inputs), labels)
+        chores()
+        with torch.autocast(device.type, torch.bfloat16, enabled=workload.precision == "bf16"):
+            loss = F.cross_entropy(call(inputs * torch.nan if "nan" in habit else inputs), labels)
         optimizer.zero_grad()
         if habit != "no-backward":
-            loss.backward()
+            backward(loss)
             if habit != "nan-skipped":
                 optimizer.step()
 
+    return step, net
+
+
+def seconds_to_read(net):
+    """One pass over the gradients that the last step has left."""
+    gradients = [p.grad for p in net.parameters() if type(p.grad) is torch.Tensor]
+    began = time.perf_counter()
+    for each in gradients:
+        each.sum()
+    return time.perf_counter() - began
+
+
+def main(socket_path, name, variant, habit):
+    workload = Workload.named(name)
+    device = start(workload)
+    step, net = step_of(workload, variant, habit, device)
+    on_cpu = device.type == "cpu"
+    finish = (lambda: None) if on_cpu else torch.accelerator.synchronize
+    # On an accelerator it would count the wait for the device's own work.
+    own = OwnTime() if variant == "gradaudit" and on_cpu else None
     with Client(socket_path) as coordinator, contextlib.suppress(EOFError):
         while steps := coordinator.recv():
             dist.barrier()
-            began = time.perf_counter()
+            finish()
+            began, own_before = time.perf_counter(), own.seconds if own else 0.0
             for _ in range(steps):
                 step()
+            finish()
             coordinator.send(
                 {
                     "seconds": (time.perf_counter() - began) / steps,
+                    "own": (own.seconds - own_before) / steps if own else 0.0,
+                    "read": seconds_to_read(net) if variant == "plain" and on_cpu else 0.0,
                     "rss_mb": psutil.Process().memory_info().rss / 2**20,
                     "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10,
                 }

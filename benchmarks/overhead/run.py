@@ -2,98 +2,75 @@
 
 import argparse
 import contextlib
-import random
+import importlib.util
 import statistics
-import time
+import sys
 from pathlib import Path
 
-from job import Job
+import workloads
+from job import RANKS, Job, JobFailed
 from launch import launch_time
+from turns import interval, median_of, ratios, take_turns
 
-# Model, precision and batch, on two ranks or alone. Most CPUs emulate bf16, and slowly.
-WORKLOADS = (
-    "transformer/fp32/16",
-    "transformer/bf16/1",
-    "convnet/fp32/64",
-    "convnet/bf16/8",
-    "narrow/fp32/32",
-    "narrow-short/fp32/32",
-    "narrow-short/fp32/32/alone",
-    "simulator/fp32/32/alone",
-    "transformer-2m/fp32/4/alone",
-    "transformer-2m/fp32/4",
-    "transformer-20m/fp32/4",
-)
-CLOSE = ("control", "gradaudit")
 # These differ from plain by more than the noise, so they get fewer turns.
 FAR = ("gradaudit_deep", "isfinite_hooks", "detect_anomaly", "msprobe")
 DEEP_EVERY = 1000
 PACKAGES = ("agent", "auditor", "cli", "protos")
-# As long as the agent's and the wrapper's timers, so that a turn pays for each of them once.
-TURN_SECONDS = 1.0
+OTHER_PARTS = ("parameters", "memory", "launch")
 
 
-def interval(ratios, rng):
-    """The median, and its 95% bootstrap interval."""
-    medians = sorted(statistics.median(rng.choices(ratios, k=len(ratios))) for _ in range(2000))
-    return statistics.median(ratios), medians[50], medians[-51]
-
-
-def take_turns(plain, jobs, seconds, rng):
-    """Return the turns of the plain job and of each other job, one for each round."""
-    jobs = {"plain": plain, **jobs}
-    for job in jobs.values():
-        job.turn(3)
-    steps = max(1, round(TURN_SECONDS / plain.turn(1)["seconds"]))
-    turns = {variant: [] for variant in jobs}
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline or len(turns["plain"]) < 5:
-        for variant in rng.sample(list(jobs), len(jobs)):
-            turns[variant].append(jobs[variant].turn(steps))
-    return turns
+def show(name, values, then="", digits=3):
+    median, low, high = (f"{each:.{digits}f}" for each in interval(values))
+    print(f"  {name:16} {median} [{low}, {high}]  {then}", flush=True)
 
 
 def step_time(workload, options):
     """At most four jobs live at once: all of them together can exhaust a machine's memory."""
-    rng = random.Random(0)
-    far = [each for each in options.beside if each != "msprobe" or options.msprobe]
-    close = (*CLOSE, "other_release") if options.against else CLOSE
-    groups = [([each], options.seconds / 10) for each in far] + [(close, options.seconds)]
-    paths = {"msprobe": [options.msprobe]}
-    if options.against:
-        paths["other_release"] = [options.against / each for each in PACKAGES]
-    deep = 1
     print(f"\n{workload}")
-    with contextlib.closing(Job(workload, "plain")) as plain:
-        for variants, seconds in groups:
-            with contextlib.ExitStack() as stack:
-                jobs = {}
-                for variant in variants:
-                    path = ":".join(str(each.absolute()) for each in paths.get(variant, ()))
-                    job = Job(workload, variant, python_path=path)
-                    jobs[variant] = stack.enter_context(contextlib.closing(job))
-                turns = take_turns(plain, jobs, seconds, rng)
-            for variant in variants:
-                pairs = zip(turns[variant], turns["plain"], strict=True)
-                ratios = [turn["seconds"] / base["seconds"] for turn, base in pairs]
-                if variant == "gradaudit_deep":
-                    deep = statistics.median(ratios)
-                if variant == "gradaudit":
-                    ratios = [each + (deep - 1) / DEEP_EVERY for each in ratios]
-                median, low, high = interval(ratios, rng)
-                peak = f"peak {turns[variant][-1]['peak_mb']:.0f} MB"
-                print(f"  {variant:16} {median:.3f} [{low:.3f}, {high:.3f}]  {peak}", flush=True)
-                if variant == "control" and not low <= 1 <= high:
-                    print("  Two plain jobs differ by more than the interval: run this one again.")
+    peers = workloads.Workload.named(workload).stack in ("alone", "ddp")
+    close = {"gradaudit": ""} if options.quick else {"control": "", "gradaudit": ""}
     if options.against:
-        pairs = zip(turns["gradaudit"], turns["other_release"], strict=True)
-        median, low, high = interval([a["seconds"] / b["seconds"] for a, b in pairs], rng)
-        print(f"  {'this / other':16} {median:.3f} [{low:.3f}, {high:.3f}]")
-    step = 1000 * statistics.median(turn["seconds"] for turn in turns["plain"])
-    peak = f"peak {turns['plain'][-1]['peak_mb']:.0f} MB"
-    print(
-        f"  {'plain':16} {step:.1f} ms a step in {len(turns['plain'])} rounds, {peak}", flush=True
-    )
+        close["other_release"] = ":".join(str(options.against.absolute() / p) for p in PACKAGES)
+    # What the deep audits add to an average step, at their default rate.
+    deep = 0.0
+    with contextlib.closing(Job(workload, "plain", ranks=options.ranks)) as plain:
+        for variant in options.beside if peers else ():
+            path = str(options.msprobe.absolute()) if variant == "msprobe" else ""
+            turns = take_turns(plain, workload, {variant: path}, options.seconds / 5, options.ranks)
+            show(variant, ratios(turns, variant), peak(turns, variant))
+            if variant == "gradaudit_deep":
+                deep = (statistics.median(ratios(turns, variant)) - 1) / DEEP_EVERY
+        turns = take_turns(plain, workload, close, options.seconds, options.ranks)
+    for variant in close:
+        added = deep if variant == "gradaudit" else 0.0
+        show(variant, [each + added for each in ratios(turns, variant)], peak(turns, variant))
+    if options.against:
+        show("this / other", ratios(turns, "gradaudit", to="other_release"))
+    if own := median_of(turns["gradaudit"], "own"):
+        shares = [turn["seconds"] / (turn["seconds"] - turn["own"]) for turn in turns["gradaudit"]]
+        show("its own time", [each + deep for each in shares], f"{1e6 * own:,.0f} µs", digits=4)
+    step = 1000 * median_of(turns["plain"], "seconds")
+    print(f"  {'plain':16} {step:.1f} ms a step in {len(turns['plain'])} rounds", flush=True)
+
+
+def peak(turns, variant):
+    used, plain = turns[variant][-1]["peak_mb"], turns["plain"][-1]["peak_mb"]
+    return f"peak {used:.0f} MB, {used / plain:.2f} of plain"
+
+
+def cost_of_parameters(options):
+    """Two models with as many tensors, so that all else that the agent does cancels out."""
+    print("\nThe agent's time for each further parameter, in reads of its gradient")
+    for stack in ("alone", "ddp"):
+        own, read = [], []
+        for model in ("transformer-2m", "transformer-20m"):
+            workload = f"{model}/fp32/1/{stack}"
+            with contextlib.closing(Job(workload, "plain")) as plain:
+                turns = take_turns(plain, workload, {"gradaudit": ""}, options.seconds / 2, RANKS)
+            own.append(statistics.mean(turn["own"] for turn in turns["gradaudit"]))
+            read.append(median_of(turns["plain"], "read"))
+        more, one = own[1] - own[0], read[1] - read[0]
+        print(f"  {stack:16} {more / one:.2f}  ({1000 * more:.1f} ms against {1000 * one:.1f} ms)")
 
 
 def memory_growth():
@@ -104,26 +81,61 @@ def memory_growth():
         print(f"  {habit:16} {early:.1f} MB, {late:.1f} MB", flush=True)
 
 
-def main():
+def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = (*WORKLOADS, "memory", "launch")
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, metavar="PART")
-    parser.add_argument("--seconds", type=float, default=150, help="for each workload")
-    parser.add_argument("--beside", nargs="*", choices=FAR, default=FAR)
+    parts = (*workloads.ON_CPU, *workloads.ON_GPU, *OTHER_PARTS)
+    parser.add_argument("--only", nargs="+", choices=parts, metavar="PART")
+    parser.add_argument("--quick", action="store_true", help="a few parts, in five minutes")
     parser.add_argument(
-        "--msprobe", type=Path, help="a folder that mindstudio-probe is installed in"
+        "--gpu", action="store_true", help="a model of GPT-2's size on accelerators"
     )
-    parser.add_argument("--against", type=Path, help="a checkout of another release, for DDP")
+    parser.add_argument("--seconds", type=float, help="for each workload")
+    parser.add_argument("--beside", nargs="*", choices=FAR)
+    parser.add_argument("--msprobe", type=Path, help="a folder with mindstudio-probe in it")
+    parser.add_argument("--against", type=Path, help="a checkout of another release")
+    parser.set_defaults(ranks=RANKS)
     options = parser.parse_args()
+    parts = (*workloads.ON_CPU, *OTHER_PARTS)
+    if options.gpu:
+        import torch
+
+        if not torch.accelerator.is_available():
+            parser.error("--gpu needs an accelerator, and torch finds none")
+        parts, options.quick = workloads.ON_GPU, True
+        options.ranks = min(RANKS, torch.accelerator.device_count())
+    elif options.quick:
+        parts = (*workloads.QUICK, "parameters", "launch")
+    options.only = options.only or parts
+    options.seconds = options.seconds or (15 if options.quick else 60)
+    if options.beside is None:
+        usual = [each for each in FAR if each != "msprobe" or options.msprobe]
+        options.beside = () if options.quick else usual
+    if "msprobe" in options.beside and not options.msprobe:
+        parser.error("--beside msprobe needs --msprobe FOLDER")
+    return options
+
+
+def main():
+    options, failed = read_options(), 0
     print("Step time as a ratio to a plain job: the median of paired turns, with its 95% interval")
-    if options.msprobe is None:
-        print("msprobe is not measured: pass --msprobe")
     for part in options.only:
-        if part in WORKLOADS:
-            step_time(part, options)
-        else:
-            {"memory": memory_growth, "launch": launch_time}[part]()
+        try:
+            if part == "parameters":
+                cost_of_parameters(options)
+            elif part == "memory":
+                memory_growth()
+            elif part == "launch":
+                launch_time(rounds=2 if options.quick else 9)
+            elif part.endswith("/deepspeed") and not importlib.util.find_spec("deepspeed"):
+                print(f"\n{part} is left out: DeepSpeed is not installed")
+            else:
+                step_time(part, options)
+        except JobFailed as failure:
+            failed += 1
+            print(f"  A job failed, so this part is left out:\n{failure}", file=sys.stderr)
+    print(f"\n{failed} of {len(options.only)} parts failed")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
