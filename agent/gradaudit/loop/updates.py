@@ -32,6 +32,8 @@ class Updates(Receiver):
         self._updates = 0
         self._awaiting_hooks: int | None = None
         self._inside_wrapper = False
+        # The models whose gradients reach the update under way as their backward left them.
+        self._untouched: list[AuditedModel] = []
 
     def optimizer_changed(self, optimizer: Any) -> None:
         self._discovery.optimizer_changed(optimizer)
@@ -123,6 +125,7 @@ class Updates(Receiver):
         if unseen:
             self._backwards.measure(unseen, None)
             self._recorder.end_backward(unseen, keeps_graph=False)
+        self._untouched = []
         if self._recorder.trail.stretch.name == AFTER_BACKWARD:
             self._check_gradients([model for model, _ in update.models if model not in unseen])
         self._tell(Detector.before_update, update)
@@ -137,9 +140,11 @@ class Updates(Receiver):
 
     def _check_gradients(self, models: list[AuditedModel]) -> None:
         for model in models:
-            written = self._recorder.trail.stretch.may_have_written(model.network.gradients)
-            if written and model.measured_healthy and not model.backend.reduces_later:
-                self._look_at_gradients(model)
+            if model.measured_healthy and not model.backend.reduces_later:
+                if self._recorder.trail.stretch.may_have_written(model.network.gradients):
+                    self._look_at_gradients(model)
+                else:
+                    self._untouched.append(model)
 
     def _check_reduced_by_hand(self, model: AuditedModel, own: bool) -> None:
         """An optimizer of the script's own may do the reducing, so its update is judged instead."""
@@ -188,13 +193,15 @@ class Updates(Receiver):
         try:
             self._updates += 1
             optimizer, stack = update.optimizer, sites.current_stack()
+            untouched, self._untouched = self._untouched, []
             if self._records:
                 self._recorder.note_update(optimizer, stack)
             for model, parameters in update.models:
                 applied = self._policy.after_update(model)
                 model.backend.note_update(optimizer)
                 model.updates.note(optimizer, stack, model.step - 1, applied=applied)
-                model.finiteness.scan(parameters, id(optimizer))
+                modest = model.measured_modest and model in untouched
+                model.finiteness.after_update(parameters, optimizer, modest_gradient=modest)
                 model.update_progress(with_global_step=True)
             if own:
                 self._check_weights(update)

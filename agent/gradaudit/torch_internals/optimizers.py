@@ -21,3 +21,7 @@ def put_step_hook_last(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
         optimizer.register_step_pre_hook(hook)
     else:
         hooks[key] = hooks.pop(key)
+
+
+def has_hooks_after_step(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_post_hooks)

@@ -14,6 +14,7 @@ from gradaudit.torch_internals.tensors import local_part
 from gradaudit.values import is_finite, real_values
 from gradaudit.watch import measurement
 from gradaudit.watch.backend import Backend
+from gradaudit.watch.harmless_updates import MODEST_NORM
 from gradaudit.watch.measurement import Measurement, NotFinite
 from gradaudit.watch.readings import Readings
 from gradaudit.watch.sweep import Sweep
@@ -74,6 +75,8 @@ class AuditedModel:
         # The step of the latest backward, and whether that left the model finite.
         self.measured_step = self.step
         self.measured_healthy = False
+        # That backward left a gradient that is far from overflowing.
+        self.measured_modest = False
         # The latest step that has had a backward, and the round of its first.
         self._step_began = (-1, self.round)
         # The agent failed to measure it, so nothing is known of its gradient.
@@ -156,6 +159,7 @@ class AuditedModel:
         if self._step_began[0] != self.step:
             self._step_began = (self.step, finished)
         self.measured_step, self.measured_healthy = self.step, bool(step and step.healthy)
+        self.measured_modest = step is not None and step.measured.reduced_norm < MODEST_NORM
         self.missed_last_round = step is None
         try:
             self.backend.finish_round()

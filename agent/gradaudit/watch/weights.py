@@ -1,17 +1,22 @@
 """Watching a model's weights: that they stay finite, and a fingerprint to compare with peers."""
 
+import ctypes
 import itertools
 import math
 import operator
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from gradaudit.torch_internals.tensors import is_dtensor, local_part
+from gradaudit.torch_internals.tensors import has_plain_values, is_dtensor, is_freed, local_part
 from gradaudit.values import extremes, has_nan
+from gradaudit.watch import measurement
+from gradaudit.watch.harmless_updates import is_harmless
 from gradaudit.watch.measurement import gather, joint_norm, norm_of
 
 _SAMPLED_VALUES = 1 << 13
@@ -21,35 +26,63 @@ _SHORTEST_SAMPLE = 8
 _SMALL = 1 << 13
 _PACK = 1 << 18
 _CPU = torch.device("cpu")
+_WIDE = (torch.float32, torch.bfloat16, torch.float64)
+# An optimizer's first updates are all scanned. Of its harmless ones after that, one in so many is.
+SCANNED_EVERY = 16
+
+
+@dataclass(slots=True)
+class _Plan:
+    """How one optimizer's parameters are scanned."""
+
+    parameters: Sequence[Tensor]
+    packs: list[list[Tensor]]
+    wide: bool
+    # The id of the optimizer's state, which `load_state_dict` replaces.
+    state: int
+    updates: int = 0
 
 
 class Finiteness:
-    """Scans weights after each update, so that a NaN is tied to the update that wrote it."""
+    """Scans weights after any update that could spoil them, so that a NaN is tied to its update."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        # The latest update could not have spoilt the weights unless its optimizer's state was bad.
+        self.update_was_harmless = False
         self._parameters = parameters
         # Parameters that began with -inf, as the forbidden transitions of a CRF do.
         self._masks: set[int] = set()
         self._scans: dict[int, list[Tensor]] = {}
-        self._plans: dict[int, tuple[Sequence[Tensor], list[list[Tensor]]]] = {}
+        self._plans: dict[int, _Plan] = {}
         self._sharded = any(map(is_dtensor, parameters.values()))
         self._started = False
         self._bad: list[str] = []
 
-    def scan(self, parameters: Sequence[Tensor], key: int) -> None:
-        """Leave the result on the device. A later scan with the same key replaces it."""
+    def after_update(
+        self, parameters: Sequence[Tensor], optimizer: Optimizer, *, modest_gradient: bool
+    ) -> None:
+        """A scan's result stays on the device, until the optimizer's next one replaces it."""
+        key, state = id(optimizer), id(getattr(optimizer, "state", None))
         plan = self._plans.get(key)
-        if plan is None or plan[0] is not parameters:
-            wanted = [each for each in parameters if self._is_scanned(each)]
-            plan = self._plans[key] = (parameters, _packs(wanted))
-        packs = [[*map(local_part, pack)] for pack in plan[1]] if self._sharded else plan[1]
+        if plan is None or plan.parameters is not parameters or plan.state != state:
+            wanted = list(filter(self._is_scanned, parameters))
+            wide = all(each.dtype in _WIDE for each in wanted)
+            plan = self._plans[key] = _Plan(parameters, _packs(wanted), wide, state)
+        plan.updates += 1
+        settled = modest_gradient and plan.wide and plan.updates > SCANNED_EVERY
+        harmless = settled and is_harmless(optimizer)
+        self.update_was_harmless = harmless and (self.update_was_harmless or not self._scans)
+        if not harmless or plan.updates % SCANNED_EVERY == 0:
+            self._scans[key] = self._scan(plan.packs)
+
+    def _scan(self, packs: list[list[Tensor]]) -> list[Tensor]:
+        packs = [[*map(local_part, pack)] for pack in packs] if self._sharded else packs
         with torch.no_grad():
-            if packs and not packs[0][0].is_cpu:  # A few fused kernels, for any number of tensors.
-                tensors = [each for pack in packs for each in pack]
-                self._scans[key] = [joint_norm(tensors, tensors[0].device)]
-            else:
-                totals = [_total(pack[0] if len(pack) == 1 else torch.cat(pack)) for pack in packs]
-                self._scans[key] = totals if len(totals) < 4 else [gather(totals, _CPU).sum()]
+            if packs and not measurement.is_host(device := packs[0][0].device):
+                # A few fused kernels, for any number of tensors.
+                return [joint_norm([each for pack in packs for each in pack], device)]
+            totals = [_total(pack[0] if len(pack) == 1 else torch.cat(pack)) for pack in packs]
+            return totals if len(totals) < 4 else [gather(totals, _CPU).sum()]
 
     def _is_scanned(self, parameter: Tensor) -> bool:
         """A table with sparse gradients is far larger than the work that a step does on it."""
@@ -65,10 +98,15 @@ class Finiteness:
 
     def take_scans(self) -> list[Tensor]:
         if not self._started and not self._scans:
-            self.scan(list(self._parameters.values()), key=0)
-            del self._plans[0]
-        scans, self._scans = self.pending_scans(), {}
+            return self._scan(_packs(list(filter(self._is_scanned, self._parameters.values()))))
+        scans, self._scans = self.pending_scans() if self._scans else [], {}
         return scans
+
+    def nan_went_unscanned(self) -> bool:
+        """For when the audit ends. An Inf would prove nothing: evaluation may mask with it."""
+        weights = map(local_part, filter(self._is_scanned, self._parameters.values()))
+        readable = (each for each in weights if has_plain_values(each) and not is_freed(each))
+        return self.update_was_harmless and any(map(has_nan, readable))
 
     def note_finite(self) -> None:
         self._started = True
@@ -132,6 +170,8 @@ class Fingerprint:
         self._sharded = any(map(is_dtensor, self._parameters))
         self._addresses: list[int] = []
         self._views: list[list[Tensor]] = []
+        # On the host, the memory of those views. Joining it takes a tenth of the time of `cat`.
+        self._memory: list[ctypes.Array[ctypes.c_char]] = []
 
     def sample(self) -> list[Tensor]:
         parameters = [*map(local_part, self._parameters)] if self._sharded else self._parameters
@@ -142,6 +182,11 @@ class Fingerprint:
             length = max(_SHORTEST_SAMPLE, _SAMPLED_VALUES // max(1, len(self._parameters)))
             groups = itertools.groupby((_middle_of(p, length) for p in parameters), kind)
             self._views = [list(group) for _, group in groups]
+            views = list(itertools.chain(*self._views))
+            on_host = all(measurement.is_host(each.device) for each in views)
+            self._memory = list(map(_memory_of, views)) if on_host else []
+        if self._memory:
+            return [torch.frombuffer(bytearray().join(self._memory), dtype=torch.uint8)]
         return [torch.cat(views) for views in self._views]
 
     def digest(self, samples: bytes) -> int:
@@ -151,6 +196,10 @@ class Fingerprint:
         sizes = (view.nbytes for views in self._views for view in views)
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return b"".join(zlib.crc32(samples[a:b]).to_bytes(4, "big")[:2] for a, b in bounds)
+
+
+def _memory_of(view: Tensor) -> "ctypes.Array[ctypes.c_char]":
+    return (ctypes.c_char * view.nbytes).from_address(view.data_ptr())
 
 
 def _middle_of(parameter: Tensor, length: int) -> Tensor:

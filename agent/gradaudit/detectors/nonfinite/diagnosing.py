@@ -96,8 +96,9 @@ class Diagnoser:
         context, model = self._context, step.model
         if step.bad_weights:
             after_update = not math.isfinite(step.measured.weights_norm)
+            felt = step.not_finite.gradient
             finding = bad_weights_finding(
-                context, model, step.bad_weights, seen_after_update=after_update
+                context, model, step.bad_weights, seen_after_update=after_update, felt=felt
             )
         else:
             finding = context.findings.new("nonfinite", model)

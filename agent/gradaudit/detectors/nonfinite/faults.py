@@ -167,7 +167,9 @@ class Faults:
             return Fault(True, False, history.finding)
         with diagnosing():
             if in_weights:
-                finding = bad_weights_finding(context, model, names, seen_after_update=True)
+                finding = bad_weights_finding(
+                    context, model, names, seen_after_update=True, felt=False
+                )
                 finding.evidence.ClearField("weights_poisoned")
             else:
                 finding = spoilt_gradient_finding(context, model, names)
@@ -177,13 +179,15 @@ class Faults:
         history.finding, history.faulty_in_a_row, history.peers_unaware = finding, 1, True
         return Fault(True, False, finding)
 
-    def finding_for_weights(self, model: AuditedModel) -> Finding | None:
+    def finding_for_weights(self, model: AuditedModel, *, felt: bool = True) -> Finding | None:
         """Look at the weights now, where no backward will."""
         history = self._histories[model]
         after_update = not all(map(is_finite, model.finiteness.pending_scans()))
         if not (names := model.finiteness.bad_names()):
             return None
-        finding = bad_weights_finding(self._context, model, names, seen_after_update=after_update)
+        finding = bad_weights_finding(
+            self._context, model, names, seen_after_update=after_update, felt=felt
+        )
         add_last_clean(finding, history.last_clean, model)
         if model.backend.holds_whole_model:  # Only there do the peers see the same.
             history.finding, history.poisoned, history.faulty_in_a_row = finding, True, 1
@@ -200,9 +204,10 @@ class Faults:
         if model in self._histories and not self.is_poisoned(model):
             history = self._histories[model]
             written = not all(map(is_finite, model.finiteness.pending_scans()))
+            written = written or model.finiteness.nan_went_unscanned()
             if history.faulty_in_a_row and (written or model.backend.holds_whole_model):
                 self._set_poisoned(history, written and bool(model.finiteness.bad_names()))
-            elif written and (finding := self.finding_for_weights(model)):
+            elif written and (finding := self.finding_for_weights(model, felt=False)):
                 self._context.findings.publish(finding)
         self._histories.pop(model, None)
 

@@ -14,13 +14,19 @@ from gradaudit.torch_internals.tensors import local_part
 from gradaudit.values import extremes, is_finite
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.updates import Update
+from gradaudit.watch.weights import SCANNED_EVERY
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
 
 def bad_weights_finding(
-    context: Context, model: AuditedModel, names: list[str], *, seen_after_update: bool
+    context: Context, model: AuditedModel, names: list[str], *, seen_after_update: bool, felt: bool
 ) -> Finding:
+    """With `felt`, they have just spoilt a loss or a gradient for the first time."""
     update, name = model.updates.last, printable(names[0])
+    harmless = model.finiteness.update_was_harmless
+    if harmless:
+        state = _state_of(update, model.network.parameters[names[0]])
+        seen_after_update = felt and any(map(_spoils, state, state.values()))
     born = update.step if update is not None and seen_after_update else model.step
     finding = context.findings.new("nonfinite", model, max(0, born))
     name_parameters(finding, names)
@@ -41,6 +47,11 @@ def bad_weights_finding(
     elif update is None or not seen_after_update:
         finding.summary = f"{name} holds {what}, which no optimizer step is known to have written"
         evidence.notes.append("Look for code that writes the weights between steps.")
+        if harmless:
+            evidence.notes.append(
+                f"It may have been written up to {SCANNED_EVERY} updates earlier, if no step has"
+                " used it. Such code may also write the optimizer's state."
+            )
     else:
         finding.cause.phase = "optimizer"
         finding.summary = f"the update wrote {what} into {name}, after a finite backward"
@@ -59,25 +70,19 @@ def _explain_update(finding: Finding, update: Update, parameter: Tensor) -> None
     if optimizer is None:
         return
     finding.cause.op = f"{type(optimizer).__name__}.step"
-    # ZeroRedundancyOptimizer keeps the state in an inner optimizer, on one rank.
-    state = getattr(optimizer, "optim", optimizer).state.get(parameter, {})
-    tensors = {
-        key: local_part(value)
-        for key, value in state.items()
-        if isinstance(value, Tensor) and key != "step"
-    }
-    evidence.operands.extend(describe(value, str(key)) for key, value in tensors.items())
+    tensors = _state_of(update, parameter)
+    evidence.operands.extend(describe(value, key) for key, value in tensors.items())
     groups = (
         each for each in optimizer.param_groups if any(p is parameter for p in each["params"])
     )
     group = next(groups, {})
-    squares = [key for key in tensors if "sq" in key or key == "sum"]
+    squares = list(filter(_holds_squares, tensors))
     bad = [key for key, value in tensors.items() if not is_finite(value)]
     bad += [key for key in squares if extremes(tensors[key])[0] < 0]
     if not math.isfinite(float(group.get("lr") or 0)):
         evidence.why, evidence.fix = "The learning rate is not finite.", "Check the schedule."
     elif bad:
-        evidence.optimizer_state = printable(str(bad[0]))
+        evidence.optimizer_state = printable(bad[0])
         finding.summary += f": its state {bad[0]!r} is bad"
         evidence.why = f"The optimizer's {bad[0]!r} for this parameter holds invalid values."
         if update.step == 0:
@@ -95,6 +100,27 @@ def _explain_update(finding: Finding, update: Update, parameter: Tensor) -> None
         evidence.fix = "Check code that changes gradients after backward, and the learning rate."
         return
     finding.verdict = "reproduced"
+
+
+def _state_of(update: Update | None, parameter: Tensor) -> dict[str, Tensor]:
+    if update is None or (optimizer := update.optimizer()) is None:
+        return {}
+    # ZeroRedundancyOptimizer keeps the state in an inner optimizer, on one rank.
+    state = getattr(optimizer, "optim", optimizer).state.get(parameter, {})
+    return {
+        str(key): local_part(value)
+        for key, value in state.items()
+        if isinstance(value, Tensor) and key != "step"
+    }
+
+
+def _holds_squares(key: str) -> bool:
+    return "sq" in key or key == "sum"
+
+
+def _spoils(key: str, state: Tensor) -> bool:
+    """Squares that have overflowed only make the update 0."""
+    return not (extremes(state)[0] >= 0 if _holds_squares(key) else is_finite(state))
 
 
 def _vanishes(eps: object, squares: Tensor) -> bool:
