@@ -35,6 +35,32 @@ def convnet(images):
     return net, (torch.randn(images, 3, 32, 32), torch.randint(10, (images,)))
 
 
+class Llama(nn.Module):
+    """As deep as a real one and very thin, so that what the agent pays for each module shows."""
+
+    def __init__(self):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+        self.inner = LlamaForCausalLM(LlamaConfig(vocab_size=64, num_hidden_layers=32, **sizes))
+
+    def forward(self, tokens):
+        return self.inner(input_ids=tokens, use_cache=False).logits.flatten(0, 1)
+
+
+def thin_llama(sequences):
+    tokens, labels = torch.randint(64, (2, sequences, 16))
+    return Llama(), (tokens, labels.flatten())
+
+
+def thin_convnet(images):
+    """As many normalisations, each with its buffers, as ResNet-50 has."""
+    blocks = ((nn.Conv2d(8, 8, 3, 1, 1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(53))
+    net = nn.Sequential(*(layer for block in blocks for layer in block), nn.Flatten())
+    return net, (torch.randn(images, 8, 4, 4), torch.randint(10, (images,)))
+
+
 def narrow(rows, depth=300):
     layers = [layer for _ in range(depth) for layer in (nn.Linear(64, 64), nn.Tanh())]
     for linear in layers[::2]:  # Default weights make the gradient vanish into slow denormals.
@@ -67,6 +93,8 @@ MODELS = {
     "transformer-2m": lambda batch: transformer(batch, width=152),
     "transformer-20m": lambda batch: transformer(batch, width=512),
     "convnet": convnet,
+    "thin-llama": thin_llama,
+    "thin-convnet": thin_convnet,
     "tiny": lambda batch: narrow(batch, depth=3),
     "narrow": narrow,
     "narrow-short": lambda batch: narrow(batch, depth=30),

@@ -21,6 +21,8 @@ SHORT = (
     "tiny/fp32/32",
     "narrow-short/fp32/32/alone",
     "narrow-short/fp32/32",
+    "thin-llama/fp32/4",
+    "thin-convnet/fp32/8",
     "simulator/fp32/32/alone",
     "collectives/fp32/32",
 )

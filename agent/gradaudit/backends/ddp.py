@@ -129,7 +129,7 @@ class DDP(WrapperBackend):
             return
         # An average of finite values is finite. What a script's hook does with them may not be.
         hooked = self._averaging is not None and self._averaging.script_hook is not None
-        self.scans += self._buckets.scan(bucket.buffer(), bucket.parameters(), exactly=hooked)
+        self.scans += self._buckets.scan(bucket, exactly=hooked, settled=self.step > 2)
         last = bucket.is_last()
         self._complete |= last or self._last_may_be_skipped
         if last:

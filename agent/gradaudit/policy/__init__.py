@@ -12,7 +12,7 @@ from gradaudit.policy.spikes import SpikeVote
 from gradaudit.policy.undo import BeforeUpdate
 from gradaudit.stopping import TrainingStopped
 from gradaudit.watch import buffers
-from gradaudit.watch.buffers import BufferValues
+from gradaudit.watch.buffers import BufferCopy
 from gradaudit.watch.model import AuditedModel, MeasuredStep
 
 
@@ -27,7 +27,7 @@ class _Skips:
     healthy: bool = True
     applied: bool = True
     # As they were before the step's first forward.
-    buffers: BufferValues | None = None
+    buffers: list[BufferCopy] | None = None
     # The coming update is dropped only as it begins, since a scaler must find gradients.
     spiked: bool = False
     vote: SpikeVote = field(default_factory=SpikeVote)
@@ -44,7 +44,7 @@ class Policy:
         acts = options.on_nonfinite != "report" or options.on_spike != "report"
         if acts and self._skips[model].buffers is None:
             states = map(self._context.recorder.states.buffers, model.network.roots)
-            self._skips[model].buffers = [v for each in states for v in each.copy(everything=True)]
+            self._skips[model].buffers = [each.copy(everything=True) for each in states]
 
     def after_backward(self, step: MeasuredStep, fault: Fault | None) -> None:
         """Raises `TrainingStopped` if the job is to end. It needs no detector to have answered."""

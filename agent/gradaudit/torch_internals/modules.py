@@ -1,6 +1,7 @@
 """The insides of modules."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,8 +28,7 @@ def replace_parameter_table(
     vars(module)["_parameters"] = make({**parameter_table(module), **changes})
 
 
-def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
+buffer_table: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
 
 
 def local_batch_norm(module: nn.SyncBatchNorm) -> Callable[[Tensor], Tensor]:

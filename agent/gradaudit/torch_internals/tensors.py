@@ -16,6 +16,11 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    """None of them may have been made in inference mode."""
+    return list(map(operator.attrgetter("_version"), tensors))
+
+
 def set_version(tensor: Tensor, value: int) -> None:
     if not tensor.is_inference():
         _C._autograd._unsafe_set_version_counter((tensor,), (value,))

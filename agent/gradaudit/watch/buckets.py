@@ -1,12 +1,12 @@
 """Cutting DDP's flat buckets into layers, so that each layer's gradient has a norm of its own."""
 
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from gradaudit.torch_internals.distributed import GradBucket
 from gradaudit.watch import measurement
 from gradaudit.watch.measurement import Scan
 from gradaudit.watch.network import Network
@@ -16,10 +16,9 @@ _MOST_PARTS = 64
 
 
 class _Cut(NamedTuple):
-    parameters: Sequence[Tensor]
     parts: list[list[Tensor]]
-    sizes: list[int]
-    total: int
+    # They keep the bucket's memory alive, so no other bucket can get its address.
+    views: Sequence[Tensor]
 
 
 class Buckets:
@@ -29,21 +28,26 @@ class Buckets:
         self._part_of = {
             key: order[layer] * _MOST_PARTS // len(order) for key, layer in layers.items()
         }
-        # By the id of a bucket's first parameter.
+        # By the bucket's index.
         self._cuts: dict[int, _Cut] = {}
 
-    def scan(self, buffer: Tensor, parameters: Sequence[Tensor], *, exactly: bool) -> list[Scan]:
-        cut = self._cuts.get(id(parameters[0]))
-        known = cut is not None and len(cut.parameters) == len(parameters)
-        if cut is None or not (known and all(map(operator.is_, cut.parameters, parameters))):
-            cut = self._cuts[id(parameters[0])] = self._cut(parameters)
-        if buffer.is_sparse or buffer.is_complex() or not 0 < buffer.numel() == cut.total:
-            return [measurement.scan(buffer, parameters, exactly=exactly)]
+    def scan(self, bucket: GradBucket, *, exactly: bool, settled: bool) -> list[Scan]:
+        """Until the buckets have `settled`, nothing is kept: DDP frees them to reorder them."""
+        buffer, index = bucket.buffer(), bucket.index()
+        cut = self._cuts.get(index)
+        if cut is None or buffer.is_sparse or cut.views[0].data_ptr() != buffer.data_ptr():
+            self._cuts.pop(index, None)
+            if (cut := self._cut(buffer, bucket.parameters())) is None:
+                return [measurement.scan(buffer, bucket.parameters(), exactly=exactly)]
+            if settled:
+                self._cuts[index] = cut
         largest = measurement.largest_of(buffer) if exactly else None
-        return measurement.scan_parts(buffer.split_with_sizes(cut.sizes), cut.parts, largest)
+        return measurement.scan_parts(cut.views, cut.parts, largest)
 
-    def _cut(self, parameters: Sequence[Tensor]) -> _Cut:
+    def _cut(self, buffer: Tensor, parameters: Sequence[Tensor]) -> _Cut | None:
         runs = itertools.groupby(parameters, lambda each: self._part_of.get(id(each)))
         parts = [list(run) for _, run in runs]
         sizes = [sum(each.numel() for each in part) for part in parts]
-        return _Cut(parameters, parts, sizes, sum(sizes))
+        if buffer.is_sparse or buffer.is_complex() or not 0 < buffer.numel() == sum(sizes):
+            return None
+        return _Cut(parts, buffer.split_with_sizes(sizes))

@@ -1,7 +1,6 @@
 """The function of the script's that an operation lies in, so that a capsule can run it edited."""
 
 import dataclasses
-import sys
 from types import CodeType, FrameType
 from typing import Any
 
@@ -22,18 +21,17 @@ class LossFunctions:
         self._loop: dict[int, CodeType] = {}
         self._latest: tuple[tuple[int, int], FunctionCall] | None = None
 
-    def note_loop(self) -> None:
+    def note_loop(self, frame: FrameType | None) -> None:
         self._loop, self._latest = {}, None
-        frame: FrameType | None = sys._getframe(1)
         while frame is not None:
             self._loop[id(frame)], frame = frame.f_code, frame.f_back
 
     def forget_loop(self) -> None:
         self._loop = {}
 
-    def around(self, entry: Entry) -> FunctionCall | None:
+    def around(self, entry: Entry, start: FrameType) -> FunctionCall | None:
         outermost: FrameType | None = None
-        frame: FrameType | None = sys._getframe(1) if self._loop else None
+        frame: FrameType | None = start if self._loop else None
         while frame is not None:
             if sites.owner_of(frame.f_code.co_filename) == "user":
                 if self._loop.get(id(frame)) is frame.f_code:

@@ -31,9 +31,13 @@ class ModuleStates:
 
     def copy_into(self, entry: Entry, module: nn.Module) -> None:
         state = self._state(module)
-        entry.buffers += state.buffers.copy()
-        entry.attributes += state.attributes.copy()
-        entry.variables += state.variables.copy()
+        if state.buffers:
+            buffers = state.buffers.copy()
+            entry.buffers = [*entry.buffers, *buffers] if entry.buffers else buffers
+        if state.attributes.modules:
+            attributes = state.attributes.copy()
+            entry.attributes = [*entry.attributes, *attributes] if entry.attributes else attributes
+            entry.variables = [*entry.variables, *state.variables.copy()]
 
     def clear(self) -> None:
         self._states.clear()

@@ -1,35 +1,53 @@
 """The state of every global random generator that a model may draw from."""
 
 import ctypes
+import functools
 import random
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+# 624 words and a position, in Python and in NumPy.
+_MERSENNE_BYTES = 625 * 4
 
-class _NumpyState:
-    """Asking NumPy takes as long as a small layer, so it is asked only if its bits differ."""
 
-    # 624 words and a position.
-    _MERSENNE_BYTES = 625 * 4
+class _Generator:
+    """Asking for its state is as slow as a small layer, so it is asked only if its bits differ."""
 
     def __init__(self) -> None:
-        self._bits = b""
+        self._generator: object = None
+        self._memory: ctypes.Array[ctypes.c_char] = (ctypes.c_char * 0)()
+        self._bits = bytearray()
         self._state: Any = None
 
-    def state(self, numpy: Any) -> Any:
-        generator: Any = getattr(numpy, "get_bit_generator", lambda: None)()
-        bits = b""
-        if type(generator) is numpy.MT19937:
-            bits = ctypes.string_at(generator.ctypes.state_address, self._MERSENNE_BYTES)
-        if not bits or bits != self._bits:
-            self._bits, self._state = bits, numpy.get_state(legacy=False)
+    def state(self, generator: Any, address: Callable[[Any], int], ask: Callable[[], Any]) -> Any:
+        if generator is not self._generator:
+            self._memory = (ctypes.c_char * _MERSENNE_BYTES).from_address(address(generator))
+            self._generator, self._bits = generator, bytearray()
+        if self._bits != self._memory:
+            self._bits, self._state = bytearray(self._memory), ask()
         return self._state
 
 
-_NUMPY = _NumpyState()
+_PYTHON, _NUMPY = _Generator(), _Generator()
+
+
+def _python_state() -> Any:
+    generator = vars(random)["_inst"]
+    if generator.gauss_next is not None:
+        return random.getstate()
+    return _PYTHON.state(generator, lambda each: id(each) + object.__basicsize__, random.getstate)
+
+
+def _numpy_state(numpy: Any) -> Any:
+    generator = getattr(numpy, "get_bit_generator", lambda: None)()
+    ask = functools.partial(numpy.get_state, legacy=False)
+    if type(generator) is not numpy.MT19937:
+        return ask()
+    return _NUMPY.state(generator, lambda each: each.ctypes.state_address, ask)
 
 
 class RandomState(NamedTuple):
@@ -46,8 +64,8 @@ class RandomState(NamedTuple):
         return cls(
             torch.get_rng_state(),
             accelerator.get_rng_state(device) if accelerator else None,
-            random.getstate(),
-            numpy and (_NUMPY.state(numpy) if quickly else numpy.get_state(legacy=False)),
+            _python_state(),
+            numpy and (_numpy_state(numpy) if quickly else numpy.get_state(legacy=False)),
         )
 
     def restore(self, device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """Writing the tape: what becomes an entry, and how long entries are kept."""
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from gradaudit.torch_internals.engine import next_node_number
 from gradaudit.torch_internals.modes import autocast_now
 from gradaudit.torch_internals.tensors import storage_key
 from gradaudit.watch import calls
+from gradaudit.watch.buffers import BufferCopy
 from gradaudit.watch.loss_functions import LossFunctions
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.models import Models
@@ -111,7 +113,7 @@ class Recorder:
                 self._passed_over.discard(model)
                 self.unreduced.pop(model, None)
         self.drop_spent()
-        self._functions.note_loop()
+        self._functions.note_loop(sys._getframe(4))
 
     def drop_spent(self) -> None:
         if self._spent and self.open is None:
@@ -150,9 +152,9 @@ class Recorder:
     def note_buffer_sync(self, model: AuditedModel) -> None:
         entry = self.open
         if entry is not None and entry.target is model.backend and entry.module is not None:
-            before, entry.buffers = entry.buffers, self.states.buffers(entry.module).copy()
-            versions = [[each.version for each in copy] for copy in (before, entry.buffers)]
-            entry.sync_wrote = versions[0] != versions[1]
+            before, now = entry.buffers, self.states.buffers(entry.module).copy()
+            entry.buffers = now
+            entry.sync_wrote = isinstance(before, BufferCopy) and before.versions != now.versions
 
     def limit_passed(self) -> str:
         """The limit that has cut the record of the step under way short, or an empty string."""
@@ -279,10 +281,12 @@ class Recorder:
         return next(calls, None)
 
     def _entry(self, kind: str, target: Any, args: Any, kwargs: Any) -> Entry:
+        # The innermost frames are the agent's, and looking at a frame is slow.
+        frame = sys._getframe(5)
         entry = Entry(
             kind,
             target,
-            stack=sites.current_stack(),
+            stack=sites.current_stack(frame),
             grad_enabled=torch.is_grad_enabled(),
             autocast=autocast_now(),
             moment=self.trail.next_number,
@@ -290,7 +294,7 @@ class Recorder:
             early=self.listening and self.early,
         )
         if kind not in (MODEL, BACKWARD, SCALE):
-            entry.inside = self._functions.around(entry)
+            entry.inside = self._functions.around(entry, frame)
         entry.args = self.tape.take_in(entry, tuple(args), "args")
         entry.kwargs = self.tape.take_in(entry, kwargs, "kwargs") if kwargs else {}
         return entry

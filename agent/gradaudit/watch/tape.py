@@ -5,7 +5,7 @@ tensor that an entry produced is a slot and not a reference, so no activation li
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from gradaudit.sites import Stack
 from gradaudit.torch_internals.engine import node_number
 from gradaudit.torch_internals.tensors import base_of, storage_key, version_of
 from gradaudit.watch.attributes import Attribute
-from gradaudit.watch.buffers import BufferValues
+from gradaudit.watch.buffers import BufferValue
 from gradaudit.watch.random_state import RandomState
 from gradaudit.watch.variables import Variable
 
@@ -95,7 +95,7 @@ class Entry:
     autocast: dict[str, torch.dtype] = field(default_factory=dict)
     random: RandomState | None = None
     generator_state: Tensor | None = None
-    buffers: BufferValues = field(default_factory=list)
+    buffers: Iterable[BufferValue] = ()
     # The audited models that ran inside, with the number of updates each had had.
     models: dict[Any, int] = field(default_factory=dict)
     training: bool | None = None
@@ -108,8 +108,8 @@ class Entry:
     sync_wrote: bool = False
     loss: Tensor | None = None
     inside: FunctionCall | None = None
-    attributes: list[Attribute] = field(default_factory=list)
-    variables: list[Variable] = field(default_factory=list)
+    attributes: Sequence[Attribute] = ()
+    variables: Sequence[Variable] = ()
     first_node: int = 0
     end_node: int = 0
     # How many operations the trail had by then.

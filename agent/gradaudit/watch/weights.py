@@ -1,9 +1,7 @@
 """Watching a model's weights: that they stay finite, and a fingerprint to compare with peers."""
 
-import ctypes
 import itertools
 import math
-import operator
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +14,7 @@ from torch.optim import Optimizer
 from gradaudit.torch_internals.tensors import has_plain_values, is_dtensor, is_freed, local_part
 from gradaudit.values import extremes, has_nan
 from gradaudit.watch import measurement
+from gradaudit.watch.flat_copies import FlatCopies
 from gradaudit.watch.harmless_updates import is_harmless
 from gradaudit.watch.measurement import gather, joint_norm, norm_of
 
@@ -169,37 +168,24 @@ class Fingerprint:
         self._parameters = [dense[name] for name in self.names]
         self._sharded = any(map(is_dtensor, self._parameters))
         self._addresses: list[int] = []
-        self._views: list[list[Tensor]] = []
-        # On the host, the memory of those views. Joining it takes a tenth of the time of `cat`.
-        self._memory: list[ctypes.Array[ctypes.c_char]] = []
+        self._copies = FlatCopies([])
 
     def sample(self) -> list[Tensor]:
         parameters = [*map(local_part, self._parameters)] if self._sharded else self._parameters
         addresses = list(map(Tensor.data_ptr, parameters))
         if addresses != self._addresses:  # The script may have rebound `.data`.
             self._addresses = addresses
-            kind = operator.attrgetter("dtype", "device")
             length = max(_SHORTEST_SAMPLE, _SAMPLED_VALUES // max(1, len(self._parameters)))
-            groups = itertools.groupby((_middle_of(p, length) for p in parameters), kind)
-            self._views = [list(group) for _, group in groups]
-            views = list(itertools.chain(*self._views))
-            on_host = all(measurement.is_host(each.device) for each in views)
-            self._memory = list(map(_memory_of, views)) if on_host else []
-        if self._memory:
-            return [torch.frombuffer(bytearray().join(self._memory), dtype=torch.uint8)]
-        return [torch.cat(views) for views in self._views]
+            self._copies = FlatCopies([_middle_of(each, length) for each in parameters])
+        return self._copies.copy()
 
     def digest(self, samples: bytes) -> int:
         return (zlib.crc32(samples) or 1) if samples else 0
 
     def parameter_digests(self, samples: bytes) -> bytes:
-        sizes = (view.nbytes for views in self._views for view in views)
+        sizes = (view.nbytes for views in self._copies.runs for view in views)
         bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return b"".join(zlib.crc32(samples[a:b]).to_bytes(4, "big")[:2] for a, b in bounds)
-
-
-def _memory_of(view: Tensor) -> "ctypes.Array[ctypes.c_char]":
-    return (ctypes.c_char * view.nbytes).from_address(view.data_ptr())
 
 
 def _middle_of(parameter: Tensor, length: int) -> Tensor:
