@@ -57,7 +57,8 @@ class Capsule:
     """`code` is the folder whose code is to run, if the user has chosen one."""
 
     def __init__(self, path: Path, code: Path | None = None) -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        self.device = accelerator or torch.device("cpu")
         self.contents = self._read(path)
         if self.contents["device"] == "cpu":
             self.device = torch.device("cpu")
@@ -100,7 +101,7 @@ class Capsule:
         frozen.fill_in(self.contents["step"], holder["step"])
 
     def _place(self, storage: Any, location: str) -> Any:
-        return storage.cuda() if location != "cpu" and self.device.type == "cuda" else storage
+        return storage if location == "cpu" else storage.to(device=self.device)
 
     def operation(self) -> tuple[Any, Any, Any] | None:
         part = self.contents["operation"]

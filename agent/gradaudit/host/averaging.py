@@ -100,7 +100,7 @@ class Averaging:
             self._wait()
         elif self._last_may_be_skipped:
             at_end_of_backward(self._wait)
-        future: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
+        future: Future[Tensor] = Future(devices=None if buffer.is_cpu else [buffer.device])
         future.set_result(work.get_future().wait()[0] if buffer.is_sparse else buffer)
         return future
 

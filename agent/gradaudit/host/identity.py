@@ -107,9 +107,9 @@ def _rank_key(attempt: dict[str, object]) -> str:
 
 
 def _device_name(device: torch.device) -> str:
-    if device.type != "cuda":
-        return str(device)
-    return f"{device} {getattr(torch.cuda.get_device_properties(device), 'uuid', '')}".strip()
+    properties = getattr(getattr(torch, device.type, None), "get_device_properties", None)
+    uuid = getattr(properties(device), "uuid", "") if properties else ""
+    return f"{device} {uuid}".strip()
 
 
 def _job() -> dict[str, str]:

@@ -76,6 +76,12 @@ def _forward(origin: Origin, name: str) -> Hint | None:
     values = origin.at_fault
     first, second = values.get("self"), values.get("other")
     infinite = [value for value in values.values() if math.isinf(value)]
+    if "empty" in name:
+        return Hint(
+            f"memory from {name} was read before it was written",
+            "A new tensor's memory holds whatever was there before, which may be NaN.",
+            "Write every position before any is used, or begin with zeros.",
+        )
     if name == "div" and second == 0:
         return Hint(
             "division of 0 by 0" if first == 0 else "division by 0",

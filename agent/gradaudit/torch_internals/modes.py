@@ -10,6 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
 _C: Any = torch._C
+# That of this build of torch. Asking for it starts no device.
+_ACCELERATOR: Any = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
+_IS_CAPTURING = getattr(_ACCELERATOR, "is_current_stream_capturing", None)
 
 
 def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
@@ -55,8 +58,8 @@ def in_transform() -> bool:
 
 
 def in_graph_capture() -> bool:
-    """Measurement a value on the host would invalidate the CUDA graph."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    """Reading a value on the host would invalidate the graph that an accelerator is capturing."""
+    return bool(_IS_CAPTURING and _ACCELERATOR.is_initialized() and _IS_CAPTURING())
 
 
 def autocast_now() -> dict[str, torch.dtype]:

@@ -19,7 +19,7 @@ class _Generator:
 
     def __init__(self) -> None:
         self._generator: object = None
-        self._memory: ctypes.Array[ctypes.c_char] = (ctypes.c_char * 0)()
+        self._memory: Any = None
         self._bits = bytearray()
         self._state: Any = None
 
