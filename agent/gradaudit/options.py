@@ -22,7 +22,7 @@ _PREFIX = "GRADAUDIT_"
 # What the command and the connection read, beside the fields of `Options`.
 _OTHER_VARIABLES = (
     "DB DISABLE HOST INSECURE LAUNCH LIMIT LISTEN METRICS ON_INCIDENT READ_TOKEN READ_TOKEN_FILE"
-    " REPORT RETENTION_DAYS TLS_CA TLS_CERT TLS_KEY TOKEN TOKEN_FILE"
+    " REPORT RETENTION_DAYS TENSORBOARD TLS_CA TLS_CERT TLS_KEY TOKEN TOKEN_FILE UI_URL WEBHOOK"
 ).split()
 # Kubernetes sets these in every pod, for each service whose name begins with gradaudit.
 _SERVICE_VARIABLE = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_\w+)")

@@ -42,4 +42,6 @@ class ServerConfig:
     insecure: bool = False
     # Runs are deleted this long after they were last heard. 0 keeps them for ever.
     retention_days: float = 30
+    # Where people reach `gradaudit ui`, ending in a slash. Alerts then link to its pages.
+    ui_url: str = ""
     limits: Limits = field(default_factory=Limits)

@@ -21,7 +21,7 @@ _INCIDENT = {
     **dict.fromkeys(("id", "run", "kind", "severity", "time", "summary", "run_id", "attempt"), ""),
     **dict.fromkeys(("step", "global_step", "last_step", "last_global_step")),
     **dict.fromkeys(("verdict", "model", "world_size", "attempt_number", "repeat_of")),
-    **dict.fromkeys(("onset", "checkpoint")),
+    **dict.fromkeys(("onset", "checkpoint", "acknowledged")),
     **dict.fromkeys(("resolved", "diagnosing"), False),
     **dict.fromkeys(("received_count", "recurrence_count"), 0),
     "count": 1,
@@ -43,7 +43,7 @@ _RUN = dict.fromkeys(
 
 
 def complete_run(run: Document) -> Document:
-    return _fill(run, _RUN | {"unknown": []})
+    return _fill(run, _RUN | {"unknown": [], "acknowledged": 0})
 
 
 def complete_incident(incident: Document) -> Document:

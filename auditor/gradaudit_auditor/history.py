@@ -1,7 +1,7 @@
 """What a run's incidents say together: which ones repeat a fault, and what became of the weights.
 
-It is worked out from the incidents' documents wherever it is needed, and never stored. So it is
-the same in `runs`, in metrics and in the wrapper's last line, and holds for an older store too.
+It is worked out from the incidents' documents alone. So it is the same in `runs`, in metrics and in
+the wrapper's last line, and holds for an older store too.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,6 +23,7 @@ class Outline:
     # Equal for the same fault. None if too little is known to tell.
     signature: str | None
     diagnosing: bool
+    resolved: bool
     skipped_steps: int
     # The step that poisoned the weights, unless they are finite again.
     poisoned: Document | None
@@ -33,6 +34,7 @@ class Outline:
         return cls(
             signature=_signature(incident),
             poisoned=None if incident["resolved"] else incident["poisoned"],
+            resolved=incident["resolved"],
             **{name: incident[name] for name in names},
         )
 
@@ -75,6 +77,11 @@ def poisoned(outlines: Iterable[Outline], attempt: str) -> Document | None:
     found = (each for each in outlines if each.attempt == attempt and each.poisoned)
     first = min(found, key=lambda each: (each.time, each.id), default=None)
     return {"incident": first.id, **first.poisoned} if first and first.poisoned else None
+
+
+def weights(outlines: Sequence[Outline], attempt: str) -> Document:
+    """For an attempt's summary, which spares a list of runs from reading their incidents."""
+    return {"poisoned": poisoned(outlines, attempt), "skipped_steps": skipped_steps(outlines)}
 
 
 def skipped_steps(outlines: Iterable[Outline]) -> int:

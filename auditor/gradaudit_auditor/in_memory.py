@@ -5,6 +5,7 @@ import json
 from collections.abc import Collection, Iterable
 
 from gradaudit_auditor import unknowns
+from gradaudit_auditor.acknowledgements import Acknowledgements
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate.facts import Ending, Facts
 from gradaudit_auditor.defaults import complete_incident
@@ -51,6 +52,9 @@ class InMemory:
 
     def incidents_of(self, run_ids: Collection[str]) -> list[Document]:
         return [incident for incident in self.incidents if incident["run_id"] in run_ids]
+
+    def acknowledgements(self, run_ids: Collection[str]) -> Acknowledgements:
+        return {}
 
     def poisonings(self, before: float) -> list[Document]:
         return []

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from gradaudit_auditor import history
+from gradaudit_auditor.alerts import alerts_of
 from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, SEVERITIES
 from gradaudit_auditor.ingest.attempt import Attempt
 from gradaudit_auditor.ingest.auditor import Auditor
 from gradaudit_auditor.ingest.run import Run
+from gradaudit_auditor.pages import incident_page
 from gradaudit_protos.kinds import KINDS
 
 EXPORTED_SUSPECTS = 8
@@ -29,6 +31,8 @@ METRICS = (
     ("weights_poisoned", "run", "1 while the latest attempt's weights hold a NaN or Inf."),
     ("skipped_steps", "run", "Steps dropped for a NaN or Inf, over all attempts."),
     ("stalls", "run", "Stalls that are not resolved, while the run is running."),
+    ("acknowledged", "run topic kind", "1 once all incidents behind an alert are acknowledged."),
+    ("incident_page", "run topic kind url", "Always 1. The page of an alert's incident."),
     ("ranks", "run state", "Ranks of the latest attempt: connected, exited, lost or missing."),
     ("attempts", "run", "How many times the run has started."),
     ("step", "run", "The latest step of any rank."),
@@ -68,6 +72,8 @@ def collect(auditor: Auditor) -> list[Metric]:
         label = f"{run.label}#{run.id}" if run.label in taken else run.label
         taken.add(label)
         for name, values, number in _of_run(run, auditor.clock()):
+            families[name].add_metric((label, *values), number)
+        for name, values, number in _of_alerts(run, auditor):
             families[name].add_metric((label, *values), number)
     for name, values, number in _of_auditor(auditor):
         families[name].add_metric(values, number)
@@ -121,6 +127,15 @@ def _of_history(run: Run) -> Iterator[Sample]:
         yield "repeated_errors", (kind,), repeated[kind]
     yield "weights_poisoned", (), history.poisoned(outlines, attempt_id) is not None
     yield "skipped_steps", (), history.skipped_steps(outlines)
+
+
+def _of_alerts(run: Run, auditor: Auditor) -> Iterator[Sample]:
+    for alert in alerts_of(run, auditor.clock()) if run.acknowledgements or auditor.ui_url else ():
+        if alert.incident is None:
+            yield "acknowledged", (alert.topic, alert.kind), 1
+        elif auditor.ui_url:
+            url = auditor.ui_url + incident_page(alert.incident)
+            yield "incident_page", (alert.topic, alert.kind, url), 1
 
 
 def _of_old_attempts(run: Run, now: float) -> Iterator[Sample]:

@@ -10,6 +10,7 @@ import click
 
 from gradaudit.options import disabled, misspelt_variables
 from gradaudit_auditor.errors import AuditorError
+from gradaudit_cli.commands.acknowledge import acknowledge
 from gradaudit_cli.commands.clean import clean
 from gradaudit_cli.commands.deliver import deliver
 from gradaudit_cli.commands.doctor import doctor
@@ -25,7 +26,7 @@ from gradaudit_cli.render.text import say
 @click.group(
     commands=[
         *(run, exec_, serve, runs, incidents, show, layers, hosts),
-        *(export, replay, keep, clean, deliver, doctor),
+        *(acknowledge, export, replay, keep, clean, deliver, doctor),
     ],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

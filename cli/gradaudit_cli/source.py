@@ -22,7 +22,7 @@ from gradaudit_cli.run_names import select_runs
 from gradaudit_cli.store import StoreFiles, checked_files, store_folder
 
 LATEST = "latest"
-_ANSWER_SECONDS = 5.0
+ANSWER_SECONDS = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class Source:
     def open(self) -> Queries:
         if self.auditor:
             credentials = credentials_from_env(reading=True)
-            return open_auditor(self.auditor, credentials, timeout=_ANSWER_SECONDS)
+            return open_auditor(self.auditor, credentials, timeout=ANSWER_SECONDS)
         if (folder := store_folder(self.db, self.dir)) is None:
             return open_database(self.db)
         if not ((folder / "store").is_dir() or (folder / "spool").is_dir()):

@@ -69,8 +69,6 @@ spec:
             - {name: GRADAUDIT_AUDITOR, value: "gradaudit-0.gradaudit.gradaudit.svc:7070"}
             - {name: GRADAUDIT_TLS_CA, value: /run/secrets/gradaudit/ca.crt}
             - {name: GRADAUDIT_TOKEN_FILE, value: /run/secrets/gradaudit/report-token}
-            # Without it the job still reports, but cannot print its incidents or write --report.
-            - {name: GRADAUDIT_READ_TOKEN_FILE, value: /run/secrets/gradaudit/read-token}
             # The spool and capsules should outlive the pod.
             - {name: GRADAUDIT_DIR, value: /shared/.gradaudit}
             # Faults are counted against the machine, and not against the pod's name.

@@ -37,6 +37,22 @@ groups:
               * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
           )
 
+      # `gradaudit acknowledge` ends an alert through this one.
+      - record: run_topic:gradaudit_acknowledged:max
+        expr: |
+          max by (run, run_id, topic, kind) (
+            gradaudit_acknowledged
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
+
+      # Each alert's `url` comes from here, and is empty unless the auditor has a --ui-url.
+      - record: run_topic:gradaudit_incident_page:max
+        expr: |
+          max by (run, run_id, topic, kind, url) (
+            gradaudit_incident_page
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
+
       # increase() would miss a run whose first error comes before its first scrape. For a job
       # that was away for longer than this looks back, the auditor says which errors are old.
       - alert: GradauditNewError
@@ -48,6 +64,7 @@ groups:
             )
             or 0 * run:gradaudit_errors:max
           ) > 0
+          unless on (run_id, kind) run_topic:gradaudit_acknowledged:max{topic="error"}
         labels:
           severity: critical
         annotations:
@@ -55,6 +72,9 @@ groups:
           command: &list-incidents >-
             gradaudit incidents --name
             '{{ $labels.run | reReplaceAll "#[^#]*$" "" | reReplaceAll "'" "'\\''" }}'
+          url: >-
+            {{ with printf "run_topic:gradaudit_incident_page:max{topic='error',run_id=%q,kind=%q}"
+            $labels.run_id $labels.kind | query }}{{ . | first | label "url" }}{{ end }}
 
       - alert: GradauditPoisonedRunTrains
         expr: |
@@ -67,12 +87,16 @@ groups:
             )
               * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
           )
+          unless on (run_id) run_topic:gradaudit_acknowledged:max{topic="poisoned"}
         for: 2m
         labels:
           severity: critical
         annotations:
           summary: "Run {{ $labels.run }} goes on training with NaN or Inf in its weights."
           command: *list-incidents
+          url: >-
+            {{ with printf "run_topic:gradaudit_incident_page:max{topic='poisoned',run_id=%q}"
+            $labels.run_id | query }}{{ . | first | label "url" }}{{ end }}
 
       - alert: GradauditRunTrainsBadly
         expr: |
@@ -85,11 +109,15 @@ groups:
             )
               * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
           )
+          unless on (run_id, kind) run_topic:gradaudit_acknowledged:max{topic="warning"}
         labels:
           severity: warning
         annotations:
           summary: "Run {{ $labels.run }} trains on with a {{ $labels.kind }} fault."
           command: *list-incidents
+          url: >-
+            {{ with printf "run_topic:gradaudit_incident_page:max{topic='warning',run_id=%q,kind=%q}"
+            $labels.run_id $labels.kind | query }}{{ . | first | label "url" }}{{ end }}
 
       - alert: GradauditRunStalled
         expr: |
@@ -97,11 +125,15 @@ groups:
             (gradaudit_stalls > 0)
               * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
           )
+          unless on (run_id) run_topic:gradaudit_acknowledged:max{topic="stall"}
         labels:
           severity: critical
         annotations:
           summary: "The ranks of run {{ $labels.run }} wait for one that does not come."
           command: *list-incidents
+          url: >-
+            {{ with printf "run_topic:gradaudit_incident_page:max{topic='stall',run_id=%q}"
+            $labels.run_id | query }}{{ . | first | label "url" }}{{ end }}
 
       # For what is no incident: all ranks are stuck alike, so none waits for another.
       # The step stands still while a script's second model catches up, and the rounds do not.

@@ -23,6 +23,7 @@ tests:
             exp_annotations:
               summary: Run tv has a new nonfinite error.
               command: gradaudit incidents --name 'tv'
+              url: ""
       - {eval_time: 25m, alertname: GradauditNewError, exp_alerts: []}
       - {eval_time: 31m, alertname: GradauditNewError, exp_alerts: *first-run}
 
@@ -43,7 +44,73 @@ tests:
             exp_annotations:
               summary: Run tv trains on with a stale_gradient fault.
               command: gradaudit incidents --name 'tv'
+              url: ""
       - {eval_time: 15m, alertname: GradauditRunTrainsBadly, exp_alerts: []}
+
+  - name: alerts link to their incident's page, and end when it is acknowledged
+    interval: 1m
+    input_series:
+      - {series: 'gradaudit_run_info{run="tv", run_id="a", state="running"}', values: 1x20}
+      - {series: 'gradaudit_step{run="tv"}', values: 0+5x20}
+      - {series: 'gradaudit_weights_poisoned{run="tv"}', values: 1x20}
+      - {series: 'gradaudit_stalls{run="tv"}', values: 1x20}
+      - series: gradaudit_incidents_total{run="tv", kind="nonfinite", severity="error"}
+        values: 1x20
+      - series: gradaudit_incidents_total{run="tv", kind="stale_gradient", severity="warning"}
+        values: 1x20
+      - series: gradaudit_incident_page{run="tv", topic="error", kind="nonfinite", url="https://ui/incidents/1"}
+        values: 1x5 stale
+      - series: gradaudit_acknowledged{run="tv", topic="error", kind="nonfinite"}
+        values: _x6 1x14
+      - series: gradaudit_incident_page{run="tv", topic="poisoned", kind="nonfinite", url="https://ui/incidents/2"}
+        values: 1x5 stale
+      - series: gradaudit_acknowledged{run="tv", topic="poisoned", kind="nonfinite"}
+        values: _x6 1x14
+      - series: gradaudit_incident_page{run="tv", topic="warning", kind="stale_gradient", url="https://ui/incidents/3"}
+        values: 1x5 stale
+      - series: gradaudit_acknowledged{run="tv", topic="warning", kind="stale_gradient"}
+        values: _x6 1x14
+      - series: gradaudit_incident_page{run="tv", topic="stall", kind="rank_stall", url="https://ui/incidents/4"}
+        values: 1x5 stale
+      - series: gradaudit_acknowledged{run="tv", topic="stall", kind="rank_stall"}
+        values: _x6 1x14
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: GradauditNewError
+        exp_alerts:
+          - exp_labels: {run: tv, run_id: a, kind: nonfinite, severity: critical}
+            exp_annotations:
+              summary: Run tv has a new nonfinite error.
+              command: gradaudit incidents --name 'tv'
+              url: https://ui/incidents/1
+      - {eval_time: 7m, alertname: GradauditNewError, exp_alerts: []}
+      - eval_time: 5m
+        alertname: GradauditPoisonedRunTrains
+        exp_alerts:
+          - exp_labels: {run: tv, run_id: a, severity: critical}
+            exp_annotations:
+              summary: Run tv goes on training with NaN or Inf in its weights.
+              command: gradaudit incidents --name 'tv'
+              url: https://ui/incidents/2
+      - {eval_time: 7m, alertname: GradauditPoisonedRunTrains, exp_alerts: []}
+      - eval_time: 5m
+        alertname: GradauditRunTrainsBadly
+        exp_alerts:
+          - exp_labels: {run: tv, run_id: a, kind: stale_gradient, severity: warning}
+            exp_annotations:
+              summary: Run tv trains on with a stale_gradient fault.
+              command: gradaudit incidents --name 'tv'
+              url: https://ui/incidents/3
+      - {eval_time: 7m, alertname: GradauditRunTrainsBadly, exp_alerts: []}
+      - eval_time: 5m
+        alertname: GradauditRunStalled
+        exp_alerts:
+          - exp_labels: {run: tv, run_id: a, severity: critical}
+            exp_annotations:
+              summary: The ranks of run tv wait for one that does not come.
+              command: gradaudit incidents --name 'tv'
+              url: https://ui/incidents/4
+      - {eval_time: 7m, alertname: GradauditRunStalled, exp_alerts: []}
 
   - name: a later run of the same name fires again, and a restarted auditor does not
     interval: 1m
@@ -63,6 +130,7 @@ tests:
             exp_annotations:
               summary: Run tv has a new nonfinite error.
               command: gradaudit incidents --name 'tv'
+              url: ""
 
   - name: the same fault after a restart does not fire again, and another fault does
     interval: 1m
@@ -103,6 +171,7 @@ tests:
             exp_annotations:
               summary: Run wasted goes on training with NaN or Inf in its weights.
               command: gradaudit incidents --name 'wasted'
+              url: ""
       - {eval_time: 30m, alertname: GradauditPoisonedRunTrains, exp_alerts: *wasted}
       - {eval_time: 31m, alertname: GradauditPoisonedRunTrains, exp_alerts: []}
 
@@ -125,6 +194,7 @@ tests:
             exp_annotations:
               summary: "The ranks of run ana's#b wait for one that does not come."
               command: gradaudit incidents --name 'ana'\''s'
+              url: ""
       - {eval_time: 50m, alertname: GradauditRunNotAdvancing, exp_alerts: []}
       - {eval_time: 61m, alertname: GradauditRunStalled, exp_alerts: []}
 

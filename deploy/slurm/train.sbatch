@@ -1,9 +1,8 @@
 #!/usr/bin/env bash
 # sbatch --nodes 4 --gpus-per-node 8 deploy/slurm/train.sbatch train.py --lr 3e-4
 #
-# The run is named JOB_NAME-JOB_ID. Export GRADAUDIT_AUDITOR, GRADAUDIT_TLS_CA,
-# GRADAUDIT_TOKEN_FILE and GRADAUDIT_READ_TOKEN_FILE before sbatch; without them each node audits
-# its own ranks.
+# The run is named JOB_NAME-JOB_ID. Export GRADAUDIT_AUDITOR, GRADAUDIT_TLS_CA and
+# GRADAUDIT_TOKEN_FILE before sbatch; without them each node audits its own ranks.
 #SBATCH --job-name=train
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive

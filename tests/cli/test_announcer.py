@@ -10,7 +10,7 @@ from gradaudit.launch import Attached
 from gradaudit_auditor.defaults import complete_incident
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
-from gradaudit_cli.wrapper.pager import Pager
+from gradaudit_cli.wrapper.pager import CommandPager
 
 
 def node(*ranks: int) -> list[Attached]:
@@ -90,7 +90,7 @@ def test_one_node_pages(auditor, fields, paging_nodes):
 
 def test_a_pager_that_hangs_is_ended_with_its_children(tmp_path, capfd):
     pid_file = tmp_path / "pid"
-    pager = Pager(f"sleep 600 & echo $! > {pid_file}; wait", seconds=1)
+    pager = CommandPager(f"sleep 600 & echo $! > {pid_file}; wait", seconds=1)
     pager.page(incident())
     pager.close()
     assert "--on-incident for 7f3a9c21 was ended after" in capfd.readouterr().err
@@ -99,7 +99,7 @@ def test_a_pager_that_hangs_is_ended_with_its_children(tmp_path, capfd):
 
 
 def test_a_pager_that_fails_is_reported(capfd):
-    pager = Pager("exit 9")
+    pager = CommandPager("exit 9")
     pager.page(incident())
     pager.close()
     assert "exited with status 9" in capfd.readouterr().err

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from cli.harness import GRADAUDIT, auditor, background, gradaudit, python, query, wait_until
+from cli.receiver import receiver
 from cli.stand_in import SUMMARY
 from gradaudit.report.spool import spooled_files
 from gradaudit_protos.connect import auditor_for
@@ -147,14 +148,20 @@ def test_two_nodes_page_once_and_use_the_auditor_of_the_adopted_run(tmp_path):
     assert paged_steps(tmp_path) == [3]
 
 
-def test_a_job_that_may_only_report_says_that_it_cannot_follow(tmp_path):
-    with auditor(tmp_path, GRADAUDIT_TOKEN="report", GRADAUDIT_READ_TOKEN="read") as (address, _):
-        job = wrapped("StandIn().spool()", "--auditor", address)
-        result = gradaudit(tmp_path, *job, GRADAUDIT_TOKEN="report")
-        stored = query(tmp_path, "incidents", "--auditor", address, GRADAUDIT_READ_TOKEN="read")
-    assert (result.returncode, len(stored)) == (0, 1)
-    assert "set GRADAUDIT_READ_TOKEN" in result.stderr
-    assert "1 error; there may be more" in result.stderr
+def test_a_job_that_may_only_report_follows_its_own_run_and_posts_to_a_webhook(tmp_path):
+    tokens = {"GRADAUDIT_TOKEN": "report", "GRADAUDIT_READ_TOKEN": "read"}
+    with auditor(tmp_path, **tokens) as (address, _), receiver() as (url, posts):
+        flags = ("--auditor", address, "--webhook", url, "--ui-url", "https://pages.invalid/a")
+        code = "r = StandIn(); r.send(); r.send(9, severity='warning', kind='stale_gradient')"
+        job = [GRADAUDIT, *wrapped(f"{code}; pause()", *flags)]
+        with background(tmp_path, job, GRADAUDIT_TOKEN="report") as wrapper:
+            wait_until(lambda: posts, "the post")
+            assert wrapper.finish() == 0
+    assert "1 error and 1 warning; see" in wrapper.stderr
+    assert "unknown" not in wrapper.stderr
+    ((_, post),) = posts
+    assert post["url"] == f"https://pages.invalid/a/incidents/{reported(tmp_path)[0]['id']}"
+    assert SUMMARY in post["text"]
 
 
 def test_jobs_at_once_in_one_folder_write_their_own_files_and_queries_merge_them(tmp_path):

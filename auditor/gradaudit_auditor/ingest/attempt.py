@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from gradaudit_auditor import unknowns
+from gradaudit_auditor import history, unknowns
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate import correlate
 from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, Ending, Facts, Report, optional
@@ -14,6 +14,7 @@ from gradaudit_auditor.history import Outline
 from gradaudit_auditor.ingest.blame import RECONNECT_SECONDS
 from gradaudit_auditor.ingest.checks import check_batch
 from gradaudit_auditor.ingest.observer import Observer
+from gradaudit_auditor.ingest.vitals import Vitals
 from gradaudit_auditor.store.records import (
     Change,
     IncidentRecord,
@@ -63,6 +64,9 @@ class Attempt:
         self.rounds: dict[str, int] = {}
         # Of its incidents. None until it has been correlated.
         self.outlines: list[Outline] | None = None
+        # When this auditor first stored each of its incidents, by id.
+        self.shown: dict[str, float] = {}
+        self._vitals = Vitals(facts)
         self._limits = limits
         self._auditor = self._owner = auditor
         self._version = 0
@@ -108,6 +112,7 @@ class Attempt:
         if stored is None:
             return
         stored.merge_into(facts)
+        self._vitals.recall(stored.observations)
         self.heard = max(self.heard, stored.heard)
         if not self._streamed:
             self._owner = stored.auditor
@@ -145,6 +150,7 @@ class Attempt:
                 self._doubt_ending(progress.step, now)
             self._follow(progress)
             self.observer.add(number, progress, now)
+            self._vitals.add(progress)
         revisions = {}
         for finding in batch.findings:
             if finding.kind == "rank_stall":
@@ -219,6 +225,9 @@ class Attempt:
             findings=[(r.rank, r.id, r.revision, r.received, r.payload) for r in reports],
             observations=[(*key, facts.observations.dump(*key)) for key in unsaved.observations],
         )
+        rows.observations += self._vitals.rows(
+            self.observer.ledgers, self.streams, now, last=closed
+        )
         return Change(
             rows=rows, label=label, incidents=changed, withdrawn=withdrawn, heartbeat=not news
         )
@@ -226,6 +235,9 @@ class Attempt:
     def saved(self, change: Change, version: int, now: float) -> None:
         self._version = version
         self._saved_summary, self._saved_at = change.rows.summary, now
+        self.shown |= {
+            one.id: now for one in change.incidents if one.id not in self._incident_hashes
+        }
         self._incident_hashes.update({one.id: hash(one.body) for one in change.incidents})
         for id in change.withdrawn:
             del self._incident_hashes[id]
@@ -235,7 +247,9 @@ class Attempt:
         self._unsaved.ranks.update(row[0] for row in rows.ranks)
         self._unsaved.models.update(row[0] for row in rows.models)
         self._unsaved.findings.update(row[:2] for row in rows.findings)
-        self._unsaved.observations.update(row[:3] for row in rows.observations)
+        observed = set(self.facts.observations.keys())
+        self._unsaved.observations |= observed.intersection(row[:3] for row in rows.observations)
+        self._vitals.unsaved()
         self._correlate_at = 0.0
 
     def _check(self, rank: int, batch: Batch) -> None:
@@ -351,6 +365,7 @@ class Attempt:
             records[key] = known
         self._records = records
         self.outlines = [record.outline for _, record in records.values()]
+        self.summary.weights = history.weights(self.outlines, self.facts.attempt_id)
         return [record for _, record in records.values()]
 
     def _heartbeat_due(self, now: float) -> bool:

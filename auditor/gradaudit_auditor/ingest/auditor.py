@@ -12,12 +12,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+from gradaudit_auditor.acknowledgements import Acknowledgement
 from gradaudit_auditor.config import ServerConfig
 from gradaudit_auditor.correlate.facts import Ending, Facts
 from gradaudit_auditor.errors import AuditorError, LimitError
+from gradaudit_auditor.history import Document
 from gradaudit_auditor.ingest.attempt import Attempt
 from gradaudit_auditor.ingest.run import Run
 from gradaudit_auditor.ingest.worker import Worker
+from gradaudit_auditor.store.acknowledging import write_acknowledgement
 from gradaudit_auditor.store.records import Change
 from gradaudit_auditor.store.writer import Store
 from gradaudit_protos.v1.ingest_pb2 import Rank
@@ -75,6 +78,7 @@ class Auditor:
         self.streams = 0
         self.health = Health()
         self.limits = config.limits
+        self.ui_url = config.ui_url
         self.clock = clock
         self._retention = config.retention_days * 86400
         self._store = store
@@ -163,6 +167,15 @@ class Auditor:
             for attempt in attempts:
                 attempt.end(ending)
             await asyncio.gather(*map(self.commit, attempts))
+
+    async def acknowledge(self, incident: Document, said: Acknowledgement | None) -> None:
+        await self._worker.run(partial(write_acknowledgement, self._store.database, incident, said))
+        await self._read_acknowledgements([incident["run_id"]])
+
+    async def _read_acknowledgements(self, run_ids: list[str]) -> None:
+        found = await self._worker.run(partial(self._store.acknowledgements, run_ids))
+        for run_id in self.runs.keys() & run_ids:
+            self.runs[run_id].acknowledgements = found.get(run_id, {})
 
     async def _find(self, run_id: str, attempt_id: str, rank: Rank | None) -> None:
         key = (run_id, attempt_id)
@@ -317,6 +330,8 @@ class Auditor:
                     self._upkept = 0
                     break
         await self._read_totals()
+        # Another auditor, or a command, may have written them.
+        await self._read_acknowledgements(list(self.runs))
 
     def _evict(self) -> None:
         now = self.clock()

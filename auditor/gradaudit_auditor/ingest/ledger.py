@@ -196,6 +196,12 @@ class Ledger:
             median=statistics.median(norms), compared=len(norms), complete=len(norms) >= expected
         )
 
+    def recent_norms(self, count: int) -> list[Sequence[float]]:
+        """Local norms by place, in the latest finite rounds that most ranks have finished."""
+        reached = statistics.median_low([each.round for each in self.positions.values()] or [0])
+        finite = (n for n, entry in self._rounds.items() if math.isfinite(entry.reduced))
+        return [self._rounds[n].norms for n in sorted(n for n in finite if n < reached)[-count:]]
+
     def sample(self, now: float) -> DigestSample | None:
         """Digests of rounds that every node picks alike: the first ones, and powers of two."""
         latest = sorted(self._rounds)[-_SAMPLE_ROUNDS:]

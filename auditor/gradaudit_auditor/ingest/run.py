@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from gradaudit_auditor.acknowledgements import Acknowledgement
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate.facts import Ending
 from gradaudit_auditor.errors import LimitError
@@ -24,6 +25,8 @@ class Run:
         # For an attempt whose only reports come from a spool, after the job ended.
         self.ending: Ending | None = None
         self.streams = 0
+        # By incident id.
+        self.acknowledgements: dict[str, Acknowledgement] = {}
         self._limits = limits
         self._allowance = limits.max_rate * limits.burst_seconds
         self._charged = now
@@ -56,6 +59,7 @@ class Run:
         self._earlier, self._earlier_outlines = stored.attempts, stored.outlines
         self._earlier_heard = stored.heard
         self.ending = stored.ending
+        self.acknowledgements = stored.acknowledgements
 
     def let_go(self, attempt_id: str) -> None:
         """Keep only what metrics need of an attempt that is over."""

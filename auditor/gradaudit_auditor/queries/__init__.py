@@ -3,7 +3,7 @@
 Each source imports only what it needs, since a query command must start fast.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,11 +31,20 @@ def open_database(target: str | Path) -> Queries:
     return DatabaseQueries(str(target))
 
 
-def open_auditor(address: str, credentials: "Credentials", *, timeout: float = 10) -> Queries:
-    """Ask an auditor, or the first of a comma-separated list that answers."""
+def open_auditor(
+    address: str,
+    credentials: "Credentials",
+    *,
+    timeout: float = 10,
+    own_attempts: Collection[str] = (),
+) -> Queries:
+    """Ask an auditor, or the first of a comma-separated list that answers.
+
+    A job that names its `own_attempts` can read those by run id with the reporting token.
+    """
     from gradaudit_auditor.queries.remote import RemoteQueries
 
-    return RemoteQueries(address, credentials, timeout)
+    return RemoteQueries(address, credentials, timeout, own_attempts)
 
 
 def open_files(paths: Sequence[Path]) -> Queries:

@@ -7,8 +7,9 @@ import time
 from collections.abc import Collection, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, or_, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Select, or_, select, tuple_
 
+from gradaudit_auditor.acknowledgements import Acknowledgements
 from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.errors import AuditorError, BadRequestError
 from gradaudit_auditor.ingest.checks import clean_name
@@ -20,14 +21,18 @@ from gradaudit_auditor.queries.interface import (
     Document,
     Page,
     Queries,
+    is_running,
     name_matches,
 )
 from gradaudit_auditor.queries.layers import layer_documents
 from gradaudit_auditor.queries.links import link
+from gradaudit_auditor.queries.vitals import history_documents, ranks_document
 from gradaudit_auditor.store import schema
+from gradaudit_auditor.store.acknowledging import read_acknowledgements
 from gradaudit_auditor.store.database import Database
 from gradaudit_auditor.store.reading import read_attempt
 from gradaudit_auditor.store.records import StoredAttempt, Summary
+from gradaudit_auditor.store.schema import among
 
 # A page ends early once it is this large.
 PAGE_BYTES = 16 << 20
@@ -45,6 +50,10 @@ class Selection(NamedTuple):
     name: str | None = None
     name_pattern: str | None = None
     run_id: str | None = None
+    # Only runs that were heard since then.
+    heard_since: float | None = None
+    # Of their incidents, only those of these attempts.
+    attempts: Collection[str] = ()
 
 
 class DatabaseQueries(Queries):
@@ -63,6 +72,11 @@ class DatabaseQueries(Queries):
         rows = self.run_rows(chosen, limit=max(1, min(limit, MAX_LIMIT)))
         return documents.run_documents(rows, self, time.time())
 
+    def running(self) -> list[Document]:
+        now = time.time()
+        rows = self.run_rows(Selection(heard_since=now - documents.LOST_SECONDS))
+        return [run for run in documents.run_documents(rows, self, now) if is_running(run)]
+
     def incidents(
         self,
         *,
@@ -73,8 +87,9 @@ class DatabaseQueries(Queries):
         since: float | None = None,
         limit: int = DEFAULT_LIMIT,
         page: str | None = None,
+        attempts: Collection[str] = (),
     ) -> Page:
-        chosen = Selection(name, name_pattern, run_id)
+        chosen = Selection(name, name_pattern, run_id, attempts=attempts)
         rows = self.incident_rows(chosen, kind=kind, since=since, limit=limit, page=page)
         with contextlib.closing(rows):
             found = make_page(rows, limit)
@@ -97,22 +112,56 @@ class DatabaseQueries(Queries):
         """The attempt, the model and the body of each history."""
         table = schema.observations
         query = select(table.c.attempt_id, table.c.model, table.c.body).where(
-            table.c.run_id == clean_name(run_id), table.c.subject == "layers"
+            table.c.run_id == clean_name(run_id), table.c.subject == schema.LAYERS
         )
         with self._reading() as connection:
             return [(row.attempt_id, row.model, row.body) for row in connection.execute(query)]
+
+    def history(self, run_id: str, attempt: str | None = None) -> list[Document]:
+        runs = self.run_rows(Selection(run_id=run_id)) if run_id else []
+        return history_documents(runs[0], attempt, [self]) if runs else []
+
+    def ranks(self, run_id: str) -> Document | None:
+        runs = self.run_rows(Selection(run_id=run_id)) if run_id else []
+        return ranks_document(runs[0], [self], time.time()) if runs else None
+
+    def attempts_observed(self, run_id: str, subjects: Iterable[str]) -> set[str]:
+        table = schema.observations
+        query = select(table.c.attempt_id).filter_by(run_id=run_id)
+        with self._reading() as connection:
+            return set(connection.scalars(query.where(table.c.subject.in_(subjects))))
+
+    def observed(self, run_id: str, attempt: str, subject: str) -> list[tuple[str, str]]:
+        table = schema.observations
+        query = select(table.c.model, table.c.body)
+        query = query.filter_by(run_id=run_id, attempt_id=attempt, subject=subject)
+        with self._reading() as connection:
+            return [(row.model, row.body) for row in connection.execute(query)]
+
+    def payloads(self, table: str, run_id: str, attempt: str) -> list[bytes]:
+        query = select(schema.metadata.tables[table].c.payload)
+        with self._reading() as connection:
+            return list(connection.scalars(query.filter_by(run_id=run_id, attempt_id=attempt)))
+
+    def acknowledgements(self, run_ids: Collection[str]) -> Acknowledgements:
+        with self._reading() as connection:
+            return read_acknowledgements(connection, run_ids)
 
     def close(self) -> None:
         self._database.close()
 
     def attempts_of(self, run_ids: Collection[str]) -> dict[str, list[str]]:
-        rows = self._run_rows([_among(schema.runs.c.id, run_ids)], None) if run_ids else []
+        rows = self._run_rows([among(schema.runs.c.id, run_ids)], None) if run_ids else []
         return {run.id: run.attempt_ids() for run in rows}
 
     def incidents_of(self, run_ids: Collection[str]) -> list[Document]:
         table = schema.incidents
-        query = select(table.c.body).where(_among(table.c.run_id, run_ids))
+        query = select(table.c.body).where(among(table.c.run_id, run_ids))
         return self._bodies(query) if run_ids else []
+
+    def incidents_named(self, ids: Collection[str]) -> list[Document]:
+        table = schema.incidents
+        return self._bodies(select(table.c.body).where(among(table.c.id, ids))) if ids else []
 
     def poisonings(self, before: float) -> list[Document]:
         table = schema.incidents
@@ -128,7 +177,11 @@ class DatabaseQueries(Queries):
         return self._bodies(select(recent).where(or_(*map(recent.c.body.contains, marks))))
 
     def run_rows(self, chosen: Selection, *, limit: int | None = None) -> list[RunRow]:
-        return self._run_rows(self._filters(chosen, schema.runs.c.name, schema.runs.c.id), limit)
+        runs = schema.runs
+        filters = self._filters(chosen, runs.c.name, runs.c.id)
+        if chosen.heard_since is not None:
+            filters.append(runs.c.updated >= chosen.heard_since)
+        return self._run_rows(filters, limit)
 
     def _run_rows(self, filters: list[ColumnElement[bool]], limit: int | None) -> list[RunRow]:
         runs, attempts = schema.runs, schema.attempts
@@ -179,6 +232,8 @@ class DatabaseQueries(Queries):
             )
             .order_by(table.c.time.desc(), table.c.id.desc())
         )
+        if chosen.attempts:
+            query = query.where(table.c.attempt_id.in_(chosen.attempts))
         if limit is not None:
             query = query.limit(max(1, min(limit, MAX_LIMIT)) + 1)
         if since is not None:
@@ -216,7 +271,7 @@ class DatabaseQueries(Queries):
             pattern = stored_form(chosen.name_pattern)
             with self._reading() as connection:
                 names = connection.scalars(select(schema.runs.c.name).distinct())
-                filters.append(_among(name, [n for n in names if name_matches(n, pattern)]))
+                filters.append(among(name, [n for n in names if name_matches(n, pattern)]))
         return filters
 
     @contextlib.contextmanager
@@ -242,11 +297,6 @@ def make_page(rows: Iterable[tuple[float, int, Document]], limit: int) -> Page:
 
 def _equal(*filters: tuple[ColumnElement[str], str | None]) -> list[ColumnElement[bool]]:
     return [column == stored_form(value) for column, value in filters if value]
-
-
-def _among(column: ColumnElement[str], values: Collection[str]) -> ColumnElement[bool]:
-    """The values are written into the statement, which takes only so many parameters."""
-    return column.in_(bindparam(None, list(values), expanding=True, literal_execute=True))
 
 
 def stored_form(name: str) -> str:

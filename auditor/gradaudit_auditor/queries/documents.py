@@ -3,8 +3,9 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from gradaudit_auditor import history, unknowns
 from gradaudit_auditor.correlate.incident import timestamp
@@ -67,21 +68,35 @@ class HostFault:
     time: float
 
 
-def run_documents(runs: Sequence[RunRow], store: Neighbours, now: float) -> list[Document]:
-    faulty = [
-        run.id
+class RunStore(Neighbours, Protocol):
+    def incidents_named(self, ids: Collection[str]) -> list[Document]: ...
+
+
+def run_documents(runs: Sequence[RunRow], store: RunStore, now: float) -> list[Document]:
+    unsummed = {
+        run.id: defaultdict[str, list[history.Outline]](list)
         for run in runs
-        if any(
-            key.startswith("nonfinite/") for each in run.attempts for key in each.summary.incidents
-        )
-    ]
-    outlines = defaultdict(list)
-    for incident in store.incidents_of(faulty):
-        outlines[incident["run_id"]].append(history.Outline.of(incident))
-    return [_run_document(run, outlines[run.id], now) for run in runs]
+        if any(each.summary.weights is None and each.summary.incidents for each in run.attempts)
+    }
+    for incident in store.incidents_of(unsummed):
+        unsummed[incident["run_id"]][incident["attempt"]].append(history.Outline.of(incident))
+    for run in runs:
+        for attempt in run.attempts if run.id in unsummed else ():
+            attempt.summary.weights = history.weights(unsummed[run.id][attempt.id], attempt.id)
+    acknowledged = _count_acknowledged([run.id for run in runs], store)
+    return [_run_document(run, now) | {"acknowledged": acknowledged[run.id]} for run in runs]
 
 
-def _run_document(run: RunRow, outlines: list[history.Outline], now: float) -> Document:
+def _count_acknowledged(run_ids: list[str], store: RunStore) -> Counter[str]:
+    """By run. An incident may since have been folded into another, or have got worse."""
+    said = {
+        id: each for own in store.acknowledgements(run_ids).values() for id, each in own.items()
+    }
+    found = store.incidents_named(said)
+    return Counter(each["run_id"] for each in found if said[each["id"]].covers(each["severity"]))
+
+
+def _run_document(run: RunRow, now: float) -> Document:
     latest = max(run.attempts, key=lambda attempt: (attempt.started, attempt.id))
     summary = latest.summary
     severities: Counter[str] = Counter()
@@ -92,6 +107,7 @@ def _run_document(run: RunRow, outlines: list[history.Outline], now: float) -> D
     attempts = sorted(run.attempts, key=lambda attempt: (attempt.started, attempt.id))
     unknown = [entry for attempt in attempts for entry in attempt.unknown(now)]
     running = any(attempt.running(now) for attempt in attempts)
+    weights = (attempt.summary.weights for attempt in attempts)
     return {
         "id": run.id,
         "name": run.name,
@@ -110,8 +126,8 @@ def _run_document(run: RunRow, outlines: list[history.Outline], now: float) -> D
         "warnings": severities["warning"],
         "dropped": sum(sum(attempt.summary.dropped.values()) for attempt in run.attempts),
         "agent_errors": sum(attempt.summary.agent_errors for attempt in run.attempts),
-        "poisoned": history.poisoned(outlines, latest.id),
-        "skipped_steps": history.skipped_steps(outlines),
+        "poisoned": (summary.weights or {}).get("poisoned"),
+        "skipped_steps": sum(each["skipped_steps"] for each in weights if each),
         "complete": None if running and not unknown else not unknown,
         "unknown": unknown,
     }

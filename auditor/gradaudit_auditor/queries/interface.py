@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 Document = dict[str, Any]
+Q = TypeVar("Q", bound="Queries")
 
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
@@ -15,6 +16,10 @@ MAX_LIMIT = 1000
 def name_matches(name: str, pattern: str | None) -> bool:
     """What `name_pattern` selects. A name such as `lr[0]` also matches itself."""
     return not pattern or name == pattern or fnmatchcase(name, pattern)
+
+
+def is_running(run: Document) -> bool:
+    return bool(run["state"] == "running")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +45,13 @@ class Queries(ABC):
 
         Keys: id, name, state, ranks, world_size, attempt, attempts, step, global_step, started,
         updated, exit_status, incidents, errors, warnings, dropped, agent_errors, poisoned,
-        skipped_steps, complete, unknown. The state is running, finished, failed, stopped,
-        interrupted or lost.
+        skipped_steps, complete, unknown, acknowledged. The state is running, finished, failed,
+        stopped, interrupted or lost.
         """
+
+    def running(self) -> list[Document]:
+        """The runs that are running, however many newer ones there are."""
+        return [run for run in self.runs() if is_running(run)]
 
     @abstractmethod
     def incidents(
@@ -78,6 +87,22 @@ class Queries(ABC):
         """
         return []
 
+    def history(self, run_id: str, attempt: str | None = None) -> list[Document]:
+        """One for each model of the attempt, by default the latest that has a history.
+
+        Keys: attempt, attempt_number, model, class_name, and `norms` and `layers`, which hold the
+        fields of a `NormCurve` and of `Layers`, or None.
+        """
+        return []
+
+    def ranks(self, run_id: str) -> Document | None:
+        """The ranks of a run's latest attempt.
+
+        Keys: attempt, and lists by rank: states, hosts, devices, steps, norm_ratios. A state is
+        connected, exited, lost or missing.
+        """
+        return None
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -107,7 +132,7 @@ class Queries(ABC):
             if token is None:
                 return
 
-    def __enter__(self) -> "Queries":
+    def __enter__(self: Q) -> Q:
         return self
 
     def __exit__(self, *exception: object) -> None:

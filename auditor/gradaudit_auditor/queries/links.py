@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Protocol
 
+from gradaudit_auditor.acknowledgements import Acknowledgements
 from gradaudit_auditor.history import Outline, repeats
 from gradaudit_auditor.queries.interface import Document
 
@@ -19,24 +20,29 @@ class Neighbours(Protocol):
 
     def incidents_of(self, run_ids: Collection[str]) -> list[Document]: ...
 
+    def acknowledgements(self, run_ids: Collection[str]) -> Acknowledgements: ...
+
     def poisonings(self, before: float) -> list[Document]:
         """Recent incidents of any run that may have poisoned its weights."""
 
 
 def link(incidents: Sequence[Document], store: Neighbours) -> None:
-    """Fill in `attempt_number`, `repeat_of`, `repeated_in` and `poisoned_by`."""
+    """Fill in `attempt_number`, `repeat_of`, `repeated_in`, `poisoned_by`, `acknowledged`."""
     attempts = store.attempts_of({incident["run_id"] for incident in incidents})
     by_run = defaultdict(list)
     for other in store.incidents_of([id for id, ids in attempts.items() if len(ids) > 1]):
         by_run[other["run_id"]].append(other)
     repeated = {id: _Repeats(others, attempts[id]) for id, others in by_run.items()}
+    acknowledged = store.acknowledgements(attempts)
     for incident in incidents:
         run_id = incident["run_id"]
+        said = acknowledged.get(run_id, {}).get(incident["id"])
         incident.update(
             attempt_number=_number(incident["attempt"], attempts.get(run_id, [])),
             repeat_of=None,
             repeated_in=[],
             poisoned_by=[],
+            acknowledged=said.document() if said and said.covers(incident["severity"]) else None,
         )
         if run_id in repeated:
             repeated[run_id].link(incident)

@@ -1,14 +1,17 @@
 """Answers from the files of several nodes, each of which heard only its own ranks."""
 
+import contextlib
+import heapq
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from gradaudit_auditor import unknowns
+from gradaudit_auditor.acknowledgements import Acknowledgements
 from gradaudit_auditor.correlate import correlate
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.defaults import complete_incident
@@ -18,7 +21,11 @@ from gradaudit_auditor.queries.documents import AttemptRow, HostFault, RunRow
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
 from gradaudit_auditor.queries.layers import layer_documents
 from gradaudit_auditor.queries.links import link
+from gradaudit_auditor.queries.vitals import history_documents, ranks_document
 from gradaudit_auditor.store.records import IncidentRecord, Summary
+
+# An incident's time, size and document.
+_Row = tuple[float, int, Document]
 
 
 @dataclass(slots=True)
@@ -46,6 +53,19 @@ class _View:
         stored = (each for file in self.files for each in file.incidents_of(run_ids))
         merged = [_document(one) for run_id, one in self.records() if run_id in run_ids]
         return merged + list(filter(self.stands, stored))
+
+    def incidents_named(self, ids: Collection[str]) -> list[Document]:
+        stored = (each for file in self.files for each in file.incidents_named(ids))
+        merged = [_document(one) for _, one in self.records() if one.id in ids]
+        return merged + list(filter(self.stands, stored))
+
+    def acknowledgements(self, run_ids: Collection[str]) -> Acknowledgements:
+        found: Acknowledgements = {}
+        for file in self.files:
+            for run_id, own in file.acknowledgements(run_ids).items():
+                known = found.setdefault(run_id, {})
+                known |= {id: x for id, x in own.items() if x.time >= known.get(id, x).time}
+        return found
 
     def poisonings(self, before: float) -> list[Document]:
         whole = self.widen()
@@ -83,21 +103,21 @@ class MergedQueries(Queries):
     ) -> Page:
         chosen = Selection(name, name_pattern, run_id)
         view = self._view(chosen)
-        rows = [
-            row
-            for file in view.files
-            for row in file.incident_rows(chosen, kind=kind, since=since, limit=None, page=page)
-            if view.stands(row[2])
-        ]
         before = documents.parse_page_token(page) if page else None
-        rows += [
+        merged = [
             (record.time, len(record.body), _document(record))
             for _, record in view.records()
             if (not kind or record.kind == kind)
             and (since is None or record.time >= since)
             and (before is None or (record.time, record.id) < before)
         ]
-        found = make_page(sorted(rows, key=lambda row: (row[0], row[2]["id"]), reverse=True), limit)
+        with contextlib.ExitStack() as stack:
+            sources: list[Iterable[_Row]] = [sorted(merged, key=_order, reverse=True)]
+            for file in view.files:
+                rows = file.incident_rows(chosen, kind=kind, since=since, limit=None, page=page)
+                stack.enter_context(contextlib.closing(rows))
+                sources.append(row for row in rows if view.stands(row[2]))
+            found = make_page(heapq.merge(*sources, key=_order, reverse=True), limit)
         link(found.incidents, view)
         return found
 
@@ -130,6 +150,16 @@ class MergedQueries(Queries):
         rows = [row for file in view.files for row in file.layer_rows(run_id)]
         return layer_documents(view.attempts_of([run_id]).get(run_id, []), rows)
 
+    def history(self, run_id: str, attempt: str | None = None) -> list[Document]:
+        view = self._view(Selection(run_id=run_id))
+        run = view.runs.get(run_id)
+        return history_documents(run, attempt, view.files) if run else []
+
+    def ranks(self, run_id: str) -> Document | None:
+        view = self._view(Selection(run_id=run_id))
+        run = view.runs.get(run_id)
+        return ranks_document(run, view.files, time.time()) if run else None
+
     def close(self) -> None:
         for file in self._files:
             file.close()
@@ -154,6 +184,10 @@ class MergedQueries(Queries):
             attempt = held[0][1] if len(held) == 1 else _merge(view, key, held)
             view.runs[key[0]].attempts.append(attempt)
         return view
+
+
+def _order(row: _Row) -> tuple[float, str]:
+    return row[0], row[2]["id"]
 
 
 def _document(record: IncidentRecord) -> Document:

@@ -1,6 +1,7 @@
 """Answers from an auditor, over gRPC."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 import grpc
@@ -13,6 +14,7 @@ from gradaudit_auditor.queries.interface import (
     Document,
     Page,
     Queries,
+    is_running,
     name_matches,
 )
 from gradaudit_protos.connect import Credentials
@@ -22,8 +24,19 @@ from gradaudit_protos.v1.query_pb2_grpc import QueryStub
 _UNANSWERED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
+class _OlderAuditorError(AuditorError):
+    """The server lacks this call."""
+
+
 class RemoteQueries(Queries):
-    def __init__(self, addresses: str, credentials: Credentials, timeout: float) -> None:
+    def __init__(
+        self,
+        addresses: str,
+        credentials: Credentials,
+        timeout: float,
+        own_attempts: Collection[str] = (),
+    ) -> None:
+        self._own_attempts = own_attempts
         self._addresses = [part.strip() for part in addresses.split(",") if part.strip()]
         if not self._addresses:
             raise AuditorError("the auditor's address is empty: give HOST:PORT")
@@ -45,11 +58,17 @@ class RemoteQueries(Queries):
             name_pattern=_text(name_pattern),
             run_id=_text(run_id),
             limit=MAX_LIMIT if name_pattern else _limit(limit),
+            own_attempts=self._own_attempts,
         )
         found = map(complete_run, _documents(self._ask("ListRuns", request)))
         return [run for run in found if name_matches(run["name"], request.name_pattern)][
             : _limit(limit)
         ]
+
+    def running(self) -> list[Document]:
+        # An older auditor answers with its newest runs.
+        answer = self._ask("ListRuns", query_pb2.RunsRequest(running=True))
+        return [complete_run(run) for run in _documents(answer) if is_running(run)]
 
     def incidents(
         self,
@@ -70,6 +89,7 @@ class RemoteQueries(Queries):
             since=since,
             limit=_limit(limit),
             page=_text(page),
+            own_attempts=self._own_attempts,
         )
         answer = self._ask("ListIncidents", request)
         found = map(complete_incident, _documents(answer))
@@ -86,9 +106,33 @@ class RemoteQueries(Queries):
     def layers(self, run_id: str) -> list[Document]:
         return _documents(self._ask("ListLayers", query_pb2.LayersRequest(run_id=_text(run_id))))
 
+    def history(self, run_id: str, attempt: str | None = None) -> list[Document]:
+        request = query_pb2.HistoryRequest(
+            run_id=_text(run_id), attempt=_text(attempt), own_attempts=self._own_attempts
+        )
+        return self._ask_if_offered("GetHistory", request)
+
+    def ranks(self, run_id: str) -> Document | None:
+        found = self._ask_if_offered("GetRanks", query_pb2.RanksRequest(run_id=_text(run_id)))
+        return found[0] if found else None
+
+    def acknowledge(self, id: str, *, note: str, by: str, undo: bool) -> None:
+        """It takes the whole id, and the reporting token."""
+        request = query_pb2.AcknowledgeRequest(id=id, note=_text(note), by=_text(by), undo=undo)
+        try:
+            self._ask("Acknowledge", request)
+        except _OlderAuditorError:
+            raise AuditorError("the auditor is too old to keep acknowledgements") from None
+
     def close(self) -> None:
         while self._channels:
             self._channels.popitem()[1].close()
+
+    def _ask_if_offered(self, method: str, request: Any) -> list[Document]:
+        try:
+            return _documents(self._ask(method, request))
+        except _OlderAuditorError:
+            return []
 
     def _ask(self, method: str, request: Any) -> query_pb2.Documents:
         failures = []
@@ -129,7 +173,7 @@ class RemoteQueries(Queries):
         if code is grpc.StatusCode.UNAVAILABLE:
             return AuditorError(f"cannot reach the auditor at {address}: {self._reason(details)}")
         if code is grpc.StatusCode.UNIMPLEMENTED:
-            return AuditorError(f"the server at {address} is not a gradaudit auditor")
+            return _OlderAuditorError(f"the server at {address} is not a gradaudit auditor")
         return AuditorError(f"the auditor at {address} answered: {details or code.name}")
 
     def _reason(self, details: str) -> str:

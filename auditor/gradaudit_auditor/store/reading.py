@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Table, select
 from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.history import Outline
 from gradaudit_auditor.store import schema
+from gradaudit_auditor.store.acknowledging import read_acknowledgements
 from gradaudit_auditor.store.records import StoredAttempt, StoredRun, Summary, load_ending
 
 
@@ -24,6 +25,7 @@ def read_run(connection: Connection, run_id: str) -> StoredRun | None:
             row.id: (json.loads(row.settings)["started"], Summary.load(row.summary)) for row in rows
         },
         heard={row.id: row.heard for row in rows},
+        acknowledgements=read_acknowledgements(connection, [run_id]).get(run_id, {}),
     )
     incidents = schema.incidents
     for body in connection.scalars(select(incidents.c.body).where(incidents.c.run_id == run_id)):

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from gradaudit_auditor.acknowledgements import Acknowledgement
 from gradaudit_auditor.correlate.facts import Ending, Facts, Member, Report
 from gradaudit_auditor.correlate.incident import Incident
 from gradaudit_auditor.history import Outline
@@ -31,6 +32,8 @@ class Summary:
     agent_errors: int = 0
     # From `unknowns.of_attempt`. None if an older release stored it.
     unknown: list[dict[str, Any]] | None = None
+    # From `history.weights`. None if an older release stored it.
+    weights: dict[str, Any] | None = None
 
     def outcome(self) -> str:
         """The state that users see, in which the wrapper's word counts for more."""
@@ -146,6 +149,8 @@ class StoredRun:
     outlines: dict[str, list[Outline]] = field(default_factory=dict)
     # When each attempt was last heard.
     heard: dict[str, float] = field(default_factory=dict)
+    # By incident id.
+    acknowledgements: dict[str, Acknowledgement] = field(default_factory=dict)
 
 
 def dump_settings(facts: Facts) -> str:

@@ -7,23 +7,34 @@ A query never migrates, so it must do without any table or column that an older 
 `tests/released` holds it to that. Most new facts need neither: they go into the JSON columns.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import (
     BigInteger,
     Column,
+    ColumnElement,
     Double,
     Index,
     LargeBinary,
     MetaData,
     Table,
     Text,
+    bindparam,
 )
 
 REVISION = "0001"
 VERSION_TABLE = "gradaudit_version"
 
+# Subjects of `observations` that queries read. A release passes over those that it does not know.
+LAYERS, NORMS, ROLL_CALL = "layers", "norms", "roll_call"
+
 metadata = MetaData()
+
+
+def among(column: ColumnElement[str], values: Collection[str]) -> ColumnElement[bool]:
+    """The values are written into the statement, which takes only so many parameters."""
+    return column.in_(bindparam(None, list(values), expanding=True, literal_execute=True))
 
 
 def _key(name: str, kind: Any = Text) -> Column[Any]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from itertools import islice
@@ -11,8 +11,10 @@ from typing import Any
 from sqlalchemy import Connection, Table, bindparam, delete, func, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
+from gradaudit_auditor.acknowledgements import Acknowledgements
 from gradaudit_auditor.correlate.facts import Ending
 from gradaudit_auditor.store import schema
+from gradaudit_auditor.store.acknowledging import read_acknowledgements
 from gradaudit_auditor.store.database import Database
 from gradaudit_auditor.store.reading import read_attempt, read_run
 from gradaudit_auditor.store.records import (
@@ -120,6 +122,10 @@ class Store:
                 {reason: count for reason, count in connection.execute(by_reason)},  # noqa: C416
                 {host: int(count) for host, count in connection.execute(by_host)},
             )
+
+    def acknowledgements(self, run_ids: Collection[str]) -> Acknowledgements:
+        with self.database.transaction() as connection:
+            return read_acknowledgements(connection, run_ids)
 
     def close(self) -> None:
         self.database.close()

@@ -12,7 +12,7 @@ import click
 from click.core import ParameterSource
 
 from gradaudit.options import OptionError, Options
-from gradaudit_cli.commands.values import UserPath
+from gradaudit_cli.commands.values import UserPath, pages_address
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.source import Source
 from gradaudit_cli.store import folder_meant
@@ -34,6 +34,17 @@ def dir_flag(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         default=Options().dir,
         show_default=True,
         type=UserPath(),
+        help=help,
+    )
+
+
+def ui_url_flag(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option(
+        "--ui-url",
+        metavar="URL",
+        envvar="GRADAUDIT_UI_URL",
+        default="",
+        type=pages_address,
         help=help,
     )
 

@@ -1,12 +1,19 @@
 """`gradaudit layers`."""
 
+import json
+from pathlib import Path
+
 import click
 
 from gradaudit_auditor.errors import NotFoundError
+from gradaudit_auditor.queries import Document, Queries
 from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
-from gradaudit_cli.render.text import say
+from gradaudit_cli.commands.values import UserPath
+from gradaudit_cli.errors import Failure
+from gradaudit_cli.render.text import plain, say
 from gradaudit_cli.run_names import select_runs
 from gradaudit_cli.source import Source
+from gradaudit_cli.tensorboard_events import EventFile, check_folder
 
 _LISTED = 20
 
@@ -19,13 +26,22 @@ Examples:
 )
 @click.argument("run", metavar="RUN")
 @source_flags
+@click.option(
+    "--tensorboard",
+    metavar="DIR",
+    type=UserPath(file_okay=False),
+    help="Write the history and its incidents there as an event file, and print the file's name.",
+)
 @json_flag
-def layers(run: str, source: Source, as_json: bool) -> None:
+def layers(run: str, source: Source, tensorboard: Path | None, as_json: bool) -> None:
     """Show each layer's history in a run, most unusual first. RUN may be `latest`."""
     with source.open() as queries:
         chosen = select_runs(queries, None if run == "latest" else run)
         if not (newest := queries.runs(**chosen, limit=1)):
             raise NotFoundError("there are no runs")
+        if tensorboard:
+            _write_events(queries, newest[0], tensorboard, as_json)
+            return
         found = queries.layers(newest[0]["id"])
     if as_json:
         print_json(found)
@@ -37,3 +53,12 @@ def layers(run: str, source: Source, as_json: bool) -> None:
         click.echo("\n".join(layer_lines(found[:_LISTED])))
         if len(found) > _LISTED:
             say(f"{len(found) - _LISTED:,} more layers are in --json")
+
+
+def _write_events(queries: Queries, run: Document, folder: Path, as_json: bool) -> None:
+    check_folder(folder)
+    file = EventFile(folder)
+    file.add(queries.history(run["id"]), queries.all_incidents(run_id=run["id"]), final=True)
+    if not file.path.exists():
+        raise Failure(f"run {run['name']} has no history and no incidents")
+    click.echo(json.dumps(str(file.path)) if as_json else plain(file.path))

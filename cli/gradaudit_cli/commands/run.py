@@ -10,8 +10,10 @@ import click
 
 from gradaudit.launch import default_run_id, default_run_name
 from gradaudit.options import ACTIONS, SPIKE_ACTIONS, OptionError, Options, disabled
-from gradaudit_cli.commands.values import UserPath
+from gradaudit_cli.commands.flags import ui_url_flag
+from gradaudit_cli.commands.values import UserPath, web_address
 from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.tensorboard_events import check_folder
 from gradaudit_cli.wrapper.job import become, exit_like
 from gradaudit_cli.wrapper.torchrun import ONE_PROCESS, find_script, guess_script, torchrun_command
 
@@ -55,7 +57,7 @@ _AGENT_HELP = {
 
 
 def _job_options(command: Command) -> Command:
-    options = []
+    options: list[Callable[[Any], Any]] = []
     for field in dataclasses.fields(Options):
         metavar, meaning = _AGENT_HELP[field.name]
         default = f"  [default: {field.default}]" if field.default != "" else ""
@@ -76,6 +78,21 @@ def _job_options(command: Command) -> Command:
             metavar="CMD",
             envvar="GRADAUDIT_ON_INCIDENT",
             help="A shell command to run once for each error, with its JSON on standard input.",
+        ),
+        click.option(
+            "--webhook",
+            metavar="URL",
+            envvar="GRADAUDIT_WEBHOOK",
+            type=web_address,
+            help="Post each error there once, as JSON with a `text` that Slack shows.",
+        ),
+        ui_url_flag("Where people reach `gradaudit ui`. A post then links to the incident's page."),
+        click.option(
+            "--tensorboard",
+            metavar="DIR",
+            envvar="GRADAUDIT_TENSORBOARD",
+            type=UserPath(file_okay=False),
+            help="Write the layers' history and the incidents there as an event file.",
         ),
         click.option(
             "--metrics",
@@ -141,6 +158,9 @@ def _wrap(
     *,
     report: Path | None,
     on_incident: str | None,
+    webhook: str | None,
+    ui_url: str,
+    tensorboard: Path | None,
     metrics: str | None,
     ignore: tuple[str, ...],
     **agent_flags: str | None,
@@ -156,5 +176,15 @@ def _wrap(
     name = options.name or default_run_name(script)
     run_id = options.run_id or default_run_id(name, script=script)
     options = dataclasses.replace(options, name=name, run_id=run_id)
-    config = WrapperConfig(options=options, report=report, on_incident=on_incident, metrics=metrics)
+    if tensorboard:
+        check_folder(tensorboard)
+    config = WrapperConfig(
+        options=options,
+        report=report,
+        on_incident=on_incident,
+        webhook=webhook,
+        ui_url=ui_url,
+        tensorboard=tensorboard,
+        metrics=metrics,
+    )
     exit_like(supervise(command, config))

@@ -15,6 +15,7 @@ from gradaudit.files import write_atomically
 from gradaudit.options import parse_word
 from gradaudit_auditor.config import Limits, ServerConfig
 from gradaudit_cli.client import credentials_from_env
+from gradaudit_cli.commands.flags import ui_url_flag
 from gradaudit_cli.commands.values import UserPath, one_of, parse_days
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.text import say
@@ -78,6 +79,7 @@ Examples:
     multiple=True,
     help=f"Change one of {', '.join(_LIMIT_NAMES)}. May be repeated.",
 )
+@ui_url_flag("Where people reach `gradaudit ui`. Alerts then link to the incident's page.")
 @click.option(
     "--address-file",
     metavar="FILE",

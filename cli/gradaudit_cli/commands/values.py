@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 import click
 
@@ -23,6 +24,29 @@ class UserPath(click.Path):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return super().convert(parse_path(str(value)), param, ctx)
+
+
+def web_address(text: str) -> str:
+    """An `http` or `https` URL. No message repeats it, since it may hold a secret."""
+    if not (text := text.strip()):
+        return ""
+    try:
+        parts = urlsplit(text)
+        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        whole = False
+    if not whole or not text.isprintable() or " " in parts.netloc:
+        raise click.BadParameter("give a URL such as https://example.com/path")
+    path, query = (quote(each, safe="%/:=&?+,;@!$'()*") for each in (parts.path, parts.query))
+    return parts._replace(path=path, query=query).geturl()
+
+
+def pages_address(text: str) -> str:
+    """It ends in a slash, so that a page's own address can follow."""
+    parts = urlsplit(address := web_address(text))
+    if parts.query or parts.fragment or parts.username:
+        raise click.BadParameter("give the pages' address with no user, ? or #")
+    return address and parts._replace(path=parts.path.rstrip("/") + "/").geturl()
 
 
 def one_of(words: Sequence[str], flag: str, text: str) -> str:

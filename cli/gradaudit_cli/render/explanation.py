@@ -217,6 +217,9 @@ def _next_rows(incident: Document, replay: Sequence[str]) -> Iterator[Row]:
         yield "verdict", ["none yet: the diagnosis has not finished"]
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
+    if said := incident["acknowledged"]:
+        note = f": {said['note']}" if said["note"] else ""
+        yield "seen to", [f"acknowledged by {said['by']} at {said['time']}{note}"]
     yield "weights", weights_lines(incident)
     yield "onset", onset_lines(incident)
     yield "checkpoint", [*checkpoint_lines(incident), *brief.checkpoint_lines(incident)]

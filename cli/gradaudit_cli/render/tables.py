@@ -69,6 +69,10 @@ def _repeated(incident: Document) -> str | None:
     return incident["repeat_of"]["incident"] if incident["repeat_of"] else None
 
 
+def _acknowledger(incident: Document) -> str | None:
+    return f"by {incident['acknowledged']['by']}" if incident["acknowledged"] else None
+
+
 def _restarted(incident: Document) -> bool:
     return bool((incident["attempt_number"] or 1) > 1)
 
@@ -109,6 +113,7 @@ _TABLES = {
             Column("KIND", lambda incident: incident["kind"]),
             Column("STEP", _step),
             Column("RANKS", lambda incident: ranges(incident["origin_ranks"]), matters=_has_peers),
+            Column("ACKNOWLEDGED", _acknowledger, spare=4, matters=_acknowledger),
             Column("LINE", _site, spare=2),
             Column("SUMMARY", lambda incident: incident["summary"]),
         ],

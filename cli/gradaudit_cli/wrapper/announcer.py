@@ -122,7 +122,7 @@ def _is_settled(incident: Document) -> bool:
 
 
 def _pages_from(here: set[int], incident: Document, *, partial_view: bool) -> bool:
-    """Whether the node with these ranks is the one of its job that runs `--on-incident`."""
+    """Whether the node with these ranks is the one of its job that pages."""
     origins = set(incident["origin_ranks"])
     if incident["severity"] != "error" or incident["repeat_of"]:
         return False

@@ -12,6 +12,7 @@ from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.delivery import Courier, Delivery, import_spool
 from gradaudit_cli.store import checked_files
 from gradaudit_cli.wrapper.embedded import EmbeddedAuditor
+from gradaudit_cli.wrapper.inbox import Inbox
 from gradaudit_cli.wrapper.other_files import OtherFiles
 from gradaudit_protos.connect import Credentials, auditor_for
 from gradaudit_protos.v1.ingest_pb2 import Batch, RunEnd
@@ -37,11 +38,12 @@ class Answer:
 class Link:
     """Every method raises `AuditorError` when the auditor is not there to answer in time."""
 
-    def __init__(self, addresses: str, embedded: EmbeddedAuditor | None) -> None:
+    def __init__(self, addresses: str, embedded: EmbeddedAuditor | None, inbox: Inbox) -> None:
         self._addresses = addresses
+        self._inbox = inbox
         self._embedded = embedded
         self._other_files = OtherFiles(embedded.folder) if embedded else None
-        self._polled: tuple[str, Queries] | None = None
+        self._polled: tuple[object, Queries] | None = None
 
     @property
     def embedded(self) -> bool:
@@ -54,19 +56,24 @@ class Link:
 
     def poll(self, run_id: str, timeout: float) -> list[Document]:
         """The run's incidents, over a connection that stays open. For one thread only."""
-        address = auditor_for(self._current_addresses(), run_id)
-        if self._polled is None or self._polled[0] != address:
-            source = open_auditor(address, self._credentials(reading=True), timeout=timeout)
+        wanted = (auditor_for(self._current_addresses(), run_id), self._attempts())
+        if self._polled is None or self._polled[0] != wanted:
+            source = self.open(run_id, timeout)
             if self._polled is not None:
                 self._polled[1].close()
-            self._polled = (address, source)
+            self._polled = (wanted, source)
         return self._linked(_incidents_of(self._polled[1], run_id))
+
+    def open(self, run_id: str, timeout: float) -> Queries:
+        """Without the reading token, it answers about this launch's attempts alone."""
+        address = auditor_for(self._current_addresses(), run_id)
+        credentials = self._credentials(reading=True)
+        return open_auditor(address, credentials, timeout=timeout, own_attempts=self._attempts())
 
     def ask(self, ends: Sequence[RunEnd], timeout: float) -> Answer:
         answer = Answer()
         for end in ends:
-            address = auditor_for(self._current_addresses(), end.run_id)
-            with open_auditor(address, self._credentials(reading=True), timeout=timeout) as source:
+            with self.open(end.run_id, timeout) as source:
                 answer.read(source, [end.run_id])
         return Answer(self._linked(answer.incidents), answer.runs)
 
@@ -102,6 +109,9 @@ class Link:
 
     def _linked(self, incidents: list[Document]) -> list[Document]:
         return self._other_files.link(incidents) if self._other_files else incidents
+
+    def _attempts(self) -> list[str]:
+        return list(dict.fromkeys(rank.attempt_id for rank in self._inbox.attached()))
 
     def _current_addresses(self) -> str:
         addresses = self._embedded.address if self._embedded else self._addresses

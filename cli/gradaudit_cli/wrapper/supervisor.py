@@ -6,12 +6,13 @@ import signal
 import socket
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 
 from gradaudit.launch import STOPPED_STATUS, Attached, Launch
 from gradaudit.options import Options
+from gradaudit_auditor.queries import Document
 from gradaudit_cli.client import credentials_from_env, quieten_grpc
 from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.text import say
@@ -20,7 +21,7 @@ from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.embedded import FOREIGN_VARIABLES, EmbeddedAuditor
 from gradaudit_cli.wrapper.job import Job, become, is_alive, shell_status
 from gradaudit_cli.wrapper.outcome import NOTHING_AUDITED, UNFINISHED, Outcome
-from gradaudit_cli.wrapper.pager import Pager
+from gradaudit_cli.wrapper.pager import CommandPager, Pager
 from gradaudit_cli.wrapper.report_file import outdate_report, write_report
 from gradaudit_cli.wrapper.summary import sum_up, why_none_attached
 
@@ -39,6 +40,9 @@ class WrapperConfig:
     options: Options
     report: Path | None = None
     on_incident: str | None = None
+    webhook: str | None = field(default=None, repr=False)
+    ui_url: str = ""
+    tensorboard: Path | None = None
     # For the embedded auditor.
     metrics: str | None = None
 
@@ -129,19 +133,27 @@ def _accompany(
     from gradaudit_cli.wrapper.inbox import Inbox
     from gradaudit_cli.wrapper.link import Link
     from gradaudit_cli.wrapper.remains import collect_remains
+    from gradaudit_cli.wrapper.tensorboard_feed import TensorBoardFeed
     from gradaudit_protos.v1.ingest_pb2 import RunEnd
 
     options = config.options
     source = Source(dir=options.dir, auditor=options.auditor)
-    pager = Pager(config.on_incident) if config.on_incident else None
+    pagers = _pagers(config, source)
+
+    def page(incident: Document) -> None:
+        for pager in pagers:
+            pager.page(incident)
+
     announcer = Announcer(
         diagnosis_seconds=options.diagnose_seconds + _GRACE_SECONDS,
         source=source,
-        page=pager.page if pager else None,
+        page=page,
     )
-    inbox, link = Inbox(launch, listener), Link(options.auditor, embedded)
+    inbox = Inbox(launch, listener)
+    link = Link(options.auditor, embedded, inbox)
     follower = Follower(options, inbox, link, announcer)
     follower.start()
+    feed = TensorBoardFeed(config.tensorboard, inbox, link) if config.tensorboard else None
     stopper = _Stopper(job, options.diagnose_seconds + _GRACE_SECONDS)
     status = None
     while status is None:
@@ -174,12 +186,23 @@ def _accompany(
         last_words = [f"no rank attached, so nothing was audited: {why_none_attached(launch)}"]
         outcome = Outcome.unknown_since(NOTHING_AUDITED, last_words[0])
     write_report(config.report, outcome, options)
-    if pager:
+    for pager in pagers:
         pager.close(hurried=job.interrupted, signalled=job.signalled_since_end)
+    if feed:
+        feed.close(outcome.incidents)
     if stopped:
         say(f"--on-nonfinite {options.on_nonfinite} ended the job, with exit status {status}")
     say(*last_words)
     return status
+
+
+def _pagers(config: WrapperConfig, source: Source) -> list[Pager]:
+    pagers: list[Pager] = [CommandPager(config.on_incident)] if config.on_incident else []
+    if config.webhook:
+        from gradaudit_cli.wrapper.webhook import WebhookPager
+
+        pagers.append(WebhookPager(config.webhook, source=source.flags(), ui_url=config.ui_url))
+    return pagers
 
 
 def _announce_start(

@@ -18,7 +18,11 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class RunsRequest(google.protobuf.message.Message):
-    """In every request, an empty filter matches everything and a limit of 0 is the default."""
+    """In every request, an empty filter matches everything and a limit of 0 is the default.
+
+    With `run_id` and `own_attempts`, the reporting token is enough, and the answer is about those
+    attempts alone. An attempt's id is random, and known only to its job and to readers.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -26,11 +30,17 @@ class RunsRequest(google.protobuf.message.Message):
     RUN_ID_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
     NAME_PATTERN_FIELD_NUMBER: builtins.int
+    OWN_ATTEMPTS_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
     name: builtins.str
     run_id: builtins.str
     limit: builtins.int
     name_pattern: builtins.str
     """A shell pattern for the name, such as `sweep-*`. A name always matches itself."""
+    running: builtins.bool
+    """Only the runs that are running."""
+    @property
+    def own_attempts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -38,8 +48,10 @@ class RunsRequest(google.protobuf.message.Message):
         run_id: builtins.str = ...,
         limit: builtins.int = ...,
         name_pattern: builtins.str = ...,
+        own_attempts: collections.abc.Iterable[builtins.str] | None = ...,
+        running: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["limit", b"limit", "name", b"name", "name_pattern", b"name_pattern", "run_id", b"run_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["limit", b"limit", "name", b"name", "name_pattern", b"name_pattern", "own_attempts", b"own_attempts", "run_id", b"run_id", "running", b"running"]) -> None: ...
 
 global___RunsRequest = RunsRequest
 
@@ -54,6 +66,7 @@ class IncidentsRequest(google.protobuf.message.Message):
     LIMIT_FIELD_NUMBER: builtins.int
     PAGE_FIELD_NUMBER: builtins.int
     NAME_PATTERN_FIELD_NUMBER: builtins.int
+    OWN_ATTEMPTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The run's name."""
     run_id: builtins.str
@@ -65,6 +78,8 @@ class IncidentsRequest(google.protobuf.message.Message):
     """`next_page` of the previous answer."""
     name_pattern: builtins.str
     """As in `RunsRequest`."""
+    @property
+    def own_attempts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -75,9 +90,10 @@ class IncidentsRequest(google.protobuf.message.Message):
         limit: builtins.int = ...,
         page: builtins.str = ...,
         name_pattern: builtins.str = ...,
+        own_attempts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_since", b"_since", "since", b"since"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_since", b"_since", "kind", b"kind", "limit", b"limit", "name", b"name", "name_pattern", b"name_pattern", "page", b"page", "run_id", b"run_id", "since", b"since"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_since", b"_since", "kind", b"kind", "limit", b"limit", "name", b"name", "name_pattern", b"name_pattern", "own_attempts", b"own_attempts", "page", b"page", "run_id", b"run_id", "since", b"since"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_since", b"_since"]) -> typing.Literal["since"] | None: ...
 
 global___IncidentsRequest = IncidentsRequest
@@ -122,6 +138,70 @@ class LayersRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["run_id", b"run_id"]) -> None: ...
 
 global___LayersRequest = LayersRequest
+
+@typing.final
+class HistoryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    OWN_ATTEMPTS_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    attempt: builtins.str
+    """Without it, the latest that has a history."""
+    @property
+    def own_attempts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+        attempt: builtins.str = ...,
+        own_attempts: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "own_attempts", b"own_attempts", "run_id", b"run_id"]) -> None: ...
+
+global___HistoryRequest = HistoryRequest
+
+@typing.final
+class RanksRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: builtins.int
+    run_id: builtins.str
+    def __init__(
+        self,
+        *,
+        run_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["run_id", b"run_id"]) -> None: ...
+
+global___RanksRequest = RanksRequest
+
+@typing.final
+class AcknowledgeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    BY_FIELD_NUMBER: builtins.int
+    UNDO_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The whole id."""
+    note: builtins.str
+    by: builtins.str
+    undo: builtins.bool
+    """Take an acknowledgement back."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        note: builtins.str = ...,
+        by: builtins.str = ...,
+        undo: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by", b"by", "id", b"id", "note", b"note", "undo", b"undo"]) -> None: ...
+
+global___AcknowledgeRequest = AcknowledgeRequest
 
 @typing.final
 class Documents(google.protobuf.message.Message):

@@ -39,6 +39,21 @@ class QueryStub(object):
                 request_serializer=gradaudit__protos_dot_v1_dot_query__pb2.LayersRequest.SerializeToString,
                 response_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
                 )
+        self.GetHistory = channel.unary_unary(
+                '/gradaudit.v1.Query/GetHistory',
+                request_serializer=gradaudit__protos_dot_v1_dot_query__pb2.HistoryRequest.SerializeToString,
+                response_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
+                )
+        self.GetRanks = channel.unary_unary(
+                '/gradaudit.v1.Query/GetRanks',
+                request_serializer=gradaudit__protos_dot_v1_dot_query__pb2.RanksRequest.SerializeToString,
+                response_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
+                )
+        self.Acknowledge = channel.unary_unary(
+                '/gradaudit.v1.Query/Acknowledge',
+                request_serializer=gradaudit__protos_dot_v1_dot_query__pb2.AcknowledgeRequest.SerializeToString,
+                response_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
+                )
 
 
 class QueryServicer(object):
@@ -79,6 +94,27 @@ class QueryServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetHistory(self, request, context):
+        """One document for each model of an attempt: its gradient norm and its layers, packed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRanks(self, request, context):
+        """One document about all ranks of a run's latest attempt, or none if there is no such run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Acknowledge(self, request, context):
+        """The one call that changes anything, so it takes the reporting token. It answers no document.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_QueryServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -105,6 +141,21 @@ def add_QueryServicer_to_server(servicer, server):
             'ListLayers': grpc.unary_unary_rpc_method_handler(
                     servicer.ListLayers,
                     request_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.LayersRequest.FromString,
+                    response_serializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.HistoryRequest.FromString,
+                    response_serializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.SerializeToString,
+            ),
+            'GetRanks': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRanks,
+                    request_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.RanksRequest.FromString,
+                    response_serializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.SerializeToString,
+            ),
+            'Acknowledge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Acknowledge,
+                    request_deserializer=gradaudit__protos_dot_v1_dot_query__pb2.AcknowledgeRequest.FromString,
                     response_serializer=gradaudit__protos_dot_v1_dot_query__pb2.Documents.SerializeToString,
             ),
     }
@@ -198,6 +249,57 @@ class Query(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/gradaudit.v1.Query/ListLayers',
             gradaudit__protos_dot_v1_dot_query__pb2.LayersRequest.SerializeToString,
+            gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gradaudit.v1.Query/GetHistory',
+            gradaudit__protos_dot_v1_dot_query__pb2.HistoryRequest.SerializeToString,
+            gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetRanks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gradaudit.v1.Query/GetRanks',
+            gradaudit__protos_dot_v1_dot_query__pb2.RanksRequest.SerializeToString,
+            gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Acknowledge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gradaudit.v1.Query/Acknowledge',
+            gradaudit__protos_dot_v1_dot_query__pb2.AcknowledgeRequest.SerializeToString,
             gradaudit__protos_dot_v1_dot_query__pb2.Documents.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

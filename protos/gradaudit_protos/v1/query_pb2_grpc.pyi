@@ -53,6 +53,24 @@ class QueryStub:
     ]
     """The layers of a run's latest attempt that has any, most unusual first."""
 
+    GetHistory: grpc.UnaryUnaryMultiCallable[
+        gradaudit_protos.v1.query_pb2.HistoryRequest,
+        gradaudit_protos.v1.query_pb2.Documents,
+    ]
+    """One document for each model of an attempt: its gradient norm and its layers, packed."""
+
+    GetRanks: grpc.UnaryUnaryMultiCallable[
+        gradaudit_protos.v1.query_pb2.RanksRequest,
+        gradaudit_protos.v1.query_pb2.Documents,
+    ]
+    """One document about all ranks of a run's latest attempt, or none if there is no such run."""
+
+    Acknowledge: grpc.UnaryUnaryMultiCallable[
+        gradaudit_protos.v1.query_pb2.AcknowledgeRequest,
+        gradaudit_protos.v1.query_pb2.Documents,
+    ]
+    """The one call that changes anything, so it takes the reporting token. It answers no document."""
+
 class QueryAsyncStub:
     ListRuns: grpc.aio.UnaryUnaryMultiCallable[
         gradaudit_protos.v1.query_pb2.RunsRequest,
@@ -83,6 +101,24 @@ class QueryAsyncStub:
         gradaudit_protos.v1.query_pb2.Documents,
     ]
     """The layers of a run's latest attempt that has any, most unusual first."""
+
+    GetHistory: grpc.aio.UnaryUnaryMultiCallable[
+        gradaudit_protos.v1.query_pb2.HistoryRequest,
+        gradaudit_protos.v1.query_pb2.Documents,
+    ]
+    """One document for each model of an attempt: its gradient norm and its layers, packed."""
+
+    GetRanks: grpc.aio.UnaryUnaryMultiCallable[
+        gradaudit_protos.v1.query_pb2.RanksRequest,
+        gradaudit_protos.v1.query_pb2.Documents,
+    ]
+    """One document about all ranks of a run's latest attempt, or none if there is no such run."""
+
+    Acknowledge: grpc.aio.UnaryUnaryMultiCallable[
+        gradaudit_protos.v1.query_pb2.AcknowledgeRequest,
+        gradaudit_protos.v1.query_pb2.Documents,
+    ]
+    """The one call that changes anything, so it takes the reporting token. It answers no document."""
 
 class QueryServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -124,5 +160,29 @@ class QueryServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[gradaudit_protos.v1.query_pb2.Documents, collections.abc.Awaitable[gradaudit_protos.v1.query_pb2.Documents]]:
         """The layers of a run's latest attempt that has any, most unusual first."""
+
+    @abc.abstractmethod
+    def GetHistory(
+        self,
+        request: gradaudit_protos.v1.query_pb2.HistoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gradaudit_protos.v1.query_pb2.Documents, collections.abc.Awaitable[gradaudit_protos.v1.query_pb2.Documents]]:
+        """One document for each model of an attempt: its gradient norm and its layers, packed."""
+
+    @abc.abstractmethod
+    def GetRanks(
+        self,
+        request: gradaudit_protos.v1.query_pb2.RanksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gradaudit_protos.v1.query_pb2.Documents, collections.abc.Awaitable[gradaudit_protos.v1.query_pb2.Documents]]:
+        """One document about all ranks of a run's latest attempt, or none if there is no such run."""
+
+    @abc.abstractmethod
+    def Acknowledge(
+        self,
+        request: gradaudit_protos.v1.query_pb2.AcknowledgeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[gradaudit_protos.v1.query_pb2.Documents, collections.abc.Awaitable[gradaudit_protos.v1.query_pb2.Documents]]:
+        """The one call that changes anything, so it takes the reporting token. It answers no document."""
 
 def add_QueryServicer_to_server(servicer: QueryServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

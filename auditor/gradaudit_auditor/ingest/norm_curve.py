@@ -1,0 +1,70 @@
+"""A model's gradient norm over all of its steps, in bounded room and with every spike kept."""
+
+import math
+from dataclasses import dataclass, field
+
+from gradaudit_protos.v1.ingest_pb2 import Progress
+
+_MOST_POINTS = 1024
+_MOST_ANCHORS = 256
+
+
+@dataclass(kw_only=True, slots=True)
+class NormCurve:
+    """Point `n` stands for the `width` steps from `n * width`. Neighbours merge as a run grows."""
+
+    width: int = 1
+    # The least and the greatest finite norm after reduction. None where there was none.
+    low: list[float | None] = field(default_factory=list)
+    high: list[float | None] = field(default_factory=list)
+    # Pairs of a step and the script's number for it.
+    global_steps: list[list[int]] = field(default_factory=list)
+    # How far it has been told.
+    round: int = 0
+    step: int = 0
+
+    def add(self, progress: Progress) -> None:
+        """Ranks report the same norms, so whichever is first speaks for all."""
+        if progress.round <= self.round or progress.joined:
+            return
+        if progress.step < self.step:  # A lone process has begun another trial.
+            self.width, self.low, self.high, self.global_steps, self.step = 1, [], [], [], 0
+        if not self.low and progress.rounds and progress.rounds[0] < progress.round:
+            # A model's rounds need not begin at 0, and the first ones may have been dropped.
+            self.round = progress.rounds[0]
+            self.step = max(0, progress.step - (progress.round - self.round))
+        # Under gradient accumulation, several rounds may make one step.
+        pace = (progress.step - self.step) / (progress.round - self.round)
+        for number, norm in zip(progress.rounds, progress.reduced_norms, strict=False):
+            if self.round <= number < progress.round and 0 <= norm < math.inf:
+                self._note(self.step + int((number - self.round) * pace), norm)
+        self.round, self.step = progress.round, progress.step
+        if progress.HasField("global_step"):
+            self._anchor(progress.step, progress.global_step)
+
+    def _note(self, step: int, norm: float) -> None:
+        while step // self.width >= _MOST_POINTS:
+            self.width *= 2
+            self.low = [min(known, default=None) for known in _pairs(self.low)]
+            self.high = [max(known, default=None) for known in _pairs(self.high)]
+        at = step // self.width
+        for values in (self.low, self.high):
+            values += [None] * (at + 1 - len(values))
+        low, high = self.low[at], self.high[at]
+        if low is None or norm < low:
+            self.low[at] = float(f"{norm:.5g}")
+        if high is None or norm > high:
+            self.high[at] = float(f"{norm:.5g}")
+
+    def _anchor(self, step: int, global_step: int) -> None:
+        anchors = self.global_steps
+        if anchors and anchors[-1][0] == step:
+            return
+        if len(anchors) >= _MOST_ANCHORS:
+            del anchors[1:-1:2]
+        anchors.append([step, global_step])
+
+
+def _pairs(values: list[float | None]) -> list[list[float]]:
+    starts = range(0, len(values), 2)
+    return [[each for each in values[at : at + 2] if each is not None] for at in starts]
