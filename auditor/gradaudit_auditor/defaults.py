@@ -43,7 +43,7 @@ _RUN = dict.fromkeys(
 
 
 def complete_run(run: Document) -> Document:
-    return _fill(run, _RUN | {"unknown": [], "acknowledged": 0})
+    return _fill(run, _RUN | {"unknown": [], "acknowledged": 0, "near_limit": []})
 
 
 def complete_incident(incident: Document) -> Document:

@@ -41,6 +41,7 @@ METRICS = (
     ("last_report_timestamp_seconds", "run", "When the run was last heard."),
     ("gradient_norm", "run stat", "The min, median and max of local norms, and the reduced norm."),
     ("loss_scale", "run", "The GradScaler's scale."),
+    ("layer_steps_to_limit", "run module dtype", "Steps until a growing layer overflows."),
     ("suspect_rank_incidents", "run rank host", "Open errors and warnings born on a rank."),
     ("agent_errors_total", "run", "Errors inside the run's agents."),
     ("host_faults", "host", "Stored faults born on a host that a replay did not reproduce."),
@@ -104,6 +105,8 @@ def _of_run(run: Run, now: float) -> Iterator[Sample]:
         yield "global_step", (), summary.global_step
     yield "last_report_timestamp_seconds", (), attempt.heard
     yield from _of_gradients(attempt)
+    for near in summary.near_limit:
+        yield "layer_steps_to_limit", (near["module"], near["dtype"]), near["steps_left"]
     for rank, count in attempt.suspects.most_common(EXPORTED_SUSPECTS):
         member = facts.members.get(rank)
         yield "suspect_rank_incidents", (str(rank), member.host if member else ""), count

@@ -153,7 +153,14 @@ def one_run() -> list[Any]:
             "The ranks on which most of the run's open incidents were born.",
             f"sort_desc(max by (instance, rank, host) (gradaudit_suspect_rank_incidents{{{RUN}}}))",
             "incidents",
-            span=16,
+            span=8,
+        ),
+        listing(
+            "Layers near their dtype's limit",
+            "Steps until each overflows, at its present pace. Next: gradaudit layers",
+            f"sort(min by (module, dtype) (gradaudit_layer_steps_to_limit{{{RUN}}}))",
+            "steps left",
+            span=8,
         ),
     ]
 

@@ -119,6 +119,21 @@ groups:
             {{ with printf "run_topic:gradaudit_incident_page:max{topic='warning',run_id=%q,kind=%q}"
             $labels.run_id $labels.kind | query }}{{ . | first | label "url" }}{{ end }}
 
+      - alert: GradauditLayerNearLimit
+        expr: |
+          min by (run, run_id) (
+            (
+              gradaudit_layer_steps_to_limit
+                and on (job, instance, run) gradaudit_run_info{state="running"}
+            )
+              * on (job, instance, run) group_left (run_id) instance_run:gradaudit_run_info:latest
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "A layer of run {{ $labels.run }} will overflow in about {{ $value }} steps."
+          command: gradaudit runs
+
       - alert: GradauditRunStalled
         expr: |
           max by (run, run_id) (

@@ -112,6 +112,24 @@ tests:
               url: https://ui/incidents/4
       - {eval_time: 7m, alertname: GradauditRunStalled, exp_alerts: []}
 
+  - name: a layer that heads for its limit fires while the run is running
+    interval: 1m
+    input_series:
+      - series: gradaudit_run_info{run="tv", run_id="a", state="running"}
+        values: 1x10 stale
+      - series: gradaudit_layer_steps_to_limit{run="tv", module="blocks.2.down", dtype="float16"}
+        values: _x4 900x20
+    alert_rule_test:
+      - {eval_time: 2m, alertname: GradauditLayerNearLimit, exp_alerts: []}
+      - eval_time: 6m
+        alertname: GradauditLayerNearLimit
+        exp_alerts:
+          - exp_labels: {run: tv, run_id: a, severity: warning}
+            exp_annotations:
+              summary: A layer of run tv will overflow in about 900 steps.
+              command: gradaudit runs
+      - {eval_time: 15m, alertname: GradauditLayerNearLimit, exp_alerts: []}
+
   - name: a later run of the same name fires again, and a restarted auditor does not
     interval: 1m
     input_series:

@@ -11,10 +11,18 @@ import pytest
 from auditor.harness import wait_for
 from auditor.reports import Job, origin, progress
 from gradaudit_auditor.metrics import METRICS
+from gradaudit_protos.v1.ingest_pb2 import LayerHistory, NearLimit
 
 GOLDEN = Path(__file__).with_name("metrics.golden.txt")
 PAGE = Path(__file__).parents[2] / "docs" / "metrics.md"
 VOLATILE = re.compile(r"^(gradaudit_(last_report|store_commit|loop_lag)\S*) .*$", re.MULTILINE)
+
+
+def growing_layers(count):
+    names = [f"blocks.{each}" for each in range(count)]
+    near = [NearLimit(module=name, dtype="float16", steps_left=900) for name in names]
+    numbers = bytes(12 * (count + 1))
+    return LayerHistory(modules=names, steps=[0], numbers=numbers, near_limit=near)
 
 
 @pytest.fixture
@@ -23,10 +31,12 @@ def scrape(start, sqlite):
     flaky = origin(3, verdict="not_reproduced")
     for rank, findings in enumerate(([], [flaky], [])):
         recent = progress(range(5), {4: rank + 1.0}, global_step=105, loss_scale=1024)
+        recent.layers.CopyFrom(growing_layers(1))
         batch = job.batch(rank, recent, *findings, goodbye=rank == 2, agent_errors=rank)
         batch.dropped["queue_full"] = 2
         auditor.stream(batch)
     wait_for(lambda: auditor.metric("reports_dropped_total") == 6)
+    wait_for(lambda: auditor.metric("layer_steps_to_limit"))
     return auditor.scrape()
 
 
@@ -56,6 +66,13 @@ def test_a_healthy_run_starts_at_zero(start, sqlite):
     auditor.stream(Job().batch(0))
     wait_for(lambda: auditor.metric("streams") == 1)
     assert auditor.metric("incidents_total", run="train", kind="nonfinite", severity="error") == 0
+
+
+def test_ten_thousand_growing_layers_make_four_series(start, sqlite):
+    auditor, recent = start(sqlite), progress(range(5))
+    recent.layers.CopyFrom(growing_layers(10_000))
+    auditor.stream(Job().batch(0, recent))
+    assert wait_for(lambda: auditor.metric("layer_steps_to_limit")) == 4 * 900
 
 
 def test_suspects_are_capped_and_a_finished_run_leaves(start, sqlite):

@@ -4,14 +4,17 @@ import base64
 import math
 import statistics
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from gradaudit_protos.v1.ingest_pb2 import LayerHistory
+from gradaudit_protos.v1.ingest_pb2 import LayerHistory, NearLimit
 
 MEASURES = ("gradient_norm", "weight_norm", "update_ratio")
 OF_THE_MODEL = ("loss", "learning_rate", "loss_scale")
 MAX_BYTES = 2 << 20
+# These become labels of a metric.
+MAX_NEAR_LIMIT, _MAX_LABEL = 4, 200
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -20,6 +23,8 @@ class Layers:
     steps: list[int]
     # `LayerHistory.numbers` in base 64.
     numbers: str
+    # `NearLimit`s as documents.
+    near_limit: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, history: LayerHistory) -> "Layers | None":
@@ -29,7 +34,9 @@ class Layers:
         if not whole or history.ByteSize() > MAX_BYTES:
             return None
         numbers = base64.b64encode(history.numbers).decode()
-        return cls(modules=list(history.modules), steps=list(history.steps), numbers=numbers)
+        near = [_near_limit(each) for each in history.near_limit[:MAX_NEAR_LIMIT]]
+        steps = list(history.steps)
+        return cls(modules=list(history.modules), steps=steps, numbers=numbers, near_limit=near)
 
     def merged(self, other: "Layers") -> "Layers":
         return max(other, self, key=lambda each: each.steps[-1])
@@ -51,6 +58,21 @@ class Layers:
             }
             for layer, module in enumerate(self.modules)
         ]
+
+
+def nearest_to_limits(histories: Iterable[Layers]) -> list[dict[str, Any]]:
+    """Over all of an attempt's models, soonest first, and one for each name."""
+    near = sorted((x for each in histories for x in each.near_limit), key=lambda x: x["steps_left"])
+    soonest: dict[str, dict[str, Any]] = {}
+    for each in near:
+        soonest.setdefault(each["module"], each)
+    return list(soonest.values())[:MAX_NEAR_LIMIT]
+
+
+def _near_limit(near: NearLimit) -> dict[str, Any]:
+    texts = {name: getattr(near, name)[:_MAX_LABEL] for name in ("module", "measure", "dtype")}
+    numbers = {"value": _rounded(near.value), "limit": _rounded(near.limit)}
+    return texts | numbers | {"step": near.step, "steps_left": near.steps_left}
 
 
 def most_unusual_first(documents: list[dict[str, Any]]) -> list[dict[str, Any]]:

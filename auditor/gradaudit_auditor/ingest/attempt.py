@@ -8,6 +8,7 @@ from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate import correlate
 from gradaudit_auditor.correlate.facts import MAX_DROP_REASONS, Ending, Facts, Report, optional
 from gradaudit_auditor.correlate.incident import Incident
+from gradaudit_auditor.correlate.layers import nearest_to_limits
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.errors import BadRequestError, LimitError
 from gradaudit_auditor.history import Outline
@@ -189,6 +190,7 @@ class Attempt:
         self._unsaved.observations |= self.observer.observe(
             now, listening_since=self.listening_since, closed=closed
         )
+        summary.near_limit = nearest_to_limits(facts.observations.layers.values())
         unsaved = self._unsaved
         records = None
         due = self._correlate_at is not None and now >= self._correlate_at

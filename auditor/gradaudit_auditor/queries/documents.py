@@ -128,6 +128,7 @@ def _run_document(run: RunRow, now: float) -> Document:
         "agent_errors": sum(attempt.summary.agent_errors for attempt in run.attempts),
         "poisoned": (summary.weights or {}).get("poisoned"),
         "skipped_steps": sum(each["skipped_steps"] for each in weights if each),
+        "near_limit": summary.near_limit,
         "complete": None if running and not unknown else not unknown,
         "unknown": unknown,
     }

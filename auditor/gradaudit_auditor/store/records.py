@@ -34,6 +34,8 @@ class Summary:
     unknown: list[dict[str, Any]] | None = None
     # From `history.weights`. None if an older release stored it.
     weights: dict[str, Any] | None = None
+    # The layers that head for their dtype's limit.
+    near_limit: list[dict[str, Any]] = field(default_factory=list)
 
     def outcome(self) -> str:
         """The state that users see, in which the wrapper's word counts for more."""

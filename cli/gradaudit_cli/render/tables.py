@@ -61,6 +61,10 @@ def _weights(document: Document) -> str | None:
     return "poisoned" if step is None else f"poisoned at {step}"
 
 
+def _near_limit(run: Document) -> str | None:
+    return next((each["module"] or "(root)" for each in run["near_limit"]), None)
+
+
 def _outcome(run: Document) -> str | None:
     return "unknown" if run["unknown"] else "known" if run["complete"] else None
 
@@ -97,6 +101,7 @@ _TABLES = {
             ),
             Column("OUTCOME", _outcome, styled=True, matters=itemgetter("unknown")),
             Column("WEIGHTS", _weights, styled=True, matters=_weights),
+            Column("NEAR LIMIT", _near_limit, matters=itemgetter("near_limit")),
             Column("STARTED", lambda run: run["started"], spare=4),
             Column("UPDATED", lambda run: run["updated"], spare=2),
         ],
@@ -171,6 +176,12 @@ def print_table(what: str, documents: Sequence[Document]) -> None:
     for run in documents if what == "runs" else ():
         if reasons := list(dict.fromkeys(entry["summary"] for entry in run["unknown"])):
             say(f"the outcome of {run['name']} is unknown: {'; '.join(reasons)}")
+        for near in run["near_limit"][:1]:
+            say(
+                f"in {run['name']}, {near['module'] or 'the root module'} heads for the limit of"
+                f" {near['dtype']}: its {near['measure']} reached {near['value'] or 0:.3g} in step"
+                f" {near['step']:,}, which leaves about {near['steps_left']:,} steps at this pace"
+            )
 
 
 def _tell_twins_apart(what: str, documents: Sequence[Document]) -> Sequence[Document]:

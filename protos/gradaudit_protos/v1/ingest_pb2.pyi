@@ -567,6 +567,7 @@ class LayerHistory(google.protobuf.message.Message):
     MODULES_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     NUMBERS_FIELD_NUMBER: builtins.int
+    NEAR_LIMIT_FIELD_NUMBER: builtins.int
     numbers: builtins.bytes
     """Little-endian 32-bit floats, NaN when unknown. For each step: each module's gradient norm,
     weight norm and update-to-weight ratio, then the loss, the learning rate and the loss scale.
@@ -575,16 +576,56 @@ class LayerHistory(google.protobuf.message.Message):
     def modules(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def near_limit(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NearLimit]:
+        """The few layers that will overflow first if they go on as they do, soonest first."""
+
     def __init__(
         self,
         *,
         modules: collections.abc.Iterable[builtins.str] | None = ...,
         steps: collections.abc.Iterable[builtins.int] | None = ...,
         numbers: builtins.bytes = ...,
+        near_limit: collections.abc.Iterable[global___NearLimit] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["modules", b"modules", "numbers", b"numbers", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["modules", b"modules", "near_limit", b"near_limit", "numbers", b"numbers", "steps", b"steps"]) -> None: ...
 
 global___LayerHistory = LayerHistory
+
+@typing.final
+class NearLimit(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODULE_FIELD_NUMBER: builtins.int
+    MEASURE_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    STEPS_LEFT_FIELD_NUMBER: builtins.int
+    module: builtins.str
+    measure: builtins.str
+    """`output` for the largest magnitude that it puts out, or `weights` for their root mean square."""
+    value: builtins.float
+    dtype: builtins.str
+    limit: builtins.float
+    step: builtins.int
+    """The step of `value`, and how many more it takes to the limit at its present pace."""
+    steps_left: builtins.int
+    def __init__(
+        self,
+        *,
+        module: builtins.str = ...,
+        measure: builtins.str = ...,
+        value: builtins.float = ...,
+        dtype: builtins.str = ...,
+        limit: builtins.float = ...,
+        step: builtins.int = ...,
+        steps_left: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "limit", b"limit", "measure", b"measure", "module", b"module", "step", b"step", "steps_left", b"steps_left", "value", b"value"]) -> None: ...
+
+global___NearLimit = NearLimit
 
 @typing.final
 class BatchDigest(google.protobuf.message.Message):

@@ -96,3 +96,27 @@ def test_an_onset_is_the_layer_that_grew_alone(alone, tmp_path, growing, module)
     if module:
         onset = finding.onset
         assert (onset.module, onset.step, onset.checkpoint.step) == (module, 64, 50)
+
+
+def test_weights_that_shrink_are_an_onset(alone):
+    def after_step(done, net, optimizer):
+        net[1][2].weight.data *= 0.95 if done > 60 else 1
+
+    onset = train(alone, after_step, fault_at=110, steps=111).onset
+    assert (onset.module, onset.step, onset.measure) == ("1.2", 64, "weight_norm")
+
+
+@pytest.mark.parametrize("faster", ["1", ""])
+def test_a_rate_that_is_raised_for_one_block_alone_is_an_onset(alone, faster):
+    def after_step(done, net, optimizer):
+        if done == 1:
+            optimizer.param_groups[0].update(lr=1e-5, params=[])
+            for block in net:
+                optimizer.add_param_group({"params": block.parameters(), "lr": 1e-5})
+        if done == 61:
+            for group in optimizer.param_groups[2:3] if faster else optimizer.param_groups:
+                group["lr"] = 1e-3
+
+    onset = train(alone, after_step, fault_at=110, steps=111).onset
+    expected = ("1", 64, "update_ratio") if faster else ("", 0, "")
+    assert (onset.module, onset.step, onset.measure) == expected

@@ -1,16 +1,21 @@
-"""Each layer's history, for `gradaudit layers` and for the onset of other detectors' findings."""
+"""Each layer's history, for `gradaudit layers`, for onsets, and to see an overflow coming."""
 
 import time
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Backward, Detector, OptimizerStep
+from gradaudit.detectors.layer_history.limits import Limits
 from gradaudit.detectors.layer_history.onset import find_onset
+from gradaudit.detectors.layer_history.outputs import Outputs
 from gradaudit.detectors.layer_history.sampling import Sample, layers_of
 from gradaudit.detectors.layer_history.series import Series
 from gradaudit.sites import printable
+from gradaudit.torch_internals.compiler import has_compiled
+from gradaudit.torch_internals.modes import autocast_now
 from gradaudit.watch.model import AuditedModel, MeasuredStep
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding, Onset
 
@@ -26,7 +31,10 @@ _SENT_EVERY_SECONDS = 30.0
 class _History:
     layers: list[list[Tensor]]
     series: Series
+    limits: Limits
     due: int = 0
+    # For the coming sample.
+    outputs: Outputs | None = None
     sample: Sample | None = None
     sent: float = 0.0
     # The latest sample's step when the onset was last looked for, and the answer.
@@ -38,7 +46,35 @@ class LayerHistories(Detector):
         super().__init__(context)
         self._histories: dict[AuditedModel, _History] = {}
         self._loss: Tensor | None = None
+        self._listening: list[Outputs] = []
         self.findings.annotators.append(lambda finding: self.guarded(self._annotate, finding))
+
+    def before_forward(self, model: AuditedModel) -> None:
+        history = self._histories.get(model)
+        if history is None or history.sample is not None or model.step < history.due:
+            return
+        limits = history.limits
+        limits.in_half |= torch.half in autocast_now().values() or model.progress.loss_scale > 0
+        # A hook would make compiled code compile again.
+        if (limits.in_half or limits.pace) and self._speaks_for(model) and not has_compiled():
+            history.outputs = history.outputs or Outputs(model.network, history.series.layers)
+            history.outputs.listen(self.guarded)
+            self._listening.append(history.outputs)
+
+    def after_forward(self, model: AuditedModel) -> None:
+        if self._listening:
+            self._stop_listening()
+
+    def forward_failed(self, model: AuditedModel, error: BaseException) -> None:
+        self._stop_listening()
+
+    def switch_off(self, error: Exception) -> None:
+        super().switch_off(error)
+        self._stop_listening()
+
+    def _stop_listening(self) -> None:
+        while self._listening:
+            self._listening.pop().stop()
 
     def before_backward(self, backward: Backward) -> None:
         self._loss = backward.entry.loss if backward.entry else None
@@ -52,6 +88,8 @@ class LayerHistories(Detector):
             self._finish(model, history)
         if history.sample is None and step.number >= history.due and step.healthy:
             history.sample = Sample(history.layers, step.number, model.backend.device)
+            history.sample.keep_outputs(history.outputs.seen if history.outputs else ())
+        history.outputs = None
         if history.sample is not None and history.sample.step == step.number:
             history.sample.after_backward(self._loss, step.measured.loss_scale)
 
@@ -78,26 +116,34 @@ class LayerHistories(Detector):
     def _begin(self, model: AuditedModel) -> _History:
         layers = layers_of(model.network)
         series = Series([printable(name) for name in layers])
-        history = self._histories[model] = _History(list(layers.values()), series)
+        tensors = list(layers.values())
+        history = self._histories[model] = _History(tensors, series, Limits(series, tensors))
         return history
 
     def _finish(self, model: AuditedModel, history: _History) -> None:
         sample, history.sample = history.sample, None
+        limits, near = history.limits, {each.module for each in history.limits.near}
         if sample is not None:
             history.series.add(sample.step, sample.numbers())
+            limits.judge(sample.outputs())
             least, most = (int(len(model.network.parameters) * x) for x in _STEPS_PER_TENSOR)
-            gap = max(sample.step // 16, _SHORTEST_GAP, least)
+            gap = max(int(min(sample.step // 16, limits.longest_gap())), _SHORTEST_GAP, least)
             history.due = sample.step + min(gap, max(_LONGEST_GAP, most))
-        if time.monotonic() - history.sent > _SENT_EVERY_SECONDS:
+        changed = near != {each.module for each in limits.near}
+        if changed or time.monotonic() - history.sent > _SENT_EVERY_SECONDS:
             self._send(model, history)
 
-    def _send(self, model: AuditedModel, history: _History) -> None:
+    def _speaks_for(self, model: AuditedModel) -> bool:
         """One replica speaks for all."""
-        history.sent, ranks = time.monotonic(), model.backend.ranks
-        if history.series.steps and (
-            len(ranks) == 1 or self.context.reporter.rank.rank == ranks[0]
-        ):
-            model.progress.layers.append(history.series.message())
+        ranks = model.backend.ranks
+        return len(ranks) == 1 or self.context.reporter.rank.rank == ranks[0]
+
+    def _send(self, model: AuditedModel, history: _History) -> None:
+        history.sent = time.monotonic()
+        if history.series.steps and self._speaks_for(model):
+            message = history.series.message()
+            message.near_limit.extend(history.limits.near)
+            model.progress.layers.append(message)
 
     def _annotate(self, finding: Finding) -> None:
         if finding.kind not in _KINDS or finding.role == ROLE_RECEIVED or finding.revision:

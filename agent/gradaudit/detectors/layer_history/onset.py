@@ -1,8 +1,9 @@
-"""The layer whose weights left their own trend first, and stayed out."""
+"""The layer whose weights or updates left their own trend first, and stayed out."""
 
 import itertools
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gradaudit.detectors.layer_history.series import Series
@@ -16,6 +17,10 @@ _STIRRED, _GROWN = math.log(1.2), math.log(3)
 # What the first sample out must show, so that rounding in a resting layer is no onset.
 _FIRST_MOVE = 0.005
 _SHARE_OF_THE_LEAD = 0.25
+# Of the logarithm: by how much a layer's updates must jump, and stay.
+_LARGER = math.log(5)
+# Of the average pace since a departure. Weights that grow in a straight line fall below it.
+_KEPT_PACE = 0.7
 
 
 class _Departure(NamedTuple):
@@ -26,15 +31,38 @@ class _Departure(NamedTuple):
 
 def find_onset(series: Series, before: int) -> Onset | None:
     """None also if layers that have nothing in common left together."""
-    found = []
-    for number, layer in enumerate(series.layers):
-        pairs = zip(series.steps, series.of(number, "weight_norm"), strict=True)
-        points = [(s, math.log(norm)) for s, norm in pairs if s <= before and 0 < norm < math.inf]
-        if departure := _departure(layer, points):
-            found.append(departure)
-    lead = max((each.growth for each in found), default=0.0)
-    if lead < _GROWN:
-        return None
+    for sign in (1, -1):  # Weights that grow, and then weights that shrink.
+        found = []
+        for number, layer in enumerate(series.layers):
+            points = [(s, sign * x) for s, x in _logs(series, number, "weight_norm") if s <= before]
+            if departure := _departure(layer, points):
+                found.append(departure)
+        if max((each.growth for each in found), default=0.0) >= _GROWN:
+            return _first_of(found, series, "weight_norm")
+    found = list(_larger_updates(series, before))
+    return _first_of(found, series, "update_ratio") if found else None
+
+
+def runs_away(series: Series, layer: int) -> float:
+    """By what factor its weights have grown since they left their trend, unless they slow down."""
+    points = _logs(series, layer, "weight_norm")
+    if (departure := _departure("", points)) is None:
+        return 0.0
+    (earlier, then), (step, now) = points[-2:]
+    start = max(each for each, _ in points if each < departure.step)
+    keeps_up = (now - then) / max(1, step - earlier) > _KEPT_PACE * departure.growth / (
+        step - start
+    )
+    return math.exp(departure.growth) if keeps_up else 0.0
+
+
+def _logs(series: Series, layer: int, measure: str) -> list[tuple[int, float]]:
+    pairs = zip(series.steps, series.of(layer, measure), strict=True)
+    return [(step, math.log(value)) for step, value in pairs if 0 < value < math.inf]
+
+
+def _first_of(found: list[_Departure], series: Series, measure: str) -> Onset | None:
+    lead = max(each.growth for each in found)
     notable = [each for each in found if each.growth > _SHARE_OF_THE_LEAD * lead]
     first = min(each.step for each in notable)
     paths = [each.layer.split(".") for each in notable if each.step == first]
@@ -43,7 +71,25 @@ def find_onset(series: Series, before: int) -> Onset | None:
     inside = [each for each in series.layers if f"{each}.".startswith(f"{module}.")]
     if not module or len(inside) > len(series.layers) / 2:
         return None
-    return Onset(module=module, step=first, measure="weight_norm")
+    return Onset(module=module, step=first, measure=measure)
+
+
+def _larger_updates(series: Series, before: int) -> Iterator[_Departure]:
+    """Against the median layer's, so that a schedule which moves them all is no onset."""
+    logs = [dict(_logs(series, number, "update_ratio")) for number in range(len(series.layers))]
+    known = {s: [each[s] for each in logs if s in each] for s in series.steps if s <= before}
+    common = {step: statistics.median_low(each) for step, each in known.items() if each}
+    for layer, own in zip(series.layers, logs, strict=True):
+        steps = [step for step in common if step in own]
+        values = [own[step] - common[step] for step in steps]
+        lowest_after = list(itertools.accumulate(reversed(values), min))[::-1]
+        for at in range(_FEWEST + 2, len(values) - 2):
+            recent = slice(max(0, at - _TREND_SAMPLES), at)
+            rise = lowest_after[at] - max(values[recent])
+            usual = statistics.median(map(own.__getitem__, steps[recent]))
+            if rise > _LARGER and own[steps[at]] - usual > _LARGER:
+                yield _Departure(steps[at], layer, rise)
+                break
 
 
 def _departure(layer: str, points: Sequence[tuple[int, float]]) -> _Departure | None:

@@ -44,6 +44,7 @@ class Sample:
             for each in layer
             if not is_lazy(each) and _is_ordinary(local_part(each))
         ]
+        self._output_dtypes: list[torch.dtype] = []
         self._before: list[tuple[int, Tensor, Tensor]] = []
         # By what they are: the layer of each number, and the numbers on their way to the host.
         self._norms: dict[str, tuple[list[int], Tensor]] = {}
@@ -59,6 +60,11 @@ class Sample:
         self._measure("gradient", [each for each in gradients if _is_ordinary(each[1])])
         if loss is not None:
             self._keep("loss", [0], [loss.reshape(())])
+
+    def keep_outputs(self, seen: Sequence[tuple[int, Tensor]]) -> None:
+        if seen:
+            self._output_dtypes = [each.dtype for _, each in seen]
+            self._keep("output", [layer for layer, _ in seen], [each for _, each in seen])
 
     def before_update(self) -> None:
         if self._before:  # Several optimizers share the step.
@@ -99,6 +105,15 @@ class Sample:
             numbers += (gradient[layer] / scale, weight[layer], ratio)
         loss = self._read("loss")[0] / scale if "loss" in self._norms else math.nan
         return [*numbers, loss, self.rate, self.loss_scale]
+
+    def outputs(self) -> dict[int, tuple[float, torch.dtype]]:
+        """By layer, the largest magnitude and its dtype. Call it when `numbers` may be."""
+        if "output" not in self._norms:
+            return {}
+        calls = zip(
+            self._norms["output"][0], self._read("output"), self._output_dtypes, strict=True
+        )
+        return {layer: (size, dtype) for layer, size, dtype in sorted(calls, key=lambda x: x[1])}
 
     def _by_layer(self, name: str) -> list[float]:
         norms = defaultdict(list)

@@ -32,6 +32,11 @@ class Series:
         at = layer * len(MEASURES) + MEASURES.index(measure)
         return [sample[at] for sample in self._samples]
 
+    def latest(self, measure: str, back: int = 0) -> Sequence[float]:
+        """By layer."""
+        sample = self._samples[-1 - back :][0]
+        return sample[MEASURES.index(measure) : len(MEASURES) * len(self.layers) : len(MEASURES)]
+
     def message(self) -> LayerHistory:
         numbers = array("f", b"".join(each.tobytes() for each in self._samples))
         if sys.byteorder == "big":
