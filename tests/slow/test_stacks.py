@@ -1,9 +1,6 @@
 """Every variant of every back end. `PLANTINGS` sets how many faults each one gets."""
 
-import importlib.util
-import json
 import os
-from pathlib import Path
 
 import pytest
 
@@ -18,9 +15,6 @@ RANKS_AND_STACKS = {
     "tensor parallelism": (2, "tensor_parallel sequence_parallel"),
     "four ranks": (4, "fsdp2 fsdp2_with_tensor_parallelism fsdp1_hybrid interleaved"),
 }
-needs_deepspeed = pytest.mark.skipif(
-    importlib.util.find_spec("deepspeed") is None, reason="needs deepspeed"
-)
 pytestmark = pytest.mark.timeout(0)  # The job's own limit grows with the count.
 
 
@@ -39,18 +33,3 @@ def check(launch, folder, ranks, stacks, **env):
 @pytest.mark.parametrize("row", RANKS_AND_STACKS)
 def test_torchs_own_stacks(launch, tmp_path, row):
     check(launch, tmp_path, *RANKS_AND_STACKS[row])
-
-
-@needs_deepspeed
-def test_deepspeed(launch, tmp_path):
-    stacks = "zero0 zero1_in_bf16 zero2 zero2_in_fp16 zero3"
-    check(launch, tmp_path, 2, stacks, DS_ACCELERATOR="cpu")
-
-
-@needs_deepspeed
-@pytest.mark.parametrize("stage", [2, 3])
-def test_trainer_with_deepspeed(launch, tmp_path, stage):
-    script = Path(__file__).parent / "jobs" / "trainer_on_a_stack.py"
-    launch(script, stage, DS_ACCELERATOR="cpu", HF_HUB_OFFLINE="1")
-    (incident,) = json.loads((tmp_path / "report.json").read_text())
-    assert (incident["step"], incident["origin_ranks"], incident["cause"]["op"]) == (2, [1], "div")

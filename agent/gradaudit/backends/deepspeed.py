@@ -32,6 +32,7 @@ from gradaudit.watch.shards import ShardedWeight, piece_lengths
 class DeepSpeed(Sharded):
     wrapper_name = "DeepSpeed"
     fits_in_a_capsule = False
+    own_part = staticmethod(internals.own_partition)
 
     @classmethod
     def patch(cls, audits: Audits) -> None:
@@ -54,6 +55,9 @@ class DeepSpeed(Sharded):
         network = Network([engine.module], trainable(engine.module))
         super().__init__(network, range(dist.get_world_size()), engine, engine.device)
         self.shards_weights = engine.zero_optimization_partition_weights()
+        alone = [dist.get_rank()]
+        self.sit_among(*((self.ranks, alone) if self.shards_weights else (alone, self.ranks)))
+        self.replicas_agree &= not internals.updates_replicas_apart(engine)
         self._measured: Sequence[Scan] = ()
         # Set while the optimizer is made to refuse its update.
         self.restore_optimizer: Callable[[], None] | None = None
@@ -74,6 +78,9 @@ class DeepSpeed(Sharded):
         if scan.largest is None and not is_finite(scan.norm):
             scan = measurement.scan(gradient, [parameter])
         self.scans.append(scan if scan.largest is not None else scan._replace(largest=scan.norm))
+
+    def audits_deeply(self) -> bool:
+        return not self.shards_weights
 
     def has_gradients_to_measure(self) -> bool:
         return False
@@ -183,12 +190,14 @@ def _built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
 
 def _backward(args: Any, kwargs: Any) -> Reaction:
     """On the tape it is the backward of the loss as it was given, before any scaling."""
-    if _backend_of(args[0]) is None:
+    if (backend := _backend_of(args[0])) is None:
         return None
     loss = args[1] if len(args) > 1 else kwargs["loss"]
     retain = kwargs.get("retain_graph", args[2] if len(args) > 2 else False)
     if ROUTE.receiver.replaying:
         return Instead(lambda *_: torch.autograd.backward(loss, retain_graph=retain))
+    divides = kwargs.get("scale_wrt_gas", args[3] if len(args) > 3 else True)
+    backend.loss_factor = 1 / args[0].gradient_accumulation_steps() if divides else 1.0
     scaled = internals.loss_scale(args[0]) is not None and _scale((args[0], loss), {})
     if callable(scaled):  # The record keeps the loss, since no scale explains one that is NaN.
         scaled(loss, None)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradaudit import nested, torch_internals
 from gradaudit.guard import guard
@@ -66,8 +67,12 @@ class FSDP1(Sharded):
             self.parameters_in[id(handle.flat_param)] = originals or [handle.flat_param]
             if originals is None:
                 self._name_after_its_parts(handle)
-        shards = max(each.world_size if each.uses_sharded_strategy else 1 for each in handles)
-        self._replicas = len(ranks) // shards
+        with_weights = filter(internals.handle_of, internals.units(root))
+        finest = min(with_weights, key=lambda each: len(internals.replica_ranks(each)))
+        replicas = internals.replica_ranks(finest)
+        self.sit_among(internals.shard_ranks(internals.handle_of(finest)), replicas)
+        self.replicas_agree &= not internals.has_communication_hook(finest)
+        self._replicas = len(replicas)
 
     def _name_after_its_parts(self, handle: Any) -> None:
         paths = self.network.module_paths()
@@ -78,6 +83,15 @@ class FSDP1(Sharded):
 
     def _handles(self) -> list[Any]:
         return [each for root in self.network.roots for each in internals.handles(root)]
+
+    def compared_parameters(self) -> list[str]:
+        """Ignored parameters are not reduced."""
+        reduced = {id(each) for parts in self.parameters_in.values() for each in parts}
+        names = super().compared_parameters()
+        return [name for name in names if id(self.network.parameters[name]) in reduced]
+
+    def note_update(self, optimizer: Optimizer) -> None:
+        self.replicas_agree &= not self.accumulating  # Under local SGD they part on purpose.
 
     def scan_unit(self, handle: Any) -> None:
         norm = guard(norm_of, handle.flat_param.grad)
@@ -111,9 +125,7 @@ def _size(groups: list[Any]) -> int:
 
 
 def _describe(handle: Any) -> Iterator[ShardedWeight]:
-    shard, ranks = internals.local_shard(handle).detach(), [dist.get_rank()]
-    if handle.uses_sharded_strategy:
-        ranks = dist.get_process_group_ranks(handle.process_group)
+    shard, ranks = internals.local_shard(handle).detach(), internals.shard_ranks(handle)
     originals = internals.original_parameters(handle)
     for index, part in enumerate(internals.parts_of(handle)):
         lengths = piece_lengths(ranks, len(shard), part.start, part.start + part.shape.numel())

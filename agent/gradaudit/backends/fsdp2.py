@@ -60,11 +60,41 @@ class FSDP2(Sharded):
             Network([root], trainable(root)), ranks, root, torch.device(mesh.device_type)
         )
         self.groups = [None] if len(self.ranks) == dist.get_world_size() else mesh.get_all_groups()
-        self._replicas = mesh.size(0) if mesh.ndim - (split is not None) == 2 else 1
+        replicas = internals.replica_ranks(records[split or 0])
+        part = None if split is None else layouts[split].mesh.get_local_rank()
+        self.sit_among(internals.shard_ranks(records[split or 0]), replicas, part)
+        self._replicas = len(replicas)
+        alike = (each for each in records if internals.replica_ranks(each) == replicas)
+        self._compared = {id(internals.sharded_parameter(each)) for each in alike}
+        # By the id of each whole parameter that forward uses, which it makes in its first call.
+        self._shards: dict[int, Tensor] = {}
+        self._not_yet_whole = records
         if split is not None:
             self.replay_group = layouts[split].mesh.get_group()
             self.values_cross_ranks = self.replays_on_every_rank = True
             self.fits_in_a_capsule = False
+
+    def compared_parameters(self) -> list[str]:
+        """Ignored parameters are not reduced, and experts may lie on a mesh of their own."""
+        names = super().compared_parameters()
+        return [name for name in names if id(self.network.parameters[name]) in self._compared]
+
+    def audits_deeply(self) -> bool:
+        return self.replay_group is None
+
+    def parameter_behind(self, used: Tensor) -> Tensor:
+        if id(used) not in self._shards:
+            waiting, self._not_yet_whole = self._not_yet_whole, []
+            for record in waiting:
+                if (whole := internals.unsharded_parameter(record)) is None:
+                    self._not_yet_whole.append(record)
+                else:
+                    self._shards[id(whole)] = internals.sharded_parameter(record)
+        return self._shards.get(id(used), used)
+
+    def trains(self, parameter: Tensor) -> bool:
+        behind = self.parameter_behind(parameter)
+        return behind is not parameter or super().trains(parameter)
 
     def scan_group(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """Local gradients that are about to be reduced together."""

@@ -49,14 +49,15 @@ def step_of(context: Context, model: AuditedModel, entries: Sequence[Entry]) -> 
     return step
 
 
-def can_replay_alone(entries: Sequence[Entry]) -> bool:
-    """A sharded model's weights can only be gathered by all ranks together."""
-    whole = all(model.backend.holds_whole_model for entry in entries for model in entry.models)
-    return bool(entries) and whole and _is_whole(entries)
+def can_replay_alone(entries: Sequence[Entry], *, made_up_weights: bool = False) -> bool:
+    """Peers lend a sharded model's weights only after a backward that all have measured."""
+    backends = {model.backend for entry in entries for model in entry.models}
+    alone = all(each.replays_alone(made_up_weights=made_up_weights) for each in backends)
+    return bool(entries) and alone and _is_whole(entries)
 
 
 def why_no_replay(context: Context, entries: Sequence[Entry]) -> str:
-    if not all(model.backend.holds_whole_model for entry in entries for model in entry.models):
+    if not all(model.backend.replays_alone() for entry in entries for model in entry.models):
         return "No replay ran: this rank holds only a part of the model."
     return f"No replay ran: {context.recorder.limit_passed() or 'the step is not on record'}."
 

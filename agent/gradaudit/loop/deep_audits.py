@@ -67,7 +67,7 @@ class DeepAudits:
             self._awaiting_backward.update(models)
             self.running = True
         compiled = compiled or any(is_compiler_frame(each.f_code) for each in sites.frames())
-        heard = not compiled and model.backend.holds_whole_model
+        heard = not compiled and model.backend.audits_deeply()
         for each in models:
             self._tell(DeepDetector.model_entered, each, heard)
         return not heard
@@ -76,7 +76,7 @@ class DeepAudits:
         every = self._context.options.deep_every
         if not every or self._audited.get(model) == model.step:
             return False
-        if not model.backend.holds_whole_model or not torch_internals.has(torch_internals.DEEP):
+        if not model.backend.audits_deeply() or not torch_internals.has(torch_internals.DEEP):
             return False
         if model.step < _FIRST_STEPS and every > 1:
             return self._first_steps[model.key] < _MAX_FIRST_STEPS

@@ -173,7 +173,7 @@ class Updates(Receiver):
         """The optimizer has the wrapper's copies of the weights, so its own events say nothing."""
         if (model := self._models.wrapped_in(wrapper)) is None:
             return None
-        update = OptimizerStep(optimizer, [(model, list(model.network.parameters.values()))])
+        update = OptimizerStep(optimizer, [(model, model.all_parameters)])
 
         def finish(_result: Any, error: BaseException | None) -> None:
             self._inside_wrapper = False
@@ -184,6 +184,7 @@ class Updates(Receiver):
             self._backwards.measure([model], guard(model.backend.own_loss_scale))
         finally:
             self._recorder.end_backward([model], keeps_graph=False)
+        self._policy.drop_if_spiked(model)
         self._inside_wrapper = True
         return self._listening.until_return(quiet=True, then=finish)
 

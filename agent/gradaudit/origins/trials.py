@@ -58,7 +58,7 @@ def gradient_norm(
         raise TrialFailed("the step has a collective, whose result a replay lacks")
     if not norms:
         raise TrialFailed("no gradient reached the model")
-    return math.hypot(*norms)
+    return math.hypot(*norms) * (1.0 if spiked.is_loss else step.model.loss_factor)
 
 
 def _norm(gradient: Tensor) -> float:

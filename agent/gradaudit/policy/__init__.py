@@ -178,12 +178,16 @@ class Policy:
         acts = can_be_wrong and self._context.options.on_nonfinite != "report"
         self._before_update = BeforeUpdate.of(update.optimizer) if acts else None
         for model, _ in update.models:
-            if (skips := self._skips[model]).spiked:
-                skips.spiked = False
-                self._drop_gradients(model)
+            self.drop_if_spiked(model)
         if any(self._skips[model].dropping for model, _ in update.models):
             for parameter in live.parameters_of(update.optimizer):
                 parameter.grad = None
+
+    def drop_if_spiked(self, model: AuditedModel) -> None:
+        """Its update is about to begin."""
+        if (skips := self._skips[model]).spiked:
+            skips.spiked = False
+            self._drop_gradients(model)
 
     def after_update(self, model: AuditedModel) -> bool:
         """Also after one that a scaler left out. Return whether it changed the weights."""

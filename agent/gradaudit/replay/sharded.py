@@ -18,6 +18,7 @@ from gradaudit.watch.backend import WrapperBackend
 from gradaudit.watch.measurement import NotFinite, Scan, gather
 from gradaudit.watch.network import Network
 from gradaudit.watch.shards import fit_whole
+from gradaudit.watch.topology import Topology
 
 # The ranks' local norms are summed at this power, so that the largest stands out among thousands.
 _POWER = 8
@@ -29,6 +30,7 @@ _MARGIN_SECONDS = 3.0
 
 
 class Sharded(Agreeing, WrapperBackend):
+    borrows_weights = True
     # How many models each set of ranks has had. A model's number is the same on all of them.
     _built: ClassVar[Counter[tuple[int, ...]]] = Counter()
 
@@ -58,6 +60,19 @@ class Sharded(Agreeing, WrapperBackend):
     def device(self) -> torch.device:
         return self._device
 
+    def sit_among(
+        self, shards: Sequence[int], replicas: Sequence[int], part: int | None = None
+    ) -> None:
+        """The global ranks that have this replica's shards, and those that have this shard."""
+        rank = dist.get_rank()
+        self.topology = Topology(
+            replica=replicas.index(rank) if len(replicas) > 1 else None,
+            shard=shards.index(rank) if len(shards) > 1 else None,
+            part=part,
+            equal_ranks=sorted(replicas) if len(replicas) < len(self.ranks) else (),
+        )
+        self.replicas_agree = len(replicas) > 1
+
     def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
         shares = guard(self._shares, scans, weights_norms)
         self._sums = self._sum(self.zero().repeat(2) if shares is None else shares)
@@ -71,9 +86,9 @@ class Sharded(Agreeing, WrapperBackend):
     def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:
         agreed = super().agree(seen, reduced_norm)
         if any(agreed):
-            self._owes_answer = self.shards_weights and not agreed.weights
+            self._owes_answer = not agreed.weights
         else:
-            self._owes_answer = self.shards_weights and self._is_unusual(self._sums.tolist()[1])
+            self._owes_answer = self._is_unusual(self._sums.tolist()[1])
         return agreed
 
     def _is_unusual(self, power_of_norm: float) -> bool:
@@ -87,7 +102,10 @@ class Sharded(Agreeing, WrapperBackend):
         if self._owes_answer:
             self._owes_answer = False
             self._begin_loan(seconds)
-        return not self.shards_weights or self.can_borrow()
+        return self.replays_alone(made_up_weights=self.can_borrow())
+
+    def replays_alone(self, *, made_up_weights: bool = False) -> bool:
+        return self.replay_group is None and (made_up_weights or not self.shards_weights)
 
     def _begin_loan(self, seconds: float) -> None:
         """Each rank says for how long it wants the weights. Their random numbers name the loan."""

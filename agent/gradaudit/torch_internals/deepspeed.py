@@ -30,6 +30,11 @@ def feature_beyond_zero(engine: Any) -> str:
     return next((name for name, used in features.items() if used), "")
 
 
+def updates_replicas_apart(engine: Any) -> bool:
+    """The 1-bit optimizers exchange something else than gradients, and not in every step."""
+    return ".onebit." in type(engine.basic_optimizer).__module__
+
+
 def loss_scale(engine: Any) -> float | None:
     if scaler := getattr(engine, "torch_autocast_z0_gradscaler", None):
         return float(scaler.get_scale())
@@ -64,6 +69,16 @@ def _override(owner: Any, name: str, method: Callable[..., None]) -> Callable[[]
 
 def is_partitioned(parameter: Tensor) -> bool:
     return getattr(parameter, "ds_tensor", None) is not None
+
+
+def own_partition(tensor: Any) -> Tensor:
+    """Without the padding at its end. It is empty while it is on NVMe."""
+    values: Tensor = tensor.ds_tensor if is_partitioned(tensor) else tensor
+    if values is not tensor:
+        size = tensor.ds_tensor.ds_numel
+        if (left := tensor.ds_numel - tensor.ds_process_group.rank() * size) < size:
+            values = values[: max(0, left)]
+    return values
 
 
 def keeps_weights_on_disk(engine: Any) -> bool:

@@ -53,7 +53,15 @@ def shard_dimension(fsdp_param: Any) -> int:
 
 def shard_ranks(fsdp_param: Any) -> list[int]:
     """The global ranks that have its shards, in their order."""
-    group = getattr(fsdp_param.mesh_info, "shard_process_group", None)
+    return _ranks_of(getattr(fsdp_param.mesh_info, "shard_process_group", None))
+
+
+def replica_ranks(fsdp_param: Any) -> list[int]:
+    """The global ranks that have this rank's shard of it."""
+    return _ranks_of(getattr(fsdp_param.mesh_info, "replicate_process_group", None))
+
+
+def _ranks_of(group: Any) -> list[int]:
     return [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 FSDP1 = "distributed.fsdp.FullyShardedDataParallel"
@@ -52,6 +53,22 @@ def groups_of(unit: Any) -> list[Any]:
     """The group that shards, and under hybrid sharding the one that replicates."""
     across = getattr(unit, "_inter_node_pg", None)
     return [unit.process_group] if across is None else [unit.process_group, across]
+
+
+def shard_ranks(handle: Any) -> list[int]:
+    """The global ranks that have its shards, in their order."""
+    sharded = handle.uses_sharded_strategy
+    return dist.get_process_group_ranks(handle.process_group) if sharded else [dist.get_rank()]
+
+
+def replica_ranks(unit: Any) -> list[int]:
+    """The global ranks that have this rank's shard of the unit's flat parameter."""
+    groups = groups_of(unit)[1 if unit._handle.uses_sharded_strategy else 0 :]
+    return dist.get_process_group_ranks(groups[0]) if groups else [dist.get_rank()]
+
+
+def has_communication_hook(unit: Any) -> bool:
+    return unit._comm_hook is not None
 
 
 def original_parameters(handle: Any) -> list[Tensor] | None:

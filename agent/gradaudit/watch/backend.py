@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradaudit.host.peers import PeerState
+from gradaudit.torch_internals.tensors import local_part
 from gradaudit.watch.measurement import NotFinite, Scan
 from gradaudit.watch.network import Network
 from gradaudit.watch.shards import ShardedWeight
@@ -35,6 +36,10 @@ class Backend:
     replay_group: Any = None
     # Its modules are given what other ranks have computed, and their gradients too.
     receives_activations = False
+    # Peers lend it the weights for a replay, which must then run before the round is finished.
+    borrows_weights = False
+    # What the wrapper multiplies each loss by, other than a scaler's scale. A replay leaves it out.
+    loss_factor = 1.0
     # Its modules can be rebuilt in a process that has no peers. Else a capsule has one operation.
     fits_in_a_capsule = True
 
@@ -84,6 +89,13 @@ class Backend:
         """Whether a parameter that the model uses is one that the script has accounted for."""
         return id(parameter) in self.network.names
 
+    # The values that this rank has of a parameter, between two steps.
+    own_part = staticmethod(local_part)
+
+    def parameter_behind(self, used: Tensor) -> Tensor:
+        """The script's parameter, where forward is given a copy of it."""
+        return used
+
     def note_compiled(self, compiled: nn.Module) -> None:
         self.compiled_wrapper = weakref.ref(compiled)
 
@@ -91,6 +103,10 @@ class Backend:
         """Undo what was done to the model."""
 
     # How it is measured
+
+    def audits_deeply(self) -> bool:
+        """Whether its operations can be followed in training, back to the script's parameters."""
+        return self.holds_whole_model
 
     def note_forward(self) -> None:
         self.syncing = torch.is_grad_enabled()
@@ -149,9 +165,13 @@ class Backend:
     def ask_for_weights(self, seconds: float) -> bool:
         """Before the round is finished: this rank will replay it for so long, or with 0 not at all.
 
-        Return whether the weights are within reach. Peers that lend them wait for the round's end.
+        Return whether it can do so with no peer replaying too. Lenders wait for the round's end.
         """
-        return True
+        return self.replays_alone()
+
+    def replays_alone(self, *, made_up_weights: bool = False) -> bool:
+        """Whether it can be replayed at any moment, with no help from a peer."""
+        return self.holds_whole_model
 
     def sharded_weights(self) -> Sequence[ShardedWeight]:
         """Those of which forward needs more than this rank has."""

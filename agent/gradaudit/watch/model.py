@@ -60,9 +60,10 @@ class AuditedModel:
         """`compared` names the parameters in which replicas must agree."""
         self.backend = backend
         self.network = network = backend.network
+        self.all_parameters = list(network.parameters.values())
         self.updates = Updates()
         self.readings = Readings()
-        self.finiteness = Finiteness(network.parameters)
+        self.finiteness = Finiteness(network.parameters, backend.own_part)
         # The gradient norms of the latest healthy steps.
         self.norms: deque[float] = deque(maxlen=_NORM_HISTORY)
         self._fingerprint = Fingerprint({name: network.parameters[name] for name in compared})

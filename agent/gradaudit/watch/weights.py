@@ -3,7 +3,7 @@
 import itertools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,7 +45,9 @@ class _Plan:
 class Finiteness:
     """Scans weights after any update that could spoil them, so that a NaN is tied to its update."""
 
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], part: Callable[[Tensor], Tensor]) -> None:
+        """`part` gives the values that this rank has of a parameter."""
+        self._part = part
         # The latest update could not have spoilt the weights unless its optimizer's state was bad.
         self.update_was_harmless = False
         self._parameters = parameters
@@ -53,7 +55,7 @@ class Finiteness:
         self._masks: set[int] = set()
         self._scans: dict[int, list[Tensor]] = {}
         self._plans: dict[int, _Plan] = {}
-        self._sharded = any(map(is_dtensor, parameters.values()))
+        self._sharded = any(part(each) is not each for each in parameters.values())
         self._started = False
         self._bad: list[str] = []
 
@@ -66,7 +68,7 @@ class Finiteness:
         if plan is None or plan.parameters is not parameters or plan.state != state:
             wanted = list(filter(self._is_scanned, parameters))
             wide = all(each.dtype in _WIDE for each in wanted)
-            plan = self._plans[key] = _Plan(parameters, _packs(wanted), wide, state)
+            plan = self._plans[key] = _Plan(parameters, _packs(wanted, self._part), wide, state)
         plan.updates += 1
         settled = modest_gradient and plan.wide and plan.updates > SCANNED_EVERY
         harmless = settled and is_harmless(optimizer)
@@ -75,7 +77,7 @@ class Finiteness:
             self._scans[key] = self._scan(plan.packs)
 
     def _scan(self, packs: list[list[Tensor]]) -> list[Tensor]:
-        packs = [[*map(local_part, pack)] for pack in packs] if self._sharded else packs
+        packs = [[*map(self._part, pack)] for pack in packs] if self._sharded else packs
         with torch.no_grad():
             if packs and not measurement.is_host(device := packs[0][0].device):
                 # A few fused kernels, for any number of tensors.
@@ -97,13 +99,14 @@ class Finiteness:
 
     def take_scans(self) -> list[Tensor]:
         if not self._started and not self._scans:
-            return self._scan(_packs(list(filter(self._is_scanned, self._parameters.values()))))
+            wanted = list(filter(self._is_scanned, self._parameters.values()))
+            return self._scan(_packs(wanted, self._part))
         scans, self._scans = self.pending_scans() if self._scans else [], {}
         return scans
 
     def nan_went_unscanned(self) -> bool:
         """For when the audit ends. An Inf would prove nothing: evaluation may mask with it."""
-        weights = map(local_part, filter(self._is_scanned, self._parameters.values()))
+        weights = map(self._part, filter(self._is_scanned, self._parameters.values()))
         readable = (each for each in weights if has_plain_values(each) and not is_freed(each))
         return self.update_was_harmless and any(map(has_nan, readable))
 
@@ -112,13 +115,13 @@ class Finiteness:
 
     def bad_names(self) -> list[str]:
         """A run that goes on with poisoned weights pays for one tensor in each step."""
-        if self._bad and has_nan(local_part(self._parameters[self._bad[0]])):
+        if self._bad and has_nan(self._part(self._parameters[self._bad[0]])):
             return self._bad
         names = self._bad = []
         for name, parameter in self._parameters.items():
             if is_lazy(parameter):
                 continue
-            low, high = extremes(local_part(parameter))
+            low, high = extremes(self._part(parameter))
             only_negative = low == -math.inf and high < math.inf
             if only_negative and not self._started:
                 self._masks.add(id(parameter))
@@ -135,12 +138,12 @@ def _total(values: Tensor) -> Tensor:
     return values.sum() if values.dtype in (torch.float32, torch.bfloat16) else norm_of(values)
 
 
-def _packs(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+def _packs(parameters: Sequence[Tensor], part: Callable[[Tensor], Tensor]) -> list[list[Tensor]]:
     """Group the small tensors that `torch.cat` can join as they are."""
     packs: list[list[Tensor]] = []
     filling: dict[object, tuple[list[Tensor], int]] = {}
     for parameter in parameters:
-        local = local_part(parameter)
+        local = part(parameter)
         kind = (local.shape[1:], local.dtype, local.device)
         pack, size = filling.get(kind, ([], _PACK))
         if not local.ndim or local.numel() > _SMALL:

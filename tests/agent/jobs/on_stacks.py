@@ -43,16 +43,21 @@ def count_as_large(large):
     shards.MAX_WHOLE_BYTES, whole_weights._RECENT_BYTES = (0, 0) if large else LIMITS
 
 
+def begin_afresh():
+    """As a new process does."""
+    live._modules.clear()
+    live._optimizers.clear()
+    ATTACHMENT.__init__()
+    ERRORS.count = 0
+
+
 def run(
     stack, name, action=None, planted=None, left_out=None, in_replay="", seconds=60, large=True
 ):
     count_as_large(large)
     folder = Path(f"{stack}-{name}-{dist.get_rank()}")
     planted, stopped = dict(planted or {}), False
-    live._modules.clear()  # Each run begins as a new process does.
-    live._optimizers.clear()
-    ATTACHMENT.__init__()
-    ERRORS.count = 0
+    begin_afresh()
     if action:
         os.environ["GRADAUDIT_DIR"], os.environ["GRADAUDIT_ON_NONFINITE"] = str(folder), action
         os.environ["GRADAUDIT_DIAGNOSE_SECONDS"] = str(seconds)

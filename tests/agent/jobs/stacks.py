@@ -173,11 +173,21 @@ def fsdp1_with_a_scaler():
     return fsdp1(scaler=ShardedGradScaler("cpu", init_scale=4.0))
 
 
-def fsdp1_hybrid():
+def fsdp1_original_parameters():
+    return fsdp1(use_orig_params=True)
+
+
+def fsdp1_hybrid(**options):
     from torch.distributed.fsdp import ShardingStrategy
 
     grid = mesh_of((dist.get_world_size() // 2, 2), ("replica", "shard"))
-    return fsdp1(sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=grid)
+    return fsdp1(sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=grid, **options)
+
+
+def fsdp1_hybrid_original_parameters_in_bf16():
+    from torch.distributed.fsdp import MixedPrecision
+
+    return fsdp1_hybrid(use_orig_params=True, mixed_precision=MixedPrecision(torch.bfloat16))
 
 
 def fsdp1_unsharded():
@@ -186,13 +196,24 @@ def fsdp1_unsharded():
     return fsdp1(sharding_strategy=ShardingStrategy.NO_SHARD)
 
 
-def fsdp2():
+def fsdp2(mesh=None, **options):
     from torch.distributed.fsdp import fully_shard
 
-    net, mesh = network(), mesh_of((dist.get_world_size(),))
+    net, mesh = network(), mesh or mesh_of((dist.get_world_size(),))
     for each in (*blocks_of(net).values(), net):
-        fully_shard(each, mesh=mesh)
+        fully_shard(each, mesh=mesh, **options)
     return plain_job(net, blocks_of(net))
+
+
+def fsdp2_hybrid():
+    return fsdp2(mesh_of((dist.get_world_size() // 2, 2), ("replica", "shard")))
+
+
+def fsdp2_offloaded_in_bf16():
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    return fsdp2(offload_policy=CPUOffloadPolicy(pin_memory=False), mp_policy=policy)
 
 
 def engine_of(net, optimizer, sharding, **config):
@@ -203,12 +224,13 @@ def engine_of(net, optimizer, sharding, **config):
     return deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0]
 
 
-def zero(stage, dtype=torch.float32, **config):
+def zero(stage, dtype=torch.float32, offload=(), **config):
     sharding = {
         "stage": stage,
         "reduce_bucket_size": 1000,
         "allgather_bucket_size": 1000,
         "stage3_param_persistence_threshold": 0,
+        **{f"offload_{each}": {"device": "cpu", "pin_memory": False} for each in offload},
     }
     net = network()
     optimizer = torch.optim.Adam(net.parameters())
@@ -234,16 +256,25 @@ def zero2():
     return zero(2)
 
 
-def zero2_in_fp16():
+def zero2_in_fp16(**scaling):
     from deepspeed.accelerator import get_accelerator
 
     # It refuses a CPU without fp16 instructions, on which torch computes in fp16 all the same.
     get_accelerator().is_fp16_supported = lambda: True
-    return zero(2, torch.half, fp16={"enabled": True, "loss_scale": 128})
+    return zero(2, torch.half, fp16={"enabled": True} | (scaling or {"loss_scale": 128}))
+
+
+def zero2_with_a_dynamic_scale():
+    return zero2_in_fp16(initial_scale_power=7)
 
 
 def zero3():
     return zero(3)
+
+
+def zero3_offloaded_in_bf16():
+    options = {"bf16": {"enabled": True}, "zero_force_ds_cpu_optimizer": False}
+    return zero(3, torch.bfloat16, ("optimizer", "param"), **options)
 
 
 def pipeline(kind, stages_of_a_rank=1):

@@ -76,8 +76,8 @@ class GradientSpike(Detector):
             return self._judge(step, history)
         if raised and (suspect := self._faint_spike(step, history)):
             self._unexplained.append(suspect)
-            if self.context.reporter.rank.world_size == 1:  # No peer waits for the policy.
-                self._explain()
+            if self.context.reporter.rank.world_size == 1 or step.model.backend.borrows_weights:
+                self._explain()  # No peer waits for the policy, or all wait as lenders.
             return Fault(True, False, suspect.finding) if history.spiked else None
         if (rounds := step.model.rounds) >= history.next_noted:
             history.next_noted = rounds + min(_LONGEST_GAP, 1 + rounds // 4)
@@ -100,6 +100,8 @@ class GradientSpike(Detector):
             (self._histories.get(model) or self._begin(model)).updates.before(update.optimizer)
 
     def after_update(self, update: OptimizerStep) -> None:
+        if self._unpublished:  # A wrapper that updates by itself is measured as it begins to.
+            self._conclude()
         for model, _ in update.models:
             history = self._histories.get(model) or self._begin(model)
             history.updates.after(update.optimizer, model)
@@ -141,6 +143,8 @@ class GradientSpike(Detector):
         own_path = None if history.ordinary.knows(entries) else code_path(entries)
         history.recurrence.spikes.append(Spike(step.number, spiked, finding, own_path))
         self._unexplained.append(Suspect(model, finding, spiked))
+        if model.backend.borrows_weights:
+            self._explain()
         return Fault(True, False, finding)
 
     def _faint_spike(self, step: MeasuredStep, history: _History) -> Suspect | None:

@@ -63,7 +63,7 @@ class Diagnoser:
     ) -> bool:
         model, finding, spiked, beyond_doubt = suspect
         context, evidence = self._context, finding.evidence
-        if not model.backend.holds_whole_model:
+        if not model.backend.ask_for_weights(deadline.left):
             reason = "No replay ran: this rank holds only a part of the model."
             return _without_replay(suspect, reason, updates)
         step = step_behind_gradient(context, model, follows_a_fault=False)

@@ -134,5 +134,7 @@ class FaintSpikes:
 
 
 def _describe(parameters: Sequence[str]) -> str:
-    layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in parameters))
+    # FSDP1's flat parameter is named after its parts: `a.weight+b.weight+2 more`.
+    names = (name for each in parameters for name in each.split("+") if not name.endswith(" more"))
+    layers = list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))
     return f"`{layers[0]}`" if len(layers) == 1 else f"`{layers[-1]}` to `{layers[0]}`"

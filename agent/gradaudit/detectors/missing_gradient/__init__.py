@@ -1,10 +1,9 @@
 """A parameter that is used in forward and gets no gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from gradaudit import sites
 from gradaudit.detecting.context import Context
@@ -13,9 +12,9 @@ from gradaudit.detecting.detector import Backward, OptimizerStep
 from gradaudit.detecting.findings import name_parameters, set_place
 from gradaudit.detectors.missing_gradient.cuts import Cut, Cuts
 from gradaudit.detectors.missing_gradient.unfinished import UnfinishedReductions
-from gradaudit.host.live import parameters_of
 from gradaudit.sites import printable
 from gradaudit.torch_internals.compiler import is_compiled
+from gradaudit.torch_internals.tensors import local_part
 from gradaudit.watch.model import AuditedModel, MeasuredStep
 
 
@@ -30,9 +29,14 @@ class MissingGradient(DeepDetector):
         self._unfinished = UnfinishedReductions(context, self._heard_cuts)
 
     def audit_began(self, audit: Audit) -> None:
-        whole = (each for each in self.context.models if each.backend.holds_whole_model)
-        parameters = [p for each in whole for p in each.network.parameters.values()]
-        self._audit, self._cuts = audit, Cuts(parameters, audit.place)
+        followed = (each for each in self.context.models if each.backend.audits_deeply())
+        parameters = [p for each in followed for p in each.network.parameters.values()]
+        self._audit, self._cuts = audit, Cuts(parameters, audit.place, self._parameter_behind)
+
+    def _parameter_behind(self, used: Tensor) -> Tensor:
+        for model in self.context.models:
+            used = model.backend.parameter_behind(used)
+        return used
 
     def audit_ended(self) -> None:
         self._audit = None
@@ -84,7 +88,7 @@ class MissingGradient(DeepDetector):
             self.before_forward(model)
 
     def after_update(self, update: OptimizerStep) -> None:
-        self._report_cuts(update.optimizer)
+        self._report_cuts(each for _, stepped in update.models for each in stepped)
 
     update_left_out = after_update
 
@@ -94,11 +98,11 @@ class MissingGradient(DeepDetector):
         found = self._cuts.found(parameters)
         return found if found or self._audit.step == self._audit.model.step else None
 
-    def _report_cuts(self, optimizer: Optimizer | None) -> bool:
+    def _report_cuts(self, stepped: Iterable[Tensor] | None) -> bool:
         """Only a parameter that an optimizer is about to step is meant to have a gradient."""
         if self._cuts is None:
             return False
-        found = self._cuts.found(parameters_of(optimizer) if optimizer else None)
+        found = self._cuts.found(stepped)
         for cut in found:
             self._report(cut)
         if self._audit is None:
@@ -114,7 +118,7 @@ class MissingGradient(DeepDetector):
             if (name := model.network.names.get(id(each))) is not None
             and not self.context.options.ignores("missing_gradient", name, cut.place.module)
             # Backwards since the audit may have given it one.
-            and not (self._audit is None and each.grad is not None and each.grad.any())
+            and not (self._audit is None and each.grad is not None and local_part(each.grad).any())
         ]
         step = max(0, model.step - (not model.backend.syncing))
         place = sites.user_line(cut.place.stack)

@@ -37,7 +37,14 @@ _NOTHING = Flow(0, {})
 
 
 class Cuts:
-    def __init__(self, parameters: Sequence[Tensor], place: Callable[[], Place]) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        place: Callable[[], Place],
+        behind: Callable[[Tensor], Tensor] = lambda used: used,
+    ) -> None:
+        """`behind` gives one of `parameters` for the copy of it that forward uses."""
+        self._behind = behind
         self._parameters = parameters
         self._bits = {id(each): 1 << index for index, each in enumerate(parameters)}
         self._place = place
@@ -77,7 +84,7 @@ class Cuts:
     def trust(self, tensors: Iterable[Tensor]) -> None:
         """Parameters that are used where the audit cannot see are never blamed."""
         for tensor in tensors:
-            self._reached |= self._bits.get(id(tensor), 0)
+            self._reached |= self._bit_of(tensor)
 
     def pass_through(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if (flow := self._joined(inputs)) is not _NOTHING:
@@ -115,8 +122,13 @@ class Cuts:
             self._cuts.append((name.strip("_"), self._place()))
         return _join([Flow(0, flow.cuts), Flow(0, {self._sites[key]: flow.live})])
 
+    def _bit_of(self, value: Any) -> int:
+        if (bit := self._bits.get(id(value))) is None and type(value) is torch.nn.Parameter:
+            bit = self._bits.get(id(self._behind(value)))
+        return bit or 0
+
     def _flow_of(self, value: Any) -> Flow:
-        if bit := self._bits.get(id(value)):
+        if bit := self._bit_of(value):
             return Flow(bit, {}) if value.requires_grad else _NOTHING
         known = self._flows.get(id(value))
         return known[1] if known is not None and known[0]() is value else _NOTHING

@@ -30,7 +30,7 @@ def bad_weights_finding(
     born = update.step if update is not None and seen_after_update else model.step
     finding = context.findings.new("nonfinite", model, max(0, born))
     name_parameters(finding, names)
-    weight = describe(local_part(model.network.parameters[names[0]]), name)
+    weight = describe(model.backend.own_part(model.network.parameters[names[0]]), name)
     what = "NaN" if weight.nans else "Inf"
     evidence = finding.evidence
     finding.cause.tensor = name

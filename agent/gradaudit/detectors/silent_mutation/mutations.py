@@ -16,7 +16,7 @@ from gradaudit.detectors.silent_mutation.probing import changes_gradient, deriva
 from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.engine import is_custom, next_node_number, node_number, running_node
 from gradaudit.torch_internals.saved import is_unread_statistic, saved_tensors
-from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key, version_of
+from gradaudit.torch_internals.tensors import is_freed, reserve_storage_key, storage_key, version_of
 
 _WATCHED_OUTSIDE = 16
 
@@ -168,6 +168,7 @@ class Mutations:
 
     def _unused(self, tensor: Tensor) -> list[Saved]:
         known = self._by_storage.get(storage_key(tensor), ())
+        known = () if known and is_freed(tensor) else known
         return [saved for reference in known if (saved := reference()) and not saved.used]
 
     def _check(self, records: list[Saved], packed: list[Saved], gradients: Any) -> None:
@@ -183,7 +184,7 @@ class Mutations:
             tensor = now[saved.position].tensor
             # A changed version is PyTorch's to report.
             noticed = version_of(tensor) != saved.version
-            if not noticed and checksum(tensor) != saved.checksum:
+            if not noticed and not is_freed(tensor) and checksum(tensor) != saved.checksum:
                 if changes_gradient(node, gradients, tensor, saved.old_value):
                     self._on_change(saved, tensor)
 
@@ -249,7 +250,7 @@ def _is_plain(tensor: Tensor) -> bool:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not ordinary or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
-    return bool(tensor.numel() and tensor.data_ptr())
+    return bool(tensor.numel() and tensor.data_ptr()) and not is_freed(tensor)
 
 
 def _view(saved: Saved, sharing: Tensor) -> Tensor:

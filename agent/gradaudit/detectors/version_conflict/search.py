@@ -57,13 +57,15 @@ def ask_replay(
     # The graph hides the node when it lies in a checkpoint or a compiled region.
     hidden = stale is None or "CompiledFunction" in stale.node_name
     chosen = [e for e in entries if e.kind != BACKWARD or (hidden and e is last)]
-    if last is None or not can_replay_alone(chosen):
+    if last is None or not can_replay_alone(chosen, made_up_weights=True):
         answer.notes.append(why_no_replay(context, chosen))
         return
     deadline = Deadline(context.options.diagnose_seconds)
     tracer = WriteTracer(deadline)
     backends = [each.backend for each in context.models]
-    replay = Replay(chosen, backends, model.backend.device, deadline, tracer)
+    # Which line writes what does not depend on the values, unless they choose between branches.
+    made_up = not can_replay_alone(chosen)
+    replay = Replay(chosen, backends, model.backend.device, deadline, tracer, made_up_weights=True)
     kept = [slot for each in chosen for slot in each.outputs if slot and each.models]
     kept += last.inputs
 
@@ -76,7 +78,7 @@ def ask_replay(
             matches = [(node, _stale_storage(node, tracer))] if node else []
         else:
             assert stale is not None
-            matches = _counterparts(stale, entry, nodes, replay)
+            matches = _counterparts(stale, entry, nodes, replay, must_recur=made_up)
         _conclude(answer, matches, tracer)
         if stale is not None and entry is None and answer.writer is None:
             # An earlier step saved it, so any write of this step comes after.
@@ -130,7 +132,7 @@ def find_stale(roots: list[Tensor], text: str) -> Stale | None:
 
 
 def _counterparts(
-    stale: Stale, entry: Entry | None, nodes: list[Node], replay: Replay
+    stale: Stale, entry: Entry | None, nodes: list[Node], replay: Replay, *, must_recur: bool
 ) -> list[tuple[Node, int]]:
     """The replay's nodes that may be the one that failed, each with the storage that it saved."""
     found = [
@@ -146,6 +148,8 @@ def _counterparts(
         number = replay.first_nodes[entry] + stale.node_number - entry.first_node
         found = [each for each in found if node_number(each[0]) == number] or found
     written = [each for each in found if CONFLICT in unpack_error(each[0], each[2])]
+    if must_recur:  # Or else it has saved the very tensor, which the script wrote in between.
+        found = [each for each in found if each[1] == stand_in]
     return [(node, storage) for node, storage, _ in written or found]
 
 

@@ -1,0 +1,49 @@
+"""FSDP2 on a mesh of one rank, which gathers and frees its weights as a larger one does."""
+
+import pytest
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from agent.findings import Around, source_of, train
+
+
+def sharded(solo, middle, **options):
+    net, mesh = Around(middle), init_device_mesh("cpu", (1,))
+    for each in (net.first, net.last, net):
+        fully_shard(each, mesh=mesh)
+    return solo.attach(net, **options)
+
+
+def test_a_conflict_is_named_with_no_weights_from_peers(solo):
+    def overwrite(h, x):
+        gate = h.sigmoid()  # saves
+        return gate.mul_(2)  # writes
+
+    with pytest.raises(RuntimeError, match="inplace"):
+        train(sharded(solo, overwrite, deep_every=0))
+    cause = solo.only_finding().cause
+    assert "# writes" in source_of(cause.site) and "# saves" in source_of(cause.saved_site)
+
+
+def test_a_deep_audit_finds_a_silent_write(solo):
+    def overwrite(h, x):
+        gate = h.sigmoid()
+        gate.data.mul_(2)  # writes
+        return gate
+
+    train(sharded(solo, overwrite, deep_every=1))
+    finding = solo.only_finding()
+    assert finding.kind == "silent_mutation" and "# writes" in source_of(finding.cause.site)
+
+
+def test_a_deep_audit_follows_a_gathered_weight_to_its_cut(solo):
+    train(sharded(solo, lambda h, x: h.detach(), deep_every=1))  # cuts
+    finding = solo.only_finding()
+    assert (finding.kind, finding.cause.tensor) == ("missing_gradient", "first.weight")
+    assert "# cuts" in source_of(finding.cause.site)
+
+
+def test_gathering_and_freeing_weights_is_no_write(solo):
+    model = sharded(solo, lambda h, x: h.tanh(), deep_every=1)
+    train(model, loss=lambda out, x: (out * model(x)).mean())
+    assert solo.findings() == []
