@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from gradaudit.torch_internals.tensors import local_part, sparse_values
+from gradaudit.torch_internals.tensors import is_symbolic_zero, local_part, sparse_values
 
 
 def real_values(tensor: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
         return 0.0, 0.0
     values = real_values(tensor)
-    if values.numel() == 0:
+    if values.numel() == 0 or is_symbolic_zero(values):
         return 0.0, 0.0
     if values.is_contiguous():
         low, high = torch.aminmax(values)

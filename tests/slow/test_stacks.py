@@ -10,6 +10,7 @@ from agent.stack_checks import check_stacks
 PLANTINGS = int(os.environ.get("PLANTINGS", 10))
 RANKS_AND_STACKS = {
     "no wrapper": (3, "by_hand by_hand_in_hooks by_hand_in_the_optimizer"),
+    "variants of DDP": (3, "replicated python_reducer compiled_python_reducer lightning_manual"),
     "fsdp1": (2, "fsdp1 fsdp1_original_parameters_in_bf16 fsdp1_with_a_scaler fsdp1_unsharded"),
     "pipelines": (2, "gpipe one_forward_one_backward interleaved"),
     "tensor parallelism": (2, "tensor_parallel sequence_parallel"),

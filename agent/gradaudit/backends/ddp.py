@@ -59,18 +59,16 @@ class DDP(WrapperBackend):
 
     @classmethod
     def around(cls, wrapper: Any) -> Backend | str:
-        if internals.uses_python_reducer(wrapper):
-            return "DDP's Python reducer is not supported"
         if not hasattr(wrapper, "reducer"):
             return "a DDP model that delays every all-reduce is not supported"
         if any(map(is_dtensor, wrapper.parameters())):
-            return "tensor parallelism is not supported"
+            return "DDP over DTensors, without a slice of their mesh, is not supported"
         return cls(wrapper)
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         parameters = trainable(ddp.module, ddp.parameters_to_ignore) or trainable(ddp)
         ranks = dist.get_process_group_ranks(ddp.process_group)
-        super().__init__(Network([ddp.module], parameters), ranks, ddp)
+        super().__init__(Network([self.root_of(ddp)], parameters), ranks, ddp)
         self.replicas_agree = True
         self.updates_in_backward = any(map(internals.updates_in_backward, ddp.parameters()))
         # With the frozen and the ignored ones. They are held so that their ids stay theirs.
@@ -92,6 +90,10 @@ class DDP(WrapperBackend):
             self.needs_every_gradient = not (lenient or internals.delayed_parameters(ddp))
         for hook in internals.script_hooks(ddp):
             self.note_script_hook(hook)
+
+    def root_of(self, ddp: DistributedDataParallel) -> nn.Module:
+        root: nn.Module = ddp.module
+        return root
 
     def note_script_hook(self, hook: Callable[..., Any]) -> None:
         source = getattr(inspect.unwrap(hook), "__module__", "").rpartition(".")[2]

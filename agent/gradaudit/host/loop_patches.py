@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 
 from gradaudit import torch_internals
 from gradaudit.guard import guard
-from gradaudit.host import built, live, warning_lines
+from gradaudit.host import built, live, transforms, warning_lines
 from gradaudit.host.batches import BATCHES
 from gradaudit.host.events import ROUTE, Reaction, call_through, handle
 from gradaudit.host.listener import Listener
@@ -111,6 +111,7 @@ def _patch_for_replays() -> None:
         layer = getattr(torch.nn, name)
         replace(layer, "forward", when_heard(layer.forward, "fast_path_call"))
     replace(torch.nn.Parameter, "__init__", _parameter_init)
+    transforms.install()
 
 
 def _parameters_added(args: Any, kwargs: Any) -> Reaction:

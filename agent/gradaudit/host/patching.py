@@ -13,6 +13,7 @@ from gradaudit.torch_internals import resolve
 
 _ABSENT = object()
 _undo: list[Callable[[], None]] = []
+_wrapped_late: set[str] = set()
 
 
 def is_patched() -> bool:
@@ -40,6 +41,14 @@ def wrap(path: str, handler: Handler) -> None:
     """Have `handler` hear each call of the function at this path below `torch`."""
     owner, _, name = path.rpartition(".")
     replace(resolve(owner), name, around(resolve(path), handler))
+
+
+def wrap_once(path: str, handler: Handler) -> None:
+    """For a patch that waits for the first model that needs it."""
+    if path not in _wrapped_late:
+        wrap(path, handler)
+        _wrapped_late.add(path)
+        on_uninstall(_wrapped_late.clear)
 
 
 def when_loaded(module: str, patch: Callable[[], None]) -> None:

@@ -54,7 +54,9 @@ class DeepAudits:
         model, audit = models[0], self._audit
         if audit is not None and not audit.calling and training:
             over = audit.model in models and audit.model.step != audit.step
-            limit = _MAX_WRAPPER_CALLS if model.backend.wrapper_name else _MAX_MODULE_CALLS
+            limit = (
+                _MAX_MODULE_CALLS if model in self._context.models.unwrapped else _MAX_WRAPPER_CALLS
+            )
             if over or self._calls >= limit:
                 self.end()
         if self._audit is None and training and self._is_due(model):

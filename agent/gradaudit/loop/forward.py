@@ -38,6 +38,8 @@ class Forwards(Receiver):
         if len(self._models) > 1:
             self._discovery.remove_dropped()
         self._tell(Detector.wrapper_called, model, args[1:], kwargs)
+        if model.backend.wrapper_runs_the_loop:
+            return None
         return self.call([model], model.network.roots, MODEL, model.backend, args[1:], kwargs)
 
     def call(

@@ -15,7 +15,8 @@ class MethodPlaces:
     def __init__(self, models: Iterable[Backend]) -> None:
         # By class, the path of each of its modules.
         self._paths: dict[type, dict[int, str]] = defaultdict(dict)
-        for network in (model.network for model in models if not model.wrapper_name):
+        heard = (each for each in models if not each.wrapper_name or each.wrapper_runs_the_loop)
+        for network in (model.network for model in heard):
             paths = network.module_paths()
             for module in network.modules():
                 self._paths[type(module)][id(module)] = paths[id(module)]

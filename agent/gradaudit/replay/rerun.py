@@ -20,7 +20,7 @@ from gradaudit.replay.sandbox import Sandbox
 from gradaudit.replay.tracer import Tracer, call_entry
 from gradaudit.replay.whole_weights import WholeWeights
 from gradaudit.sites import Place
-from gradaudit.torch_internals.compiler import compiler_loaded, has_compiled
+from gradaudit.torch_internals.compiler import compiler_loaded, has_compiled, no_compiled_autograd
 from gradaudit.torch_internals.engine import next_node_number
 from gradaudit.torch_internals.modules import buffer_table
 from gradaudit.torch_internals.tensors import gradient_hooks, is_freed, storage_key
@@ -152,6 +152,7 @@ class Replay(Receiver):
                         tracer.note_source(tensor, name=name)
                 if compiler_loaded():
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
+                    stack.enter_context(no_compiled_autograd())
                 stack.enter_context(tracer)
             yield
 

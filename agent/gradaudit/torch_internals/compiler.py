@@ -32,6 +32,13 @@ def has_compiled() -> bool:
     return compiler_loaded() and bool(_torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
+def no_compiled_autograd() -> Any:
+    """A compiled backward has no nodes, by which an operation finds its line."""
+    from torch._dynamo import compiled_autograd
+
+    return compiled_autograd._disable()
+
+
 def is_compiler_frame(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper"
 

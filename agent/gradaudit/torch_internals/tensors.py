@@ -34,6 +34,11 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Forward-mode differentiation makes these. They have no memory to read."""
+    return tensor._is_zerotensor()
+
+
 def storage_key(tensor: Tensor) -> int:
     """Equal for tensors that share memory, and 0 for one that has none of its own."""
     if tensor.is_sparse:

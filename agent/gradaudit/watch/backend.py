@@ -24,6 +24,8 @@ class Backend:
 
     # What messages call the wrapper. Empty where there is none, and so no reduction either.
     wrapper_name = ""
+    # A call of the wrapper holds backwards and updates, so only the calls inside it are forwards.
+    wrapper_runs_the_loop = False
     # One rank holds whole parameters, so it can replay a step or audit it in depth by itself.
     holds_whole_model = True
     # Peers have met in a collective by the time that the model is audited.

@@ -40,7 +40,11 @@ class Models:
 
     def _become(self, models: list[AuditedModel]) -> None:
         self._all = models
-        self.unwrapped = [each for each in models if not each.backend.wrapper_name]
+        self.unwrapped = [
+            each
+            for each in models
+            if not each.backend.wrapper_name or each.backend.wrapper_runs_the_loop
+        ]
         self._stepped.clear()
         self._inside.clear()
 

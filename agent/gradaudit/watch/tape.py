@@ -318,5 +318,6 @@ def needed_for(entries: list[Entry], ends: Iterable[Entry]) -> list[Entry]:
                 if not derived.isdisjoint(entry.written):
                     pending.append(entry)
                 elif entry.kind == OP and entry.inputs and entry.inputs[0] in derived:
-                    derived.update(filter(None, entry.outputs))
+                    if entry.target not in (Tensor.clone, torch.clone):
+                        derived.update(filter(None, entry.outputs))
     return [entry for entry in entries if entry in needed]

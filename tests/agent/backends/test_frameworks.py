@@ -12,16 +12,18 @@ import pytest
 from cli.harness import environment, gradaudit
 
 SCRIPT = Path(__file__).parents[1] / "jobs" / "frameworks.py"
+FRAMEWORKS = ["trainer", "accelerate", "lightning", "lightning_manual", "inductor"]
 slow = pytest.mark.slow
 
 
 @pytest.fixture
 def run(torchrun, tmp_path):
     def launch(framework, *options, plain=False, **env):
-        package = {"trainer": "transformers", "inductor": "torch"}.get(framework, framework)
+        name = framework.removesuffix("_manual")
+        package = {"trainer": "transformers", "inductor": "torch"}.get(name, name)
         if importlib.util.find_spec(package) is None and not os.environ.get("CI"):
             pytest.skip(f"needs {package}")
-        if framework == "lightning":  # It starts its own ranks.
+        if name == "lightning":  # It starts its own ranks.
             command = ("exec", "--report", "report.json", *options, "--", sys.executable, SCRIPT)
             result = gradaudit(
                 tmp_path, *command, framework, GRADAUDIT_DISABLE=str(int(plain)), **env
@@ -35,20 +37,20 @@ def run(torchrun, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning", "inductor"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_fault_is_named_skipped_and_replayed(run, tmp_path, framework):
     assert "NaN" not in run(framework, "--on-nonfinite", "skip")
     (incident,) = json.loads((tmp_path / "report.json").read_text())
     assert (incident["step"], incident["global_step"], incident["origin_ranks"]) == (2, 2, [1])
     cause = incident["cause"]
-    assert (cause["op"], cause["module"]) == ("div", "net" if framework == "lightning" else "")
+    assert (cause["op"], cause["module"]) == ("div", "net" if "lightning" in framework else "")
     assert SCRIPT.read_text().splitlines()[cause["site"]["line"] - 1].endswith("# fault")
     replayed = gradaudit(tmp_path, "replay", incident["id"])
     assert (replayed.returncode, "Only the op" in replayed.stdout) == (0, False), replayed
 
 
 @slow
-@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning", "inductor"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_healthy_run_has_the_same_weights_and_graphs(run, tmp_path, framework):
     assert run(framework, HEALTHY="1") == run(framework, plain=True, HEALTHY="1")
     assert json.loads((tmp_path / "report.json").read_text()) == []

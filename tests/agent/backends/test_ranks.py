@@ -194,7 +194,7 @@ def test_a_stall_names_the_line_and_resolves(tmp_path):
 
 @pytest.mark.slow
 def test_an_unsupported_stack_is_said_and_trains_on(torchrun):
-    assert "Python reducer is not supported" in torchrun("ranks.py", "unsupported", ranks=1).stderr
+    assert "several meshes or dimensions" in torchrun("ranks.py", "unsupported", ranks=1).stderr
 
 
 def test_fsdp_skips_like_a_script_that_leaves_the_step_out(torchrun, tmp_path):

@@ -70,17 +70,22 @@ def accelerate(net):
             optimizer.zero_grad()
 
 
-def lightning(net):
+def lightning(net, manual=False):
     import lightning
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.net = net
+            self.automatic_optimization = not manual
 
         def training_step(self, x, index):
             loss = self.net(x)["loss"]
             self.log("loss", loss, on_epoch=True, sync_dist=True)
+            if manual:
+                self.optimizers().zero_grad()
+                self.manual_backward(loss)
+                self.optimizers().step()
             return loss
 
         def configure_optimizers(self):
@@ -92,6 +97,10 @@ def lightning(net):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     spread = {"devices": RANKS, "strategy": "ddp" if RANKS > 1 else "auto"}
     lightning.Trainer(accelerator="cpu", max_epochs=1, **spread, **quiet).fit(Module())
+
+
+def lightning_manual(net):
+    lightning(net, manual=True)
 
 
 def inductor(net):

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from agent.findings import read_findings, source_of
-from agent.jobs import stacks
+from agent.jobs import meshes, stacks
 from gradaudit import TrainingStopped, patches
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.guard import ERRORS
@@ -62,7 +62,7 @@ def run(
         os.environ["GRADAUDIT_DIR"], os.environ["GRADAUDIT_ON_NONFINITE"] = str(folder), action
         os.environ["GRADAUDIT_DIAGNOSE_SECONDS"] = str(seconds)
         patches.install(automatic=True)
-    job = getattr(stacks, stack)()
+    job = getattr(meshes if hasattr(meshes, stack) else stacks, stack)()
     try:
         train(job, planted, left_out, in_replay if dist.get_rank() == 1 else "")
     except TrainingStopped:

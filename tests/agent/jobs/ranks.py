@@ -1,6 +1,5 @@
 """Small jobs whose faults, or whose handling, involve several ranks. Usage: ranks.py SCENARIO."""
 
-import contextlib
 import itertools
 import json
 import os
@@ -150,9 +149,12 @@ def spawned_rank(rank, path):
 
 
 def unsupported():
-    torch._dynamo.config.optimize_ddp = "python_reducer"
-    with contextlib.suppress(AttributeError):
-        build(lambda h, x: h)
+    from torch.distributed.tensor import distribute_module, init_device_mesh
+
+    net = distribute_module(torch.nn.Linear(2, 2), init_device_mesh("cpu", (1, 1)))
+    optimizer = torch.optim.SGD(net.parameters())
+    net(net.bias.detach()).sum().backward()
+    optimizer.step()
 
 
 def sharded(shape=(4,)):

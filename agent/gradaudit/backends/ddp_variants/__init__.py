@@ -1,0 +1,40 @@
+"""DDP where it does not simply call a module and reduce its buckets. The variants combine."""
+
+import functools
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradaudit.backends.ddp import DDP
+from gradaudit.backends.ddp_variants import replicated
+from gradaudit.backends.ddp_variants.manual_optimization import ManualOptimization
+from gradaudit.backends.ddp_variants.python_reducer import PythonReducer
+from gradaudit.backends.ddp_variants.replicated import Replicated
+from gradaudit.torch_internals.ddp_variants import replicate_state
+from gradaudit.watch.backend import Audits, Backend
+
+_VARIANTS = (Replicated, PythonReducer, ManualOptimization)
+
+
+class DDPVariants(DDP):
+    @classmethod
+    def patch(cls, audits: Audits) -> None:
+        replicated.patch()
+
+    @classmethod
+    def claims(cls, module: nn.Module) -> bool:
+        if isinstance(module, DistributedDataParallel):
+            return any(each.fits(module) for each in _VARIANTS)
+        return replicate_state(module) is not None
+
+    @classmethod
+    def around(cls, wrapper: Any) -> Backend | str:
+        if not isinstance(wrapper, DistributedDataParallel):
+            return "`replicate` is audited under `gradaudit run` or `exec`, and not by `attach`"
+        return _combined(*(each for each in _VARIANTS if each.fits(wrapper))).around(wrapper)
+
+
+@functools.cache
+def _combined(*variants: type[DDP]) -> type[DDP]:
+    return type("+".join(each.__name__ for each in variants), variants, {})

@@ -1,0 +1,38 @@
+"""Lightning's manual optimization: DDP's forward is the whole step, with backwards and updates.
+
+That call is the script's loop and no model's, so the modules in it are heard as with no wrapper.
+"""
+
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from gradaudit.backends.ddp import DDP
+from gradaudit.host.events import Instead, Reaction
+from gradaudit.host.patching import wrap_once
+from gradaudit.torch_internals import ddp_variants as internals
+
+
+class ManualOptimization(DDP):
+    wrapper_runs_the_loop = True
+
+    @staticmethod
+    def fits(ddp: DistributedDataParallel) -> bool:
+        return getattr(ddp.module, "automatic_optimization", None) is False
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        super().__init__(ddp)
+        wrap_once(internals.RUN_MODULE, _module_run)
+
+    def before_backward(self) -> None:
+        """`manual_backward` asks only now whether to reduce."""
+        super().before_backward()
+        if (ddp := self.wrapper()) is not None:
+            self.syncing = bool(ddp.require_backward_grad_sync)
+            self.accumulating = not self.syncing
+
+
+def _module_run(args: Any, kwargs: Any) -> Reaction:
+    if not ManualOptimization.fits(args[0]):
+        return None
+    return Instead(lambda _, args, kwargs: internals.run_module_unheard(args[0], args[1:], kwargs))

@@ -1,0 +1,92 @@
+"""`replicate`: hooks on the script's own module drive a DDP that is built in its first forward."""
+
+import sys
+import weakref
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradaudit.backends.ddp import DDP
+from gradaudit.host.events import ROUTE, Reaction
+from gradaudit.host.patching import around, replace, when_loaded
+from gradaudit.torch_internals import ddp_variants as internals
+from gradaudit.torch_internals.compiler import never_compile
+
+# Those of replicated modules whose first forward has begun.
+_states: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class Replicated(DDP):
+    @staticmethod
+    def fits(ddp: DistributedDataParallel) -> bool:
+        return any(internals.owns(each, ddp) for each in _states)
+
+    def root_of(self, ddp: DistributedDataParallel) -> nn.Module:
+        root: nn.Module = next(each for each in _states if internals.owns(each, ddp)).module
+        return root
+
+    def note_forward(self) -> None:
+        """The wrapper learns of `set_requires_gradient_sync` only in the module's hook."""
+        if ddp := self.wrapper():
+            state = internals.replicate_state(self.network.roots[0])
+            vars(ddp)["require_backward_grad_sync"] = internals.syncs(state)
+        super().note_forward()
+
+    def prepare_replay(self) -> None:
+        super().prepare_replay()
+        internals.drop_data_parallel_hooks(self.network.roots[0])
+
+    def call_locally(self, args: Any, kwargs: Any) -> Any:
+        if ddp := self.wrapper():
+            args, kwargs = internals.moved_to_device(ddp, args, kwargs)
+        return self.network.roots[0](*args, **kwargs)
+
+
+class _Calls:
+    """Reports each call of a replicated module as one of its wrapper."""
+
+    def __init__(self) -> None:
+        # By state: the arguments of a first call, and then the reaction to it.
+        self._first_calls: dict[Any, Any] = {}
+
+    def module_called(self, args: Any, kwargs: Any) -> Reaction:
+        state = internals.replicate_state(args[0])
+        if state is None or ROUTE.receiver.replaying:
+            return None
+        if (ddp := internals.wrapper_of(state)) is not None:
+            return ROUTE.receiver.model_call((ddp, *args[1:]), kwargs)
+        self._first_calls[state] = (args[1:], kwargs)
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            if callable(inner := self._first_calls.pop(state)):
+                inner(result, error)
+
+        return finish
+
+    def wrapper_built(self, args: Any, kwargs: Any) -> Reaction:
+        _states.add(state := args[0])
+
+        def finish(_result: Any, error: BaseException | None) -> None:
+            if error is None and isinstance(first := self._first_calls.get(state), tuple):
+                called = (internals.wrapper_of(state), *first[0])
+                self._first_calls[state] = ROUTE.receiver.model_call(called, first[1])
+
+        return finish
+
+
+def patch() -> None:
+    when_loaded(internals.REPLICATE, _install)
+
+
+def _install() -> None:
+    replicated, state = internals.replicate_classes(sys.modules[internals.REPLICATE])
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        module: Any = super(replicated, self)
+        return module.__call__(*args, **kwargs)
+
+    never_compile(call, nor_callees=False)
+    calls = _Calls()
+    replace(replicated, "__call__", around(call, calls.module_called))
+    replace(state, "init", around(state.init, calls.wrapper_built))
