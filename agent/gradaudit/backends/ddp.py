@@ -174,6 +174,10 @@ class DDP(WrapperBackend):
         tensors = (value[0] if isinstance(value, list) else value for value in values)
         return [norm_of(real_values(each)) for each in tensors]
 
+    def finish_round(self) -> None:
+        super().finish_round()
+        self._results.clear()
+
     def call_locally(self, args: Any, kwargs: Any) -> Any:
         ddp = self.wrapper()
         if not isinstance(ddp, DistributedDataParallel):

@@ -94,6 +94,9 @@ class Detector:
     def backward_ended(self, backward: Backward) -> None:
         """Every model that it reached has been measured."""
 
+    def schedule_ended(self) -> None:
+        """A pipeline's step has been measured and acted on, and is still on the tape."""
+
     def backward_failed(self, roots: Sequence[Tensor], error: BaseException) -> None:
         """`backward` or `grad` has raised. The script gets the error next."""
 

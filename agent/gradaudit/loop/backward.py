@@ -122,6 +122,7 @@ class Backwards(Receiver):
         resume = self._listening.until_return(quiet=True)
         try:
             self.measure([model], self._loss_scale)
+            self._tell(Detector.schedule_ended)
         finally:
             self._recorder.end_backward([model], keeps_graph=False)
             self._recorder.begin_stretch(AFTER_BACKWARD, self._models)

@@ -50,7 +50,7 @@ def gradient_norm(
     replay.on_gradient = note_gradient
     if spiked.is_loss:
         replay.on_loss = lambda loss: norms.append(_norm(loss))
-    with _changed(changes or {}):
+    with changed(changes or {}):
         replay.run()
     if replay.failure:
         raise TrialFailed(replay.failure)
@@ -68,7 +68,7 @@ def _norm(gradient: Tensor) -> float:
 
 
 @contextmanager
-def _changed(changes: Changes) -> Iterator[None]:
+def changed(changes: Changes) -> Iterator[None]:
     before = [(slot, slot.value, slot.copied) for slot in changes]
     for slot, value in changes.items():
         slot.value, slot.copied = value, True

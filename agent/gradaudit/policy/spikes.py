@@ -24,12 +24,13 @@ class SpikeVote:
         """`spike` is what this rank has seen."""
         backend = step.model.backend
         reduces = bool(backend.wrapper_name) and not backend.peers.bypassed
+        reduces |= backend.shares_norm and not backend.reduces_later
         together = len(backend.ranks) == rank.world_size and reduces
         if backend.updates_in_backward or backend.custom_reduction:
             decline("spikes are not skipped where a hook of the script's reduces or updates")
             return False
         if rank.world_size > 1 and not together:
-            decline("spikes are skipped only where one wrapper reduces over all ranks")
+            decline("spikes are skipped only where one wrapper, mesh or pipeline spans all ranks")
             return False
         dropped = self._vote(step, spike is not None, rank) if rank.world_size > 1 else bool(spike)
         if dropped and spike is not None and spike.finding is not None:

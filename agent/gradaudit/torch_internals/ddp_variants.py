@@ -55,11 +55,6 @@ def drop_data_parallel_hooks(root: nn.Module) -> None:
             vars(module)[table] = type(hooks)(kept)
 
 
-def layout_before_ddp(parameter: Tensor) -> Any:
-    """DDP is given the local part of a DTensor. This has that one's `mesh` and `placements`."""
-    return getattr(parameter, "_st_info", None)
-
-
 def hook_before_the_others(parameter: Tensor, hook: Callable[[Tensor], None]) -> Any:
     """The engine runs them in the order of insertion, which `move_to_end` does not change."""
     earlier = list(parameter._post_accumulate_grad_hooks or ())

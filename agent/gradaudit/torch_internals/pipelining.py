@@ -15,11 +15,16 @@ SETUPS = (
 # These return what another stage has sent for one micro-batch.
 RECEIVES = (f"{_STAGE}._retrieve_recv_activations", f"{_STAGE}._retrieve_recv_grads")
 BACKWARD_OF_MICRO_BATCH = f"{_STAGE}.backward_one_chunk"
-SEND_AND_RECEIVE = f"{_SCHEDULES}._batch_p2p"
+COMMUNICATIONS = (f"{_SCHEDULES}._batch_p2p", f"{_STAGE}.perform_reduce_grad")
 
 
 def stages_of(schedule: Any) -> list[Any]:
     return list(getattr(schedule, "_stages", None) or [schedule._stage])
+
+
+def gradient_factor(schedule: Any) -> float:
+    """What a schedule multiplies the gradients by, after the last backward and any reduction."""
+    return float(1 / schedule._n_microbatches if schedule.scale_grads else 1)
 
 
 def has_backward(schedule: Any) -> bool:

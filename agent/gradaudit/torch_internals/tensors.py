@@ -95,6 +95,11 @@ def is_dtensor(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
+def layout_of(tensor: Tensor) -> Any:
+    """The `mesh` and `placements` of a DTensor, or of the part of one that DDP was given."""
+    return getattr(tensor, "_spec" if is_dtensor(tensor) else "_st_info", None)
+
+
 def distributed_like(model: Any) -> Callable[[Tensor], Tensor]:
     """What makes a DTensor with the layout of this one, or of this spec, from a rank's part."""
     from torch.distributed.tensor import DTensor

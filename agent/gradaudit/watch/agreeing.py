@@ -19,6 +19,7 @@ from gradaudit.watch.measurement import NotFinite, Scan, gather, joint_norm
 
 class Agreeing(Backend):
     holds_whole_model = False
+    shares_norm = True
     # Summing over each in turn sums over all ranks that are in step. None is the whole world.
     groups: Sequence[Any] = (None,)
     _reduced_norm: Tensor

@@ -1,7 +1,6 @@
 """What a back end must say: how a model is spread over ranks, measured and replayed."""
 
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -32,6 +31,8 @@ class Backend:
     meets_peers_when_built = False
     # A gradient that is not finite after backward may have come from a peer.
     values_cross_ranks = False
+    # The ranks share the norm of the whole gradient in each step, whatever the script does.
+    shares_norm = False
     # A rank whose own gradient is finite may be the origin, or be needed by the origin's replay.
     replays_on_every_rank = False
     # The ranks that must replay together, since forward has collectives among them.
@@ -224,7 +225,7 @@ class Audits(Protocol):
         """No wrapper in this module is to be audited."""
 
 
-class WrapperBackend(Backend, ABC):
+class WrapperBackend(Backend):
     """A back end whose models are known by a wrapper. `backends/__init__.py` lists them."""
 
     _open: ClassVar["weakref.WeakSet[WrapperBackend]"] = weakref.WeakSet()
@@ -243,16 +244,15 @@ class WrapperBackend(Backend, ABC):
         return [each for each in WrapperBackend._open if isinstance(each, cls)]
 
     @classmethod
-    @abstractmethod
     def patch(cls, audits: Audits) -> None:
         """Wrap the functions of torch that show when such a model is built, called or reduced."""
 
     @classmethod
-    @abstractmethod
     def claims(cls, module: nn.Module) -> bool:
-        """Whether this is such a wrapper."""
+        """Whether this is such a wrapper. A pipeline's is no module."""
+        return False
 
     @classmethod
-    @abstractmethod
     def around(cls, wrapper: Any) -> "Backend | str":
         """The back end for a claimed wrapper, or the reason why it cannot be audited."""
+        raise NotImplementedError

@@ -58,7 +58,10 @@ class Models:
         if not self.unwrapped:
             return []
         if (found := self._inside.get(module)) is None:
-            found = self._inside[module] = self.unwrapped_with(module.parameters())
+            # FSDP and DDP over parts put other tensors in the place of a root's parameters.
+            holding = self.unwrapped_with(module.parameters())
+            found = holding or [each for each in self.unwrapped if module in each.network.roots]
+            self._inside[module] = found
         return found
 
     def unwrapped_with(self, tensors: Iterable[Tensor]) -> list[AuditedModel]:

@@ -108,6 +108,8 @@ def _describe(drift: Drift, model: Model) -> Finding:
         evidence.parameter_count = len(names)
         if drift.parameters_round != drift.round:
             step = _name_steps(drift, drift.parameters_round or 0)
+            if drift.step not in (None, max(0, drift.round - 1)) and not step.startswith("global"):
+                step = "a later step"  # A step has several rounds.
             evidence.notes.append(
                 f"The parameters were compared at {step}, by when the difference may have spread."
             )

@@ -4,7 +4,7 @@ from gradaudit_auditor.correlate.facts import Episode, Facts, Report, furthest
 from gradaudit_auditor.correlate.incident import Incident, name_ranks, steps_skipped
 from gradaudit_auditor.correlate.nonfinite import INCIDENTS_PER_CAUSE
 from gradaudit_auditor.correlate.patience import Patience
-from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED
 
 # A rank stands out when its norm is this many times its peers' median.
 PEER_RATIO = 20
@@ -16,6 +16,8 @@ SHARED_RATIO = 1000
 AFTERMATH_ROUNDS = 10
 # Each set of rows is a fault of its own, up to this many.
 INCIDENTS_WITH_ROWS = 20
+# The roles of ranks that have judged the step themselves.
+_JUDGED = (ROLE_ORIGIN, ROLE_RECEIVED)
 
 
 def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
@@ -28,7 +30,7 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
         spikes, peer_norm = _spikes(facts, episode, patience)
         if not spikes:
             continue
-        ranks = tuple(sorted({report.rank for report in spikes}))
+        ranks = tuple(sorted({report.rank for report in spikes if report.role != ROLE_RECEIVED}))
         lead = min(spikes, key=Report.precedence)
         count = max(report.count for report in spikes)
         last = furthest(spikes)
@@ -39,7 +41,7 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
         if incident is None and latest is not None and latest.severity == severity:
             aftermath = episode.round <= latest.last_round + AFTERMATH_ROUNDS
             full = len(incidents) >= (INCIDENTS_WITH_ROWS if rows else INCIDENTS_PER_CAUSE)
-            if lead.role == ROLE_ORIGIN and (full or (aftermath and _may_follow(lead, latest))):
+            if lead.role in _JUDGED and (full or (aftermath and _may_follow(lead, latest))):
                 incident = latest
             elif full and peer_norm is not None:
                 incident = incidents[0]
@@ -49,12 +51,13 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
                 (episode.model, episode.round),
                 severity=severity,
                 origin_ranks=ranks,
+                received_ranks=sorted({each.rank for each in _received(episode)} - set(ranks)),
                 count=count,
                 last_round=last.last_round,
                 last=last.last,
             )
             incident.finding.cause.rows[:] = rows
-            if lead.role == ROLE_ORIGIN or len(facts.group(episode.model)) == 1:
+            if lead.role in _JUDGED or len(facts.group(episode.model)) == 1:
                 _explain_alone(incident, lead)
             else:
                 _explain(incident, lead, peer_norm)
@@ -67,6 +70,11 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
         counted.add((incident.key, episode.round))
         latest = incident
     return incidents
+
+
+def _received(episode: Episode) -> list[Report]:
+    """Their norms have spiked, and their replays do not show that it began with them."""
+    return [report for report in episode.reports.values() if report.role == ROLE_RECEIVED]
 
 
 def _may_follow(report: Report, earlier: Incident) -> bool:
@@ -93,7 +101,14 @@ def _spikes(
 ) -> tuple[list[Report], float | None]:
     """The reports that stand out, and the peers' norm unless all ranks stand out together."""
     group_size = len(facts.group(episode.model))
-    if decided := [report for report in episode.reports.values() if report.role == ROLE_ORIGIN]:
+    decided = [report for report in episode.reports.values() if report.role == ROLE_ORIGIN]
+    if received := _received(episode):
+        # Its origin may still be replaying, and may have another norm for being another stage.
+        awaited = not decided and len(received) < group_size
+        if awaited and patience.waits(episode.first_received(), facts.settle_seconds):
+            return [], None
+        return decided or received, None
+    if decided:
         peers = facts.observations.peer_norms.get((episode.model, episode.round))
         heard = len(decided) >= group_size or (peers is not None and peers.complete)
         if not heard and patience.waits(episode.first_received(), facts.settle_seconds):

@@ -1,11 +1,24 @@
 """More ways to spread the network of `stacks.py`: the variants of DDP, and combinations."""
 
+from collections import OrderedDict
+
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from agent.jobs.stacks import Job, batch, blocks_of, loss_of, network, plain_job
+from agent.jobs.stacks import (
+    Block,
+    Job,
+    batch,
+    blocks_of,
+    loss_of,
+    mesh_of,
+    network,
+    plain_job,
+    split_blocks,
+)
 
 
 def replicated():
@@ -69,3 +82,110 @@ def lightning_manual():
         _DDPForwardRedirection()(model, net, "training_step", batch(number, dist.get_rank()))
 
     return Job(step, net.parameters, blocks_of(net))
+
+
+def grid(*names):
+    """Two ranks each way, and along the first as many as there are."""
+    inner = [2] * (len(names) - 1)
+    return mesh_of((dist.get_world_size() >> len(inner), *inner), names)
+
+
+@torch.no_grad()
+def average_over(mesh, parameters):
+    for each in parameters:
+        gradient = each.grad.to_local() if hasattr(each.grad, "to_local") else each.grad
+        dist.all_reduce(gradient, group=mesh.get_group())
+        gradient /= mesh.size()
+
+
+def over_parts(by_hand):
+    net, mesh = network(), grid("data", "tensor")
+    split_blocks(net, mesh["tensor"])
+    model = net if by_hand else DistributedDataParallel(net, device_mesh=mesh["data"])
+    parameters = list(net.parameters())  # DDP's first forward takes them out of their modules.
+    optimizer = torch.optim.Adam(parameters, foreach=False)
+
+    def reduce(_):
+        average_over(mesh["data"], parameters if by_hand else [])
+
+    job = plain_job(model, blocks_of(net), optimizer, reduce, mesh.get_local_rank("data"))
+    return job._replace(weights=lambda: parameters)
+
+
+def ddp_over_parts():
+    return over_parts(by_hand=False)
+
+
+def by_hand_over_parts():
+    return over_parts(by_hand=True)
+
+
+def spread_stage(part, mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    names = mesh.mesh_dim_names
+    if "tensor" in names:
+        split_blocks(part, mesh["tensor"])
+    if sharding := tuple(each for each in ("hybrid", "fsdp2") if each in names):
+        for each in (*blocks_of(part).values(), part):
+            fully_shard(each, mesh=mesh[sharding])
+    return DistributedDataParallel(part, device_mesh=mesh["ddp"]) if "ddp" in names else part
+
+
+def stages_of(kind, *ways, stages_of_a_rank=1, spread=spread_stage):
+    from torch.distributed import pipelining
+
+    mesh, cpu = grid(*ways), torch.device("cpu")
+    line = mesh["stage"]
+    count = stages_of_a_rank * line.size()
+    torch.manual_seed(0)
+    parts = [nn.Sequential(OrderedDict({f"block{index}": Block()})) for index in range(count)]
+    own = dict(list(enumerate(parts))[line.get_local_rank() :: line.size()])
+    stages = [
+        pipelining.PipelineStage(spread(part, mesh), index, count, cpu, group=line.get_group())
+        for index, part in own.items()
+    ]
+    schedule = getattr(pipelining, kind)(stages if len(own) > 1 else stages[0], 4, F.mse_loss)
+    parameters = [each for part in own.values() for each in part.parameters()]
+    optimizer = torch.optim.Adam(parameters, foreach=False)
+    data_ways = [each for each in ways if each not in ("stage", "tensor")]
+    replica = sum(mesh.get_local_rank(way) << at for at, way in enumerate(reversed(data_ways)))
+
+    def step(number):
+        optimizer.zero_grad()
+        x = batch(number, replica)
+        schedule.step(*[x] * (0 in own), target=x.sign() if count - 1 in own else None)
+        if "by hand" in ways:
+            average_over(mesh["by hand"], parameters)
+        optimizer.step()
+
+    blocks = {name: each for part in own.values() for name, each in blocks_of(part).items()}
+    return Job(step, lambda: parameters, blocks)
+
+
+def ddp_in_stages():
+    return stages_of("Schedule1F1B", "ddp", "stage")
+
+
+def by_hand_over_stages():
+    return stages_of("ScheduleGPipe", "by hand", "stage")
+
+
+def fsdp2_in_stages():
+    return stages_of("ScheduleInterleaved1F1B", "stage", "fsdp2", stages_of_a_rank=2)
+
+
+def parts_in_stages():
+    return stages_of("ScheduleGPipe", "stage", "tensor")
+
+
+def fsdp2_and_parts_in_stages():
+    return stages_of("Schedule1F1B", "stage", "fsdp2", "tensor")
+
+
+def ddp_and_parts_in_stages():
+    return stages_of("ScheduleGPipe", "stage", "ddp", "tensor")
+
+
+def hybrid_in_stages():
+    return stages_of("Schedule1F1B", "stage", "hybrid", "fsdp2")

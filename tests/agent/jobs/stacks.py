@@ -294,7 +294,7 @@ def pipeline(kind, stages_of_a_rank=1):
     def step(number):
         optimizer.zero_grad()
         x = batch(number, 0)
-        schedule.step(*[x] * (0 in own), target=x if count - 1 in own else None)
+        schedule.step(*[x] * (0 in own), target=x.sign() if count - 1 in own else None)
         optimizer.step()
 
     blocks = {name: each for part in own.values() for name, each in blocks_of(part).items()}

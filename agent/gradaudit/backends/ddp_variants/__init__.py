@@ -9,18 +9,19 @@ from torch.nn.parallel import DistributedDataParallel
 from gradaudit.backends.ddp import DDP
 from gradaudit.backends.ddp_variants import replicated
 from gradaudit.backends.ddp_variants.manual_optimization import ManualOptimization
+from gradaudit.backends.ddp_variants.over_parts import OverParts
 from gradaudit.backends.ddp_variants.python_reducer import PythonReducer
 from gradaudit.backends.ddp_variants.replicated import Replicated
 from gradaudit.torch_internals.ddp_variants import replicate_state
 from gradaudit.watch.backend import Audits, Backend
 
-_VARIANTS = (Replicated, PythonReducer, ManualOptimization)
+_VARIANTS = (OverParts, Replicated, PythonReducer, ManualOptimization)
 
 
 class DDPVariants(DDP):
     @classmethod
     def patch(cls, audits: Audits) -> None:
-        replicated.patch()
+        replicated.patch(audits)
 
     @classmethod
     def claims(cls, module: nn.Module) -> bool:
@@ -32,7 +33,8 @@ class DDPVariants(DDP):
     def around(cls, wrapper: Any) -> Backend | str:
         if not isinstance(wrapper, DistributedDataParallel):
             return "`replicate` is audited under `gradaudit run` or `exec`, and not by `attach`"
-        return _combined(*(each for each in _VARIANTS if each.fits(wrapper))).around(wrapper)
+        variants = [each for each in _VARIANTS if each.fits(wrapper)]
+        return (_combined(*variants) if variants else DDP).around(wrapper)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """`replicate`: hooks on the script's own module drive a DDP that is built in its first forward."""
 
+import functools
 import sys
 import weakref
 from typing import Any
@@ -12,6 +13,7 @@ from gradaudit.host.events import ROUTE, Reaction
 from gradaudit.host.patching import around, replace, when_loaded
 from gradaudit.torch_internals import ddp_variants as internals
 from gradaudit.torch_internals.compiler import never_compile
+from gradaudit.watch.backend import Audits
 
 # Those of replicated modules whose first forward has begun.
 _states: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -46,7 +48,8 @@ class Replicated(DDP):
 class _Calls:
     """Reports each call of a replicated module as one of its wrapper."""
 
-    def __init__(self) -> None:
+    def __init__(self, audits: Audits) -> None:
+        self._audits = audits
         # By state: the arguments of a first call, and then the reaction to it.
         self._first_calls: dict[Any, Any] = {}
 
@@ -66,20 +69,25 @@ class _Calls:
 
     def wrapper_built(self, args: Any, kwargs: Any) -> Reaction:
         _states.add(state := args[0])
+        wanted = self._audits.wants(args[1])
 
         def finish(_result: Any, error: BaseException | None) -> None:
-            if error is None and isinstance(first := self._first_calls.get(state), tuple):
+            if error is not None:
+                return
+            if not wanted:  # It lies in a pipeline's stage, or in a model that is audited.
+                self._audits.leave_alone(internals.wrapper_of(state))
+            elif isinstance(first := self._first_calls.get(state), tuple):
                 called = (internals.wrapper_of(state), *first[0])
                 self._first_calls[state] = ROUTE.receiver.model_call(called, first[1])
 
         return finish
 
 
-def patch() -> None:
-    when_loaded(internals.REPLICATE, _install)
+def patch(audits: Audits) -> None:
+    when_loaded(internals.REPLICATE, functools.partial(_install, audits))
 
 
-def _install() -> None:
+def _install(audits: Audits) -> None:
     replicated, state = internals.replicate_classes(sys.modules[internals.REPLICATE])
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,6 +95,6 @@ def _install() -> None:
         return module.__call__(*args, **kwargs)
 
     never_compile(call, nor_callees=False)
-    calls = _Calls()
+    calls = _Calls(audits)
     replace(replicated, "__call__", around(call, calls.module_called))
     replace(state, "init", around(state.init, calls.wrapper_built))

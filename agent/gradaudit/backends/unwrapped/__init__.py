@@ -2,17 +2,17 @@
 
 from gradaudit.backends.unwrapped.by_hand import ReducedByHand
 from gradaudit.backends.unwrapped.single import SingleProcess
-from gradaudit.backends.unwrapped.tensor_parallel import TensorParallel, lie_on_one_line
+from gradaudit.backends.unwrapped.tensor_parallel import TensorParallel
 from gradaudit.torch_internals.distributed import rank_and_world_size
-from gradaudit.torch_internals.tensors import is_dtensor
+from gradaudit.torch_internals.tensors import is_dtensor, layout_of
 from gradaudit.watch.backend import Backend
+from gradaudit.watch.mesh import SEVERAL_MESHES, lie_on_one_line
 from gradaudit.watch.network import Network
 
 
 def backend_for(network: Network) -> Backend | str:
     """Or the reason why there is none."""
     if spread := [each for each in network.parameters.values() if is_dtensor(each)]:
-        if not lie_on_one_line(spread):
-            return "tensor parallelism over several meshes or dimensions is not supported"
-        return TensorParallel(network)
+        on_one_line = lie_on_one_line(map(layout_of, spread))
+        return TensorParallel(network) if on_one_line else SEVERAL_MESHES
     return SingleProcess(network) if rank_and_world_size()[1] == 1 else ReducedByHand(network)

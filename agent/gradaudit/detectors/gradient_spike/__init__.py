@@ -18,7 +18,7 @@ from gradaudit.origins.step import Spiked
 from gradaudit.sites import printable
 from gradaudit.watch.model import AuditedModel, MeasuredStep
 from gradaudit.watch.tape import BACKWARD, Entry, needed_for
-from gradaudit_protos.v1.ingest_pb2 import Finding
+from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
 # Ordinary steps are noted ever more rarely, down to this. A prime meets every task in turn.
 _LONGEST_GAP = 61
@@ -81,7 +81,7 @@ class GradientSpike(Detector):
             return Fault(True, False, suspect.finding) if history.spiked else None
         if (rounds := step.model.rounds) >= history.next_noted:
             history.next_noted = rounds + min(_LONGEST_GAP, 1 + rounds // 4)
-            if entries := self._latest_backward():
+            for entries in self._backwards(step.model):
                 history.ordinary.note(entries)
         return None
 
@@ -92,6 +92,9 @@ class GradientSpike(Detector):
             if model.backend.accumulating and model in self._histories:
                 if backward.entry is not None and (loss := backward.entry.loss) is not None:
                     model.readings.ask([loss.float().view(1)], self._histories[model].note_loss)
+
+    def schedule_ended(self) -> None:
+        self._conclude()
 
     def before_update(self, update: OptimizerStep) -> None:
         if self._unexplained or self._unpublished:
@@ -112,9 +115,15 @@ class GradientSpike(Detector):
     def _begin(self, model: AuditedModel) -> _History:
         return self._histories.setdefault(model, _History(FaintSpikes(model.network)))
 
-    def _latest_backward(self) -> list[Entry]:
+    def _backwards(self, model: AuditedModel) -> list[list[Entry]]:
+        """What led to the latest backward, or under a pipeline to the latest of each stage."""
         entries = self.context.recorder.tape.entries
-        return needed_for(entries, entries[-1:]) if entries and entries[-1].kind == BACKWARD else []
+        recent = entries if model.backend.receives_activations else entries[-1:]
+        led = (needed_for(entries, [end]) for end in recent if end.kind == BACKWARD)
+        return list({code_path(each): each for each in led}.values())
+
+    def _latest_backward(self, model: AuditedModel) -> list[Entry]:
+        return (self._backwards(model) or [[]])[-1]
 
     def _is_left_alone(self, step: MeasuredStep, history: _History) -> bool:
         ignored = self.context.options.ignores("gradient_spike")
@@ -126,7 +135,7 @@ class GradientSpike(Detector):
         return applied and history.recurrence.follows(step.number)
 
     def _judge(self, step: MeasuredStep, history: _History) -> Fault | None:
-        entries, spread, model = self._latest_backward(), history.spread, step.model
+        entries, spread, model = self._latest_backward(step.model), history.spread, step.model
         size_factor = history.ordinary.size_factor(entries)
         if self._is_left_alone(step, history) or not spread.is_spike(step.norm / size_factor):
             return None
@@ -150,7 +159,7 @@ class GradientSpike(Detector):
     def _faint_spike(self, step: MeasuredStep, history: _History) -> Suspect | None:
         if step.number < history.next_faint or history.faint.furthest(1.0) is None:
             return None
-        entries = self._latest_backward()
+        entries = self._latest_backward(step.model)
         # Other lines compute another loss, which the layers' spread says nothing about.
         if not history.ordinary.knows(entries) or history.spread.is_a_task(step.norm):
             return None
@@ -167,6 +176,8 @@ class GradientSpike(Detector):
     def _new_finding(self, step: MeasuredStep, spiked: Spiked) -> Finding:
         finding = self.findings.new("gradient_spike", step.model, step.number)
         finding.summary, finding.evidence.action = printable(_summary(spiked)), "report"
+        if step.model.backend.values_cross_ranks:  # Until its own replay shows otherwise.
+            finding.role = ROLE_RECEIVED
         return finding
 
     def _explain(self) -> None:

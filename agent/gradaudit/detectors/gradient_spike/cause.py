@@ -14,7 +14,7 @@ from gradaudit.detectors.gradient_spike.magnitudes import Magnitudes, Range, Tra
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins.step import Spiked, Step
-from gradaudit.origins.trials import TrialFailed, batch_of, gradient_norm, micro_batches
+from gradaudit.origins.trials import TrialFailed, batch_of, changed, gradient_norm, micro_batches
 from gradaudit.replay.argument_names import argument_name
 from gradaudit.sites import Place
 from gradaudit.watch.tape import ExternalTensor
@@ -39,6 +39,8 @@ class Cause:
     bound: float = 0.0
     # Whether the control spiked too. None if there was none.
     any_batch: bool | None = None
+    # What another stage has sent is out of range, or may be.
+    received: bool = False
     phase: str = ""
     op: str = ""
     place: Place = field(default_factory=Place)
@@ -68,11 +70,15 @@ class _Search:
             raise TrialFailed("the step is not on record as it ran")
         norms = [gradient_norm(each, deadline) for each in parts]
         largest = max(norms)
-        if not norm / (1 + len(parts)) < largest < 2 * norm:
+        # The step's norm may be that of an average, where a hook of the script's reduces.
+        averaged = len(whole.model.ranks) if whole.model.values_cross_ranks else 1
+        if not norm / (1 + len(parts)) < largest < 2 * norm * averaged:
             raise TrialFailed(f"a replay gave {largest:.3g}, unlike the step")
         step = cause.step = parts[norms.index(largest)]
         cause.norm, cause.bound = largest, math.sqrt(largest * usual)
-        cause.micro_batch = norms.index(largest) if len(parts) > 1 else None
+        if len(parts) > 1:
+            cause.micro_batch = whole.model.micro_batch_of(norms.index(largest))
+        cause.received = whole.model.receives_activations
         batch, control = batch_of(step.entries), ordinary.batch_for(step.entries)
         if control is None or len(control) != len(batch):
             raise TrialFailed("no ordinary batch is on record for these lines")
@@ -80,21 +86,35 @@ class _Search:
         control_norm = gradient_norm(step, deadline, others, before)
         cause.any_batch = not control_norm < min(cause.bound, 10 * usual)
         if cause.any_batch:
+            cause.received = False
             cause.notes.append(f"An earlier, ordinary batch now gives {control_norm:.3g}.")
             return
         ratio = largest / max(control_norm, usual / len(parts))
         if any(each.has_history and each.source is None for each in batch):
             raise TrialFailed("part of the graph was built outside the recorded step")
-        if not self._blame_input(step, others, ratio):
+        if cause.received:
+            self._blame_in_a_stage(step, others, before, ratio)
+        elif not self._blame_input(step, others, ratio):
             self._blame_operation(step, before, ratio)
 
+    def _blame_in_a_stage(
+        self, step: Step, others: dict[ExternalTensor, Tensor], before: Magnitudes, ratio: float
+    ) -> None:
+        """A large gradient may be the echo of what this stage has sent, so it is set aside."""
+        cause, far = self._cause, _far_inputs(others, ratio)
+        received = [slot for slot in far if step.model.was_received(slot.storage)]
+        gradients = {slot: others[slot] for slot in received if slot in step.entries[-1].inputs}
+        if len(gradients) < len(received):
+            return
+        with changed(gradients):
+            if gradients and gradient_norm(step, self._deadline) < cause.bound:
+                return
+            if not self._blame_input(step, others, ratio):
+                self._blame_operation(step, before, ratio)
+        cause.received = not (cause.op or cause.argument)
+
     def _blame_input(self, step: Step, others: dict[ExternalTensor, Tensor], ratio: float) -> bool:
-        """A squared error's gradient grows with the square of an input, and no faster."""
-        far = {}
-        for slot, other in others.items():
-            now, usual = range_of(slot.value), range_of(other)
-            if not slot.has_history and now.times(usual) > max(_LEAST_RATIO, ratio**0.4):
-                far[slot] = (now, usual)
+        far = _far_inputs(others, ratio)
         cut = {s: s.value.clamp(usual.low, usual.high) for s, (_, usual) in far.items()}
         tame = {s: others[s] if others[s].shape == s.value.shape else cut[s] for s in far}
         cause = self._cause
@@ -130,6 +150,15 @@ class _Search:
                 return
         if not suspects:
             cause.phase = "input"
+
+
+def _far_inputs(
+    others: dict[ExternalTensor, Tensor], ratio: float
+) -> dict[ExternalTensor, tuple[Range, Range]]:
+    """A squared error's gradient grows with the square of an input, and no faster."""
+    ranges = {s: (range_of(s.value), range_of(o)) for s, o in others.items() if not s.has_history}
+    least = max(_LEAST_RATIO, ratio**0.4)
+    return {slot: (now, usual) for slot, (now, usual) in ranges.items() if now.times(usual) > least}
 
 
 def _amplifies(now: Traced, usual: Traced, ratio: float) -> bool:

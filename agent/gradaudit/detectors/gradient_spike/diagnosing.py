@@ -14,8 +14,9 @@ from gradaudit.host.deadline import Deadline, diagnosing
 from gradaudit.origins.rows import find_rows
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Spiked
+from gradaudit.sites import printable
 from gradaudit.watch.model import AuditedModel
-from gradaudit_protos.v1.ingest_pb2 import Finding
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Finding
 
 _SHARE = 0.01
 # So many are diagnosed however young the run is, if together they fit in one deadline.
@@ -70,7 +71,10 @@ class Diagnoser:
         if isinstance(step, str):
             return _without_replay(suspect, step, updates)
         cause = find_cause(step, spiked, ordinary, deadline)
-        change = updates.change()
+        if model.backend.values_cross_ranks and (cause.step is None or cause.received):
+            evidence.notes.extend(map(printable, cause.notes))
+            return _without_replay(suspect, "It may have come from another rank.", updates)
+        finding.role, change = ROLE_ORIGIN, updates.change()
         if cause.step is not None and not cause.any_batch:
             # Rows are blamed only if the rest of the batch is ordinary.
             bound = min(cause.bound, 10 * spiked.usual)

@@ -15,7 +15,13 @@ _SIZES = 9
 
 def code_path(entries: Sequence[Entry]) -> Hashable:
     """Equal for two backwards that the same lines led to. It holds no module alive."""
-    return tuple((each.kind, each.stack[:1], len(each.inputs)) for each in entries)
+    return tuple((each.kind, each.stack[:1], len(each.inputs), _stage(each)) for each in entries)
+
+
+def _stage(entry: Entry) -> int:
+    """One line of the script's runs all the stages of a pipeline."""
+    in_pipeline = any(each.backend.receives_activations for each in entry.models)
+    return id(entry.module) if in_pipeline else 0
 
 
 class OrdinarySteps:

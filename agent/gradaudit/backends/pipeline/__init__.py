@@ -1,0 +1,138 @@
+"""`torch.distributed.pipelining`: patches that follow a schedule, and the start of its audit."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradaudit import nested, torch_internals
+from gradaudit.backends.pipeline.inside import Inside, look_inside
+from gradaudit.backends.pipeline.stages import ShardedStages, Stages, WholeStages
+from gradaudit.guard import guard
+from gradaudit.host.events import ROUTE, Reaction
+from gradaudit.host.notices import decline
+from gradaudit.host.patching import routed, when_loaded, wrap
+from gradaudit.replay.sharded import Sharded
+from gradaudit.torch_internals import pipelining as internals
+from gradaudit.torch_internals.tensors import storage_key
+from gradaudit.watch.backend import Audits, WrapperBackend
+from gradaudit.watch.mesh import size_of
+
+_UNLIKE = "a pipeline whose stages are spread in different ways is not supported"
+
+
+class Pipeline(WrapperBackend):
+    """No module is its wrapper. A schedule's first step hands in the stages of this rank."""
+
+    @classmethod
+    def patch(cls, audits: Audits) -> None:
+        when_loaded("torch.distributed.pipelining", functools.partial(_patch, audits))
+
+
+def _patch(audits: Audits) -> None:
+    wrap(internals.BUILD_STAGE, functools.partial(_stage_built, audits))
+    handlers = {
+        **dict.fromkeys(internals.STEPS, _Steps(audits).schedule_stepped),
+        **dict.fromkeys(internals.SETUPS, routed("setup_call")),
+        **dict.fromkeys(internals.RECEIVES, _received),
+        internals.BACKWARD_OF_MICRO_BATCH: _backward,
+        **dict.fromkeys(internals.COMMUNICATIONS, routed("unheard_call")),
+    }
+    try:
+        for path in handlers:
+            torch_internals.resolve(path)
+    except AttributeError:
+        decline(f"the pipelines of torch {torch.__version__} are not supported")
+        return
+    for path, handler in handlers.items():
+        wrap(path, handler)
+
+
+def _stage_built(audits: Audits, args: Any, kwargs: Any) -> None:
+    """A wrapper inside a stage would take what the stage receives for its batch."""
+    if audits.expect_wrapper():
+        audits.leave_alone(args[1] if len(args) > 1 else kwargs["submodule"])
+
+
+def _backend_of(stage: object) -> Stages | None:
+    return next((each for each in Stages.all() if stage in each.stages), None)
+
+
+class _Steps:
+    def __init__(self, audits: Audits) -> None:
+        self._audits = audits
+        self._declined: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def schedule_stepped(self, args: Any, kwargs: Any) -> Reaction:
+        if ROUTE.receiver.replaying or not internals.has_backward(args[0]):
+            return None
+        stages = internals.stages_of(args[0])
+        if (backend := _backend_of(stages[0]) or self._audit(stages)) is None:
+            return None
+        backend.begin_step(internals.gradient_factor(args[0]))
+        return lambda _, error: None if error else ROUTE.receiver.step_ended(backend.wrapper())
+
+    def _audit(self, stages: Sequence[Any]) -> Stages | None:
+        """All ranks of the pipeline are audited or none, since each step has a collective."""
+        if stages[0] in self._declined or not self._audits.expect_wrapper():
+            return None
+        found = [guard(look_inside, each.submod) for each in stages]
+        insides = [each for each in found if isinstance(each, Inside)]
+        reason = next((each for each in found if isinstance(each, str)), None)
+        backend = guard(_backend_for, stages, insides) if len(insides) == len(found) else reason
+        model = guard(self._audits.adopt, backend) if isinstance(backend, Stages) else None
+        groups = insides[0].groups if insides else ()
+        way = 2 * size_of(groups) + isinstance(backend, Sharded)
+        refused, most, minus_least = _largest([model is None, way, -way], stages[0], groups)
+        if not refused and most == -minus_least:
+            return _backend_of(stages[0])
+        self._declined.add(stages[0])
+        if isinstance(backend, str) or not refused:
+            decline(backend if isinstance(backend, str) else _UNLIKE)
+        else:
+            decline("a stage of the pipeline is not supported")
+        if model is not None:
+            self._audits.release(model)
+        for each in insides:
+            each.backend.close()
+        return None
+
+
+def _backend_for(stages: Sequence[Any], insides: Sequence[Inside]) -> Stages | str:
+    if not any(each.backend.network.parameters for each in insides):
+        return "a pipeline with a rank that has no parameter is not supported"
+    if len({(type(each.backend), size_of(each.groups)) for each in insides}) > 1:
+        return _UNLIKE
+    sharded = isinstance(insides[0].backend, Sharded)
+    return (ShardedStages if sharded else WholeStages)(stages, insides)
+
+
+def _largest(numbers: Sequence[int], stage: Any, groups: Sequence[Any]) -> list[float]:
+    """Of each number, over the ranks that share this stage and then over the stages."""
+    values = torch.tensor(numbers, dtype=torch.float32, device=stage.device)
+    for group in (*groups, stage.group):
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=group)
+    return values.tolist()
+
+
+def _received(args: Any, kwargs: Any) -> Reaction:
+    if (backend := _backend_of(args[0])) is None:
+        return None
+    inner = ROUTE.receiver.unheard_call(args, kwargs)
+
+    def finish(result: Any, error: BaseException | None) -> None:
+        backend.received.update(map(storage_key, nested.find(result)))
+        if callable(inner):
+            inner(result, error)
+
+    return finish
+
+
+def _backward(args: Any, kwargs: Any) -> Reaction:
+    if (backend := _backend_of(args[0])) is None or not args[0].has_backward:
+        return None
+    backend.micro_batches.append(args[1] if len(args) > 1 else kwargs["bwd_chunk_id"])
+    return ROUTE.receiver.unheard_call(args, kwargs)
