@@ -59,7 +59,7 @@ class Access:
         self._report = config.report_token.encode()
         # With one token only, reading is not left open.
         self._read = config.read_token.encode() or self._report
-        self.tls = self._load_tls(config.tls_cert, config.tls_key)
+        self.tls = load_tls(config.tls_cert, config.tls_key)
 
     def check_exposure(self, endpoint: Endpoint) -> None:
         config = self._config
@@ -104,21 +104,21 @@ class Access:
         offered = header.encode(errors="replace")
         return not token or hmac.compare_digest(offered, b"Bearer " + token)
 
-    @staticmethod
-    def _load_tls(cert: str | None, key: str | None) -> ssl.SSLContext | None:
-        if not (cert or key):
-            return None
-        if not (cert and key):
-            raise AuditorError("TLS needs both a certificate and its key")
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            for path in (cert, key):
-                Path(path).read_bytes()
-            context.load_cert_chain(cert, key, password="")
-        except ssl.SSLError:
-            raise AuditorError(
-                f"{cert} and {key} are not a PEM certificate and its unencrypted key"
-            ) from None
-        except OSError as error:
-            raise AuditorError(f"cannot read {error.filename}: {error.strerror}") from None
-        return context
+
+def load_tls(cert: str | None, key: str | None) -> ssl.SSLContext | None:
+    if not (cert or key):
+        return None
+    if not (cert and key):
+        raise AuditorError("TLS needs both a certificate and its key")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        for path in (cert, key):
+            Path(path).read_bytes()
+        context.load_cert_chain(cert, key, password="")
+    except ssl.SSLError:
+        raise AuditorError(
+            f"{cert} and {key} are not a PEM certificate and its unencrypted key"
+        ) from None
+    except OSError as error:
+        raise AuditorError(f"cannot read {error.filename}: {error.strerror}") from None
+    return context

@@ -1,13 +1,8 @@
-"""Addresses of the pages of `gradaudit ui`, from their root, for all that links to them."""
+"""The address of an incident's page in `gradaudit ui`, for all that links to it."""
 
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 
 def incident_page(id: str) -> str:
+    """From the root of the pages."""
     return f"incidents/{quote(id, safe='')}"
-
-
-def page(path: str, **parameters: object) -> str:
-    """Parameters that are None are left out."""
-    given = {name: str(value) for name, value in parameters.items() if value is not None}
-    return f"{path}?{urlencode(given, errors='replace')}" if given else path

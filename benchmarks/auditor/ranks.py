@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import grpc
+import numpy as np
 
 from gradaudit_protos.v1.ingest_pb2 import (
     ROLE_ORIGIN,
@@ -18,6 +19,7 @@ from gradaudit_protos.v1.ingest_pb2 import (
     Cause,
     Evidence,
     Finding,
+    LayerHistory,
     Model,
     Operand,
     Progress,
@@ -28,6 +30,7 @@ from gradaudit_protos.v1.ingest_pb2 import (
 
 STEP_SECONDS = 0.5
 PARAMETERS = [f"layers.{n // 10}.part{n % 10}.weight" for n in range(300)]
+LAYERS = [f"layers.{n // 10}.part{n % 10}" for n in range(1000)]
 # A rank's first batch has this many rounds, so that the auditor's window of rounds is full.
 HISTORY = 300
 MODEL = "model"
@@ -38,6 +41,34 @@ _OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)
 def report_seconds(world_size: int) -> float:
     """The agent's own rule."""
     return max(1.0, world_size / 1100)
+
+
+def identity(number: int, world_size: int, run: str = "bench") -> Rank:
+    return Rank(
+        run_id=run,
+        run_name=run,
+        attempt_id="first",
+        process_id=f"process-{number}",
+        rank=number,
+        world_size=world_size,
+        host=f"node-{number // 8}",
+        device=f"cuda:{number % 8} GPU-{number:032x}",
+        job={"script": "train.py", "torch": "2.13.0", "python": "3.11.7"},
+        stall_seconds=300,
+        report_seconds=report_seconds(world_size),
+    )
+
+
+def layer_history(steps: int, *, growing: str = "", onset: int = 0) -> LayerHistory:
+    """As large as an agent's gets: 100 samples of 1,000 layers, of which one may grow."""
+    at, noise = np.linspace(0, steps - 1, 100).astype(int), np.random.default_rng(0)
+    numbers = noise.lognormal(0, (0.25, 0.003, 0.2), (len(at), len(LAYERS), 3))
+    numbers[:, :, 1] *= 1 + 0.3 * at[:, None] / steps
+    if growing:
+        numbers[:, LAYERS.index(growing), 1] *= np.exp(15 * np.maximum(0, at - onset) / steps)
+    of_model = np.stack([2 + 90 / np.sqrt(at + 100), 3e-4 * (1 - at / steps), at * np.nan], axis=1)
+    packed = np.hstack([numbers.reshape(len(at), -1), of_model]).astype("<f4").tobytes()
+    return LayerHistory(modules=LAYERS, steps=at.tolist(), numbers=packed)
 
 
 def fault(round: int, line: int, *, diagnosed: bool = True) -> Finding:
@@ -97,19 +128,7 @@ class SimulatedRank:
         self._call: Any = self._channel.stream_stream(
             "/gradaudit.v1.Ingest/Report", Batch.SerializeToString, Ack.FromString
         )(wait_for_ready=True)
-        rank = Rank(
-            run_id="bench",
-            run_name="bench",
-            attempt_id="first",
-            process_id=f"process-{self.number}",
-            rank=self.number,
-            world_size=self._world_size,
-            host=f"node-{self.number // 8}",
-            device=f"cuda:{self.number % 8} GPU-{self.number:032x}",
-            job={"script": "train.py", "torch": "2.13.0", "python": "3.11.7"},
-            stall_seconds=300,
-            report_seconds=report_seconds(self._world_size),
-        )
+        rank = identity(self.number, self._world_size)
         names = PARAMETERS if self.number % 8 == 0 else []
         model = Model(key=MODEL, class_name="Net", parameter_names=names)
         await self.send(Batch(rank=rank, models=[model], progress=[self._progress()]))

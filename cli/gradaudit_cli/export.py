@@ -1,6 +1,7 @@
 """An incident as a file to pass on, and reading such a file back."""
 
 import contextlib
+import html
 import json
 import re
 import shlex
@@ -10,6 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from gradaudit.capsule.folder import SUFFIX
 from gradaudit.files import atomic_file
@@ -19,6 +21,7 @@ from gradaudit_auditor.queries import Document
 from gradaudit_cli.errors import Failure
 
 _BEFORE_JSON = "The same, as JSON:"
+_BEFORE_JSON_IN_PAGE = '<pre id="json">'
 _MAX_TEXT_BYTES = 32 << 20
 _UNREADABLE = (zipfile.BadZipFile, EOFError, RuntimeError, zlib.error)
 
@@ -42,7 +45,7 @@ def write_export(
     """
     from gradaudit_cli.render.explanation import explain
 
-    name = "incident-" + re.sub(r"\W", "_", incident["id"])
+    name = _stem(incident)
     path = path or Path(name + (".zip" if capsules else ".txt"))
     parts = [explain(incident, width).plain]
     if capsules:
@@ -51,24 +54,41 @@ def write_export(
         )
     parts += [_BEFORE_JSON, json.dumps(incident, indent=2)]
     text = ("\n\n".join(parts) + "\n").encode(errors="replace")
+    with _writing(path) as file:
+        if not capsules:
+            file.write(text)
+        else:
+            with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+                archive.writestr(f"{name}.txt", text)
+                for capsule in capsules:
+                    archive.write(capsule, capsule.name)
+    return path
+
+
+def write_page(incident: Document, page: str, path: Path | None) -> Path:
+    path = path or Path(f"{_stem(incident)}.html")
+    with _writing(path) as file:
+        file.write(page.encode())
+    return path
+
+
+def _stem(incident: Document) -> str:
+    return "incident-" + re.sub(r"\W", "_", incident["id"])
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[IO[bytes]]:
     if path.exists() and not path.is_file():
         raise Failure(f"cannot write {path}: it is not a regular file")
     try:
         with atomic_file(path) as file:
-            if not capsules:
-                file.write(text)
-            else:
-                with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
-                    archive.writestr(f"{name}.txt", text)
-                    for capsule in capsules:
-                        archive.write(capsule, capsule.name)
+            yield file
     except OSError as error:
         raise Failure(f"cannot write {path}: {error.strerror}") from None
-    return path
 
 
 def read_export(path: Path) -> Document:
-    """The incident in a text or zip file that `export` wrote."""
+    """The incident in a text, zip or HTML file that `export` wrote."""
     with _opened(path) as archive, contextlib.ExitStack() as stack:
         if archive is None:
             file = stack.enter_context(path.open("rb"))
@@ -78,6 +98,9 @@ def read_export(path: Path) -> Document:
         else:
             raise Failure(f"{path} holds no incident: if it is a capsule, give it to `replay`")
     _, found, document = data.decode(errors="replace").partition(f"\n{_BEFORE_JSON}")
+    if _is_page(data):
+        _, found, rest = data.decode(errors="replace").partition(_BEFORE_JSON_IN_PAGE)
+        document = html.unescape(rest.partition("<")[0])
     try:
         incident = complete_incident(json.loads(document))
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
@@ -99,7 +122,8 @@ def capsule_in(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gradaudit-") as folder:
         with _opened(path) as archive:
             members = _members(archive, SUFFIX) if archive else []
-            if archive is None and _BEFORE_JSON.encode() in _beginning(path):
+            start = _beginning(path)
+            if archive is None and (_BEFORE_JSON.encode() in start or _is_page(start)):
                 raise Failure(f"{path} has no capsule: ask for an export with --tensors")
             size, free = sum(each.file_size for each in members), shutil.disk_usage(folder).free
             if size > free:
@@ -129,6 +153,10 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile | None]:
             "a checksum does not match" if "CRC" in str(error) else "it is cut short or garbled"
         )
         raise Failure(f"{path} is damaged: {reason}") from None
+
+
+def _is_page(start: bytes) -> bool:
+    return b"<!doctype html>" in start[:32].lower()
 
 
 def _beginning(path: Path) -> bytes:

@@ -19,13 +19,14 @@ from gradaudit_cli.commands.layers import layers
 from gradaudit_cli.commands.lists import hosts, incidents, runs
 from gradaudit_cli.commands.run import exec_, run
 from gradaudit_cli.commands.serve import serve
+from gradaudit_cli.commands.ui import ui
 from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.text import say
 
 
 @click.group(
     commands=[
-        *(run, exec_, serve, runs, incidents, show, layers, hosts),
+        *(run, exec_, serve, runs, incidents, show, layers, hosts, ui),
         *(acknowledge, export, replay, keep, clean, deliver, doctor),
     ],
     invoke_without_command=True,

@@ -16,7 +16,7 @@ from gradaudit_auditor.queries import (
     open_files,
 )
 from gradaudit_cli.client import credentials_from_env
-from gradaudit_cli.errors import Failure
+from gradaudit_cli.errors import NoStoreError
 from gradaudit_cli.render.text import counted, say
 from gradaudit_cli.run_names import select_runs
 from gradaudit_cli.store import StoreFiles, checked_files, store_folder
@@ -42,7 +42,7 @@ class Source:
         if (folder := store_folder(self.db, self.dir)) is None:
             return open_database(self.db)
         if not ((folder / "store").is_dir() or (folder / "spool").is_dir()):
-            raise Failure(
+            raise NoStoreError(
                 f"there is no store in {folder}: run a job here first, or give --dir, --db or"
                 " --auditor"
             )

@@ -17,6 +17,7 @@ from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.text import plain, say
 from gradaudit_cli.source import LATEST, Source
+from gradaudit_cli.ui import require_libraries
 
 CANNOT_REPLAY_STATUS = 4
 _PROSE_WIDTH = 100
@@ -62,6 +63,7 @@ def show(id: str, source: Source, as_json: bool) -> None:
     epilog="""\b
 Examples:
   gradaudit export 7f3a9c21
+  gradaudit export 7f3a9c21 --html
   gradaudit export 7f3a9c21 --tensors --output for-ana.zip""",
 )
 @click.argument("id")
@@ -71,21 +73,31 @@ Examples:
     is_flag=True,
     help="Write a zip file that also holds the capsule: the batch, and perhaps the weights.",
 )
+@click.option("--html", is_flag=True, help="Write its page, as one file that needs no network.")
 @click.option(
     "--output",
     "-o",
     metavar="FILE",
     type=UserPath(dir_okay=False),
-    help="Where to write. Without it, incident-ID.txt or incident-ID.zip.",
+    help="Where to write. Without it, incident-ID.txt, .zip or .html.",
 )
-def export(id: str, source: Source, tensors: bool, output: Path | None) -> None:
+def export(id: str, source: Source, tensors: bool, html: bool, output: Path | None) -> None:
     """Write an incident to one file, and print its name.
 
     A colleague can give that file to `show` and `replay`, with no auditor.
     """
-    from gradaudit_cli.export import with_job_record, write_export
+    from gradaudit_cli.export import with_job_record, write_export, write_page
 
+    if html and tensors:
+        raise Failure("give --html or --tensors, not both: a page holds no capsule", USAGE_STATUS)
     incident = with_job_record(source.incident(id), source.dir)
+    if html:
+        require_libraries("--html")
+        from gradaudit_cli.ui.pages.incident import standalone_page
+
+        with source.open() as queries:
+            click.echo(plain(write_page(incident, standalone_page(incident, queries), output)))
+        return
     capsules = _to_pack(find_capsule(incident, source.dir)) if tensors else []
     click.echo(plain(write_export(incident, capsules, output, _PROSE_WIDTH)))
 

@@ -24,8 +24,8 @@ _PHASES = {
 
 def brief(incident: Document, source: str = "") -> list[str]:
     """`source` holds the flags with which other commands find this incident."""
-    where = " ".join(filter(None, (incident["kind"], when(incident), origin(incident))))
-    lines = [f"{incident['severity']}: {where}: {incident['summary']}"]
+    what = f"{incident['kind']} {where(incident)}".rstrip()
+    lines = [f"{incident['severity']}: {what}: {incident['summary']}"]
     if described := cause(incident):
         lines.append(f"  {described}")
     if inner := library_line(incident["evidence"]):
@@ -85,6 +85,10 @@ def when(incident: Document) -> str:
     return f"at {name}" + (f" (step {step} of this attempt)" if both else "")
 
 
+def where(incident: Document) -> str:
+    return " ".join(filter(None, (when(incident), origin(incident))))
+
+
 def is_alone(incident: Document) -> bool:
     """Whether it happened in a job of one process, where ranks mean nothing to the user."""
     return bool(incident["world_size"] == 1)
@@ -111,6 +115,14 @@ def cause(incident: Document) -> str:
     if facts["writer"]:
         parts.append(f"written by {_WRITERS.get(facts['writer'], facts['writer'])}")
     return ", ".join(filter(None, parts))
+
+
+def acknowledgement(incident: Document) -> str:
+    if not (said := incident["acknowledged"]):
+        return ""
+    return f"acknowledged by {said['by']} at {said['time']}" + (
+        said["note"] and f": {said['note']}"
+    )
 
 
 def source_line(site: Document) -> str:

@@ -37,34 +37,41 @@ Row = tuple[str, Sequence[str]]
 def explain(incident: Document, width: int, replay: Sequence[str] = ()) -> Text:
     """`replay` says how to replay it, or why that can no longer be done."""
     incident = complete_incident(incident)
-    evidence = incident["evidence"]
     blocks = [_heading(incident)]
-    blocks += [_excerpt(site, remark) for site, remark in _sites(incident)]
-    for rows in (
-        [("why", [evidence["why"]]), ("fix", [evidence["fix"]]), ("note", evidence["notes"])],
-        _cause_rows(incident),
-        _spread_rows(incident),
-        _next_rows(incident, replay),
-    ):
-        blocks.append(Text("\n").join(_lay_out(rows, width)))
+    blocks += [_excerpt(site, remark) for site, remark in sites(incident)]
+    blocks += [Text("\n").join(_lay_out(rows, width)) for rows in row_groups(incident, replay)]
     return Text("\n\n").join(block for block in blocks if block)
 
 
-def _heading(incident: Document) -> Text:
-    title = f"{incident['severity']}[{incident['kind']}]"
-    where = " ".join(filter(None, (brief.when(incident), brief.origin(incident))))
+def row_groups(incident: Document, replay: Sequence[str]) -> list[list[Row]]:
+    """All that is said below the source lines. An empty line says nothing."""
+    evidence = incident["evidence"]
+    return [
+        [("why", [evidence["why"]]), ("fix", [evidence["fix"]]), ("note", evidence["notes"])],
+        list(_cause_rows(incident)),
+        list(_spread_rows(incident)),
+        list(_next_rows(incident, replay)),
+    ]
+
+
+def identity(incident: Document) -> str:
     number = incident["attempt_number"] or 1
     attempt = f", attempt {number}" if number > 1 or incident["repeated_in"] else ""
-    identity = f"incident {incident['id']} of run {incident['run']}{attempt}, {incident['time']}"
+    return f"incident {incident['id']} of run {incident['run']}{attempt}, {incident['time']}"
+
+
+def _heading(incident: Document) -> Text:
+    title, where = f"{incident['severity']}[{incident['kind']}]", brief.where(incident)
     return Text.assemble(
         (plain(title), SEVERITY_STYLES.get(incident["severity"], "bold")),
         (plain(f": {incident['summary']}"), "bold"),
         f"\n  {plain(where)}" if where else "",
-        (f"\n  {plain(identity)}", "dim"),
+        (f"\n  {plain(identity(incident))}", "dim"),
     )
 
 
-def _sites(incident: Document) -> Iterator[tuple[Document, str]]:
+def sites(incident: Document) -> Iterator[tuple[Document, str]]:
+    """Each line that it names, with what happened there."""
     evidence, op = incident["evidence"], incident["cause"]["op"]
     if evidence["site"]:
         made = f"{op} made the value" if op else "the value shows here"
@@ -78,15 +85,19 @@ def _sites(incident: Document) -> Iterator[tuple[Document, str]]:
     yield from zip(evidence["between"], remarks, strict=False)
 
 
-def _excerpt(site: Document, remark: str) -> Text:
+def source_lines(site: Document) -> dict[int, str]:
+    """By number."""
     source = "\n".join(plain(line.expandtabs(4).rstrip()) for line in site["source"])
-    lines = textwrap.dedent(source).rstrip().splitlines()
-    numbers = range(site["source_start"], site["source_start"] + len(lines))
-    digits = len(str(max(numbers, default=0)))
+    return dict(enumerate(textwrap.dedent(source).rstrip().splitlines(), site["source_start"]))
+
+
+def _excerpt(site: Document, remark: str) -> Text:
+    lines = source_lines(site)
+    digits = len(str(max(lines, default=0)))
     text = Text.assemble((f"{'':{digits + 1}}--> ", _GUTTER), plain(frame(site)))
-    if site["line"] not in numbers:
+    if site["line"] not in lines:
         return text.append(plain(f": {remark}") if remark else "")
-    for number, line in zip(numbers, lines, strict=True):
+    for number, line in lines.items():
         text.append(f"\n {number:>{digits}} |", _GUTTER)
         text.append(f" {line}".rstrip(), "bold" if number == site["line"] else "")
         if number == site["line"]:
@@ -211,15 +222,17 @@ def sparkline(values: Sequence[float | None]) -> str:
     return "".join(map(bar, values))
 
 
+def without_sparkline(line: str) -> str:
+    return line.lstrip(f"{_BARS}· ")
+
+
 def _next_rows(incident: Document, replay: Sequence[str]) -> Iterator[Row]:
     verdict = incident["verdict"]
     if incident["diagnosing"]:
         yield "verdict", ["none yet: the diagnosis has not finished"]
     elif verdict:
         yield "verdict", [f"{verdict}: {_VERDICTS[verdict]}" if verdict in _VERDICTS else verdict]
-    if said := incident["acknowledged"]:
-        note = f": {said['note']}" if said["note"] else ""
-        yield "seen to", [f"acknowledged by {said['by']} at {said['time']}{note}"]
+    yield "seen to", [brief.acknowledgement(incident)]
     yield "weights", weights_lines(incident)
     yield "onset", onset_lines(incident)
     yield "checkpoint", [*checkpoint_lines(incident), *brief.checkpoint_lines(incident)]
@@ -231,7 +244,7 @@ def _next_rows(incident: Document, replay: Sequence[str]) -> Iterator[Row]:
     yield "commit", [commit]
 
 
-def _lay_out(rows: Iterator[Row] | Sequence[Row], width: int) -> Iterator[Text]:
+def _lay_out(rows: Sequence[Row], width: int) -> Iterator[Text]:
     room = max(30, width - _LABEL_WIDTH - 2)
     for label, entries in rows:
         wrapped = [

@@ -36,6 +36,10 @@ class Column:
     # The column is left out unless this holds for some row.
     matters: Callable[[Document], object] = lambda document: True
 
+    def text(self, document: Document) -> str:
+        value = self.cell(document)
+        return "-" if value in (None, "") else plain(value)
+
 
 def _has_peers(document: Document) -> bool:
     return bool(document["world_size"] != 1)
@@ -152,15 +156,42 @@ _TABLES = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """What a table says, for the terminal and for the pages."""
+
+    when_empty: str
+    columns: list[Column]
+    documents: Sequence[Document]
+
+    @classmethod
+    def of(cls, what: str, documents: Sequence[Document]) -> "Listing":
+        """`what` is `runs`, `incidents`, `hosts` or `stored`."""
+        when_empty, columns = _TABLES[what]
+        columns = [column for column in columns if any(map(column.matters, documents))]
+        return cls(when_empty, columns, _tell_twins_apart(what, documents))
+
+
+def why_unknown(run: Document) -> str:
+    reasons = "; ".join(dict.fromkeys(entry["summary"] for entry in run["unknown"]))
+    return reasons and f"the outcome of {run['name']} is unknown: {reasons}"
+
+
+def heads_for_limit(near: Document) -> str:
+    """Of an entry in a run's `near_limit`."""
+    return (
+        f"{near['module'] or 'the root module'} heads for the limit of {near['dtype']}: its"
+        f" {near['measure']} reached {near['value'] or 0:.3g} in step {near['step']:,}, which"
+        f" leaves about {near['steps_left']:,} steps at this pace"
+    )
+
+
 def print_table(what: str, documents: Sequence[Document]) -> None:
-    """`what` is `runs`, `incidents`, `hosts` or `stored`."""
-    when_empty, columns = _TABLES[what]
-    output = console()
+    listing, output = Listing.of(what, documents), console()
     if not documents:
-        output.print(when_empty)
+        output.print(listing.when_empty)
         return
-    documents = _tell_twins_apart(what, documents)
-    columns = [column for column in columns if any(map(column.matters, documents))]
+    columns, documents = listing.columns, listing.documents
     cells = {column: [_cell(column, document) for document in documents] for column in columns}
     while _least_width(cells) > output.width and any(column.spare for column in cells):
         del cells[max(cells, key=lambda column: column.spare)]
@@ -174,14 +205,8 @@ def print_table(what: str, documents: Sequence[Document]) -> None:
         table.add_row(*row)
     output.print(table)
     for run in documents if what == "runs" else ():
-        if reasons := list(dict.fromkeys(entry["summary"] for entry in run["unknown"])):
-            say(f"the outcome of {run['name']} is unknown: {'; '.join(reasons)}")
-        for near in run["near_limit"][:1]:
-            say(
-                f"in {run['name']}, {near['module'] or 'the root module'} heads for the limit of"
-                f" {near['dtype']}: its {near['measure']} reached {near['value'] or 0:.3g} in step"
-                f" {near['step']:,}, which leaves about {near['steps_left']:,} steps at this pace"
-            )
+        nearest = (f"in {run['name']}, {heads_for_limit(each)}" for each in run["near_limit"][:1])
+        say(*filter(None, (why_unknown(run), *nearest)))
 
 
 def _tell_twins_apart(what: str, documents: Sequence[Document]) -> Sequence[Document]:
@@ -194,8 +219,7 @@ def _tell_twins_apart(what: str, documents: Sequence[Document]) -> Sequence[Docu
 
 
 def _cell(column: Column, document: Document) -> Text:
-    value = column.cell(document)
-    text = "-" if value in (None, "") else plain(value)
+    text = column.text(document)
     return Text(text, _STYLES.get(text.partition(" ")[0], "") if column.styled else "")
 
 

@@ -15,9 +15,11 @@ _MAX_RANGES = 8
 
 def plain(value: object) -> str:
     """Spell out control characters, so that a name can neither add a line nor move the cursor."""
+    if (text := str(value)).isprintable():
+        return text
     return "".join(
         character if character.isprintable() else character.encode("unicode_escape").decode()
-        for character in str(value)
+        for character in text
     )
 
 

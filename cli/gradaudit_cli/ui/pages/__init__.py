@@ -1,0 +1,1 @@
+"""Each page asks its queries, and hands its template what to show."""

@@ -1,0 +1,78 @@
+"""A run: its curves, its layers, its ranks and its incidents."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradaudit_auditor.errors import BadRequestError, NotFoundError
+from gradaudit_cli.render.checkpoints import onset_lines
+from gradaudit_cli.render.tables import Listing, why_unknown
+from gradaudit_cli.ui.history import History
+from gradaudit_cli.ui.pages.timeline import MARKED, MEASURE_NAMES, Timeline, gravest
+from gradaudit_cli.ui.pictures.curves import Curve, Plot, plot
+from gradaudit_cli.ui.pictures.heat_map import HeatMap, heat_map
+from gradaudit_cli.ui.pictures.rank_grid import RankGrid, rank_grid
+from gradaudit_cli.ui.pictures.steps import StepAxis
+from gradaudit_cli.ui.visit import Page, Visit
+
+_LISTED_INCIDENTS = 20
+
+
+def run_page(visit: Visit) -> Page:
+    timeline = Timeline.of(visit)
+    run, history, incidents = timeline.run, timeline.history, timeline.incidents
+    measure, within = visit.text("measure") or "weight_norm", visit.text("within")
+    if measure not in MEASURE_NAMES:
+        raise BadRequestError(f"`measure` takes one of {', '.join(MEASURE_NAMES)}")
+    drawn = (each for each in incidents if history and each["attempt"] == history.attempt)
+    onsets = [each for each in drawn if each["onset"]]
+    began = min(onsets, key=lambda each: each["onset"]["step"], default=None)
+    values = {
+        "timeline": timeline,
+        "run": run,
+        "facts": Listing.of("runs", [run]),
+        "unknown": why_unknown(run),
+        "gravest": gravest(run, incidents),
+        "onset": began and (began["onset"]["module"], onset_lines(began)[0]),
+        "plots": list(filter(None, _plots(history, timeline.axis))) if history else [],
+        "marked": MARKED,
+        "measure": measure,
+        "measures": MEASURE_NAMES,
+        "within": within,
+        "view": timeline.kept
+        | {"measure": visit.text("measure") or None, "within": within or None},
+        "heat_map": _heat_map(timeline, measure, within),
+        "ranks": _ranks(visit, timeline),
+        "chosen_rank": visit.number("rank"),
+        "incidents": Listing.of("incidents", incidents[:_LISTED_INCIDENTS]),
+    }
+    return Page("run.html", run["name"], values, live=timeline.live)
+
+
+def _plots(history: History, axis: StepAxis) -> Iterator[Plot | None]:
+    yield plot("Loss", [Curve("", history.steps, history.of_model["loss"])], axis, "sampled")
+    width = history.norm_width
+    norms = Curve(
+        "", history.norm_steps, history.norm_high, history.norm_low if width > 1 else None
+    )
+    remark = f"least and greatest of each {width:,} steps" if width > 1 else ""
+    yield plot("Gradient norm", [norms], axis, remark)
+    for name, title in (("learning_rate", "Learning rate"), ("loss_scale", "Loss scale")):
+        values = history.of_model[name]
+        if len(set(values[~np.isnan(values)])) > 1:
+            yield plot(title, [Curve("", history.steps, values)], axis, "sampled")
+
+
+def _heat_map(timeline: Timeline, measure: str, within: str) -> HeatMap | None:
+    if (history := timeline.history) is None:
+        return None
+    layers = [at for at, name in enumerate(history.modules) if within.lower() in name.lower()]
+    return heat_map(history, measure, timeline.axis.span, layers) if layers else None
+
+
+def _ranks(visit: Visit, timeline: Timeline) -> RankGrid | None:
+    size, chosen = timeline.run["world_size"], visit.number("rank")
+    if chosen is not None and chosen >= size:
+        raise NotFoundError(f"there is no rank {chosen}: this run's last is {size - 1}")
+    ranks = visit.queries.ranks(timeline.run["id"]) if size > 1 else None
+    return rank_grid(ranks, timeline.incidents, chosen) if ranks else None

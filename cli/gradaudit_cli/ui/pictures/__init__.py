@@ -1,0 +1,1 @@
+"""Plots, heat maps and grids. Matplotlib draws the marks, and the page sets their text."""
