@@ -122,8 +122,8 @@ class DeepSpeed(Sharded):
         return [_describe(*each) for each in holders.items()]
 
     def borrow(self, number: int) -> Tensor:
-        if internals.keeps_weights_on_disk(self.wrapper()):
-            raise ReplayStopped("the weights are on NVMe")
+        if reason := internals.why_not_lent(self.wrapper()):
+            raise ReplayStopped(reason)
         return super().borrow(number)
 
     def prepare_replay(self) -> None:

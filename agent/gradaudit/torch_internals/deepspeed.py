@@ -81,8 +81,12 @@ def own_partition(tensor: Any) -> Tensor:
     return values
 
 
-def keeps_weights_on_disk(engine: Any) -> bool:
-    return bool(getattr(engine.optimizer, "params_in_nvme_and_cpu", False))
+def why_not_lent(engine: Any) -> str:
+    """Empty where the partitions hold the values that forward uses."""
+    if getattr(engine.optimizer, "params_in_nvme_and_cpu", False):
+        return "the weights are on NVMe"
+    quantized = engine.zero_quantized_weights() or engine.zero_quantized_nontrainable_weights()
+    return "the weights are gathered quantized" if quantized else ""
 
 
 def remove_engine_hooks(module: nn.Module) -> None:

@@ -16,12 +16,14 @@ import transformers
 from torch.utils.data import DataLoader, SequentialSampler
 
 from gradaudit.torch_internals.tensors import local_part
+from gradaudit.watch import shards
 
 RANK = int(os.environ["RANK"])
 TRAINER, STACK = sys.argv[-2:]  # DeepSpeed's launcher puts an argument before them.
 TOKENS = torch.randint(1, 32, (16, 8), generator=torch.Generator().manual_seed(RANK))
 if RANK == 1 and not os.environ.get("HEALTHY"):
     TOKENS[9, 3] = 0
+shards.MAX_WHOLE_BYTES = 0  # The agent replays it as it would a Llama of real size.
 
 
 def llama():
@@ -30,7 +32,7 @@ def llama():
     config = transformers.LlamaConfig(
         vocab_size=32, num_hidden_layers=2, pad_token_id=0, rms_norm_eps=0.0, **sizes
     )
-    return transformers.LlamaForCausalLM(config)
+    return transformers.AutoModelForCausalLM.from_config(config)  # Under ZeRO 3, in `zero.Init`.
 
 
 def deepspeed_config():
