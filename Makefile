@@ -17,6 +17,7 @@ test: $(VENV)/.with-dev
 
 test-slow: $(VENV)/.with-dev
 	$(INSTALL) trl peft
+	$(INSTALL) deepspeed || echo 'DeepSpeed does not install here, so its tests are skipped.'
 	"$(BIN)/pytest" -n 2 -m slow
 	"$(BIN)/pytest" tests/slow
 

@@ -8,9 +8,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+
+from agent.jobs.stacks import engine_of
 
 BACKEND = sys.argv[1]
 STEPS = 20
@@ -20,6 +22,8 @@ DATA = torch.Generator()
 def wrap(net, **options):
     if BACKEND == "fsdp2":
         return fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    if BACKEND == "fsdp1":
+        return FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=True)
     return DistributedDataParallel(net, **options) if BACKEND == "ddp" else net
 
 
@@ -32,6 +36,9 @@ def data():
 
 
 def fit(model, optimizer, target=lambda x: x, after=lambda: None, clear=True, micro_batches=1):
+    if BACKEND.startswith("zero"):
+        fit_with_deepspeed(model, optimizer, target, micro_batches)
+        return
     for _ in range(STEPS):
         for _ in range(micro_batches):
             x = data()
@@ -40,6 +47,15 @@ def fit(model, optimizer, target=lambda x: x, after=lambda: None, clear=True, mi
         if clear:
             optimizer.zero_grad(set_to_none=micro_batches == 1)
         after()
+
+
+def fit_with_deepspeed(net, optimizer, target, micro_batches):
+    sharding = {"stage": int(BACKEND[-1]), "reduce_bucket_size": 999, "allgather_bucket_size": 998}
+    engine = engine_of(net, optimizer, sharding, gradient_accumulation_steps=micro_batches)
+    for _ in range(STEPS * micro_batches):
+        x = data()
+        engine.backward(F.mse_loss(engine(x), target(x)))
+        engine.step()
 
 
 class Adapted(nn.Module):
