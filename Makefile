@@ -16,7 +16,7 @@ test: $(VENV)/.with-dev
 	"$(BIN)/pytest" -n 2
 
 test-slow: $(VENV)/.with-dev
-	$(INSTALL) trl peft
+	$(INSTALL) trl peft scikit-learn gymnasium
 	$(INSTALL) deepspeed || echo 'DeepSpeed does not install here, so its tests are skipped.'
 	"$(BIN)/pytest" -n 2 -m slow
 	"$(BIN)/pytest" tests/slow

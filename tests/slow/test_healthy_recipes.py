@@ -42,59 +42,74 @@ def language_model():
         schedule.step()
 
 
+def digits():
+    """The 1,797 handwritten digits of Alpaydin and Kaynak, which come with scikit-learn."""
+    images, labels = pytest.importorskip("sklearn.datasets").load_digits(return_X_y=True)
+    return torch.tensor(images, dtype=torch.float32) / 16, torch.tensor(labels)
+
+
+def batches(count, size):
+    epochs = (torch.randperm(count).split(size) for _ in itertools.count())
+    return itertools.islice(itertools.chain.from_iterable(epochs), STEPS)
+
+
 def convnet():
-    """On noisy patterns, with a last batch of two in each epoch."""
-    labels = torch.randint(10, (514,))
-    images = torch.randn(10, 1, 8, 8)[labels] + 1.5 * torch.randn(514, 1, 8, 8)
-    layers = (nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
-    model = nn.Sequential(*layers, nn.Linear(72, 10))
+    """Until it has learnt the digits by heart, with a last batch of five in each epoch."""
+    images, labels = digits()
+    model = nn.Sequential(
+        *(nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()),
+        *(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        nn.Linear(144, 10),
+    )
     optimizer = torch.optim.SGD(model.parameters(), 0.03, momentum=0.9, weight_decay=5e-4)
-    epochs = (torch.randperm(514).split(32) for _ in itertools.count())
-    for rows in itertools.islice(itertools.chain.from_iterable(epochs), STEPS):
+    for rows in batches(len(images), 32):
         update(optimizer, F.cross_entropy(model(images[rows]), labels[rows]))
 
 
 def perceptron(inputs, outputs):
-    hidden = (nn.Linear(inputs, 32), nn.LeakyReLU(0.2), nn.Linear(32, 32), nn.LeakyReLU(0.2))
-    return nn.Sequential(*hidden, nn.Linear(32, outputs))
+    hidden = (nn.Linear(inputs, 64), nn.LeakyReLU(0.2), nn.Linear(64, 64), nn.LeakyReLU(0.2))
+    return nn.Sequential(*hidden, nn.Linear(64, outputs))
 
 
 def gan():
-    """On a ring of eight Gaussians."""
-    maker, critic = perceptron(4, 2), perceptron(2, 1)
+    images, _ = digits()
+    maker, critic = perceptron(8, 64).append(nn.Sigmoid()), perceptron(64, 1)
     ours, theirs = (torch.optim.Adam(x.parameters(), 1e-3, (0.5, 0.999)) for x in (maker, critic))
-    for _ in range(STEPS):
-        angles = torch.randint(8, (64,)) * torch.pi / 4
-        real = torch.stack((angles.cos(), angles.sin()), 1) + 0.05 * torch.randn(64, 2)
-        fake = maker(torch.randn(64, 4))
+    for rows in batches(len(images), 64):
+        real, fake = images[rows], maker(torch.randn(len(rows), 8))
         update(theirs, (F.softplus(-critic(real)) + F.softplus(critic(fake.detach()))).mean())
         update(ours, F.softplus(-critic(fake)).mean())
 
 
 def policy_gradient():
-    """REINFORCE on a walk to the origin."""
-    policy = perceptron(1, 2)
-    optimizer = torch.optim.Adam(policy.parameters(), 1e-3)
-    for _ in range(STEPS):
-        place, chances, reward = 2 * torch.randn(16, 1), 0, 0
-        for _ in range(3):
-            choice = torch.distributions.Categorical(logits=policy(place))
-            action = choice.sample()
-            place = place + action[:, None] - 0.5
-            chances, reward = chances + choice.log_prob(action), reward - place[:, 0].abs()
-        update(optimizer, -(chances * (reward - reward.mean())).mean())
+    """REINFORCE on Gymnasium's CartPole, with a summed loss over episodes of up to 60 moves."""
+    world = pytest.importorskip("gymnasium").make("CartPole-v1", max_episode_steps=60)
+    policy = perceptron(4, 2)
+    optimizer = torch.optim.Adam(policy.parameters(), 3e-4)
+    for episode in range(STEPS):
+        state, states, actions, ends = world.reset(seed=episode)[0], [], [], ()
+        while not any(ends):
+            states.append(torch.from_numpy(state))
+            with torch.no_grad():
+                actions.append(int(policy(states[-1]).softmax(0)[1] > torch.rand(())))
+            state, _, *ends, _ = world.step(actions[-1])
+        returns = (0.99 ** torch.arange(len(actions))).cumsum(0).flip(0)
+        choice = torch.distributions.Categorical(logits=policy(torch.stack(states)))
+        advantages = (returns - returns.mean()) / returns.std()
+        update(optimizer, -(choice.log_prob(torch.tensor(actions)) * advantages).sum())
 
 
 def autoencoder():
     """A variational one with a summed loss, whose divergence term is warmed up."""
-    encoder, decoder, mixing = perceptron(12, 4), perceptron(2, 12), torch.randn(2, 12)
+    images, _ = digits()
+    encoder, decoder = perceptron(64, 8), perceptron(4, 64)
     optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], 1e-3)
-    for step in range(STEPS):
-        x = (torch.randn(32, 2) @ mixing).tanh()
-        mean, log_variance = encoder(x).chunk(2, 1)
+    for step, rows in enumerate(batches(len(images), 32)):
+        mean, log_variance = encoder(images[rows]).chunk(2, 1)
         made = decoder(mean + torch.randn_like(mean) * (log_variance / 2).exp())
+        error = F.binary_cross_entropy_with_logits(made, images[rows], reduction="sum")
         divergence = (mean**2 + log_variance.exp() - log_variance - 1).sum() / 2
-        update(optimizer, (made - x).square().sum() + min(1, step / 500) * divergence)
+        update(optimizer, error + min(1, step / 500) * divergence)
 
 
 @pytest.mark.parametrize("recipe", [language_model, convnet, gan, policy_gradient, autoencoder])

@@ -152,6 +152,9 @@ class StaleGradient(Detector):
             for name, *norms in zip(names, *rows, strict=True)
             if _survived(norms) and not self.context.options.ignores(KIND, name)
         ]
+        if stale:  # A layer that the model no longer has does no harm.
+            audited, registered = model.network.parameters, model.network.named_tensors()
+            stale = [n for n in stale if n not in registered or registered[n] is audited.get(n)]
         place = (sites.user_line(stack), model.key)
         if not stale or (finding := self.findings.once(KIND, model, place)) is None:
             return

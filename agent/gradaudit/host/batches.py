@@ -113,7 +113,8 @@ class Batches:
                     progress.streamed.clear()
                 start = progress.streamed[progress.worker]
                 progress.streamed[progress.worker] += len(indices)
-                count = len(tensors[0]) if stacked and tensors else len(samples)
+                count = len(samples) if watched else len(indices)
+                count = len(tensors[0]) if stacked and tensors else count
                 indices = list(range(start, start + count))
             if tensors and (progress.worker is not None or not source.is_stream * source.workers):
                 self._add(

@@ -17,6 +17,8 @@ class Built(NamedTuple):
 # By id. A newer parameter at the same address replaces the entry, so none is ever wrong.
 _built: dict[int, Built] = {}
 _moments = itertools.count()
+# The moment at which the latest one was built.
+latest = -1
 
 
 def now() -> int:
@@ -24,11 +26,12 @@ def now() -> int:
 
 
 def note(parameter: object) -> None:
+    global latest
     if not ROUTE.receiver.replaying:
         if len(_built) >= _REMEMBERED:
             _built.clear()
         line = sites.user_line(sites.current_stack(until_user=True))
-        _built[id(parameter)] = Built(now(), line)
+        _built[id(parameter)] = Built(latest := now(), line)
 
 
 def of(parameter: object) -> Built:

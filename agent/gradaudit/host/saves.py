@@ -9,9 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradaudit import sites
 from gradaudit.host.deadline import is_diagnosing
 from gradaudit.host.events import Reaction
 from gradaudit.host.patching import around, replace, when_loaded
+
+# These fill a folder, and their users resume from that and not from one of its files.
+_FOLDER_WRITERS = {
+    "transformers": ("save_pretrained", "_save"),
+    "diffusers": ("save_pretrained",),
+    "peft": ("save_pretrained",),
+    "accelerate": ("save_accelerator_state", "save_model"),
+    "deepspeed": ("save_checkpoint",),
+}
 
 
 class Saved(NamedTuple):
@@ -63,8 +73,16 @@ class Saves:
             return None
         file = os.path.abspath(os.fsdecode(target))
         file = os.path.join(file, ".metadata") if is_folder else file
-        saved = Saved(given.get(arguments[0]), file, is_folder)
+        saved = Saved(given.get(arguments[0]), file, is_folder or _fills_a_folder())
         return lambda _result, error: None if error else listener(saved)
+
+
+def _fills_a_folder() -> bool:
+    for frame in sites.frames():
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if frame.f_code.co_name in _FOLDER_WRITERS.get(package, ()):
+            return True
+    return False
 
 
 SAVES = Saves()

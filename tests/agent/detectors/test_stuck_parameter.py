@@ -42,6 +42,16 @@ def test_a_head_that_is_replaced_after_the_optimizer(solo, audit, part):
     assert source_of(finding.cause.site).endswith("# built")
 
 
+def test_a_head_that_is_replaced_late_is_found_at_once(alone):
+    net = network()
+    optimizer = torch.optim.Adam(net.parameters())
+    train(net, optimizer, steps=70)
+    net[3] = nn.Linear(16, 3)
+    train(net, optimizer)
+    finding = alone.only_finding()
+    assert (finding.kind, finding.step, finding.cause.tensor) == ("stuck_parameter", 70, "3.weight")
+
+
 def test_an_optimizer_that_is_older_than_the_agent(solo):
     net = network()
     optimizer = torch.optim.Adam(net.parameters())

@@ -91,6 +91,24 @@ def test_an_iterable_data_set_gives_the_worker_and_the_position(alone):
     finding = train(alone, DataLoader(Stream(), 8, num_workers=2))
     assert finding.cause.rows == []
     assert "In the stream of worker 1, counted from 0, it is at 21." in finding.evidence.notes
+    assert (finding.evidence.worker, finding.evidence.stream_positions) == (1, [21])
+
+
+def test_a_stream_that_a_worker_collates_in_its_own_way_gives_the_batchs_positions(alone):
+    loader = DataLoader(Stream(), 8, num_workers=2, collate_fn=sorted_and_time_major)
+    evidence = train(alone, loader, time_axis=0).evidence
+    assert (evidence.worker, evidence.stream_positions) == (1, [])
+    assert any("it is among 16 to 23: at 21, if" in note for note in evidence.notes)
+
+
+def test_a_stream_with_no_workers_gives_the_position_through_sorting(alone):
+    class Varied(IterableDataset):
+        def __iter__(self):
+            return iter(table({301: 1e5}, varied=True))
+
+    loader = DataLoader(Varied(), 8, collate_fn=sorted_and_time_major)
+    evidence = train(alone, loader, time_axis=0).evidence
+    assert (evidence.HasField("worker"), evidence.stream_positions) == (False, [301])
 
 
 def texts():

@@ -34,6 +34,12 @@ def _is_parameter(key: str, value: Tensor, network: Network) -> bool:
     """A wrapper or a framework puts its own name in front."""
     parts = key.replace("_orig_mod.", "").split(".")
     names = (".".join(parts[start:]) for start in range(min(3, len(parts))))
-    known = (network.parameters.get(name) for name in names)
+    known = (network.parameters.get(each) for name in names for each in _spellings(name))
     plain = (each for each in known if each is not None and not is_lazy(each))
     return not is_lazy(value) and any(each.shape == value.shape for each in plain)
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    """PEFT leaves the adapter's name out of what it saves."""
+    module, _, tensor = name.rpartition(".")
+    return name, f"{module}.default.{tensor}"

@@ -5,6 +5,7 @@ innocent.
 """
 
 import math
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -27,6 +28,7 @@ _SUMS = frozenset(
     " index_put_ scatter_add scatter_add_ convolution convolution_backward"
     " embedding_dense_backward nll_loss_forward nll_loss2d_forward".split()
 )
+_SUMS_IN_BACKWARD = re.compile("attention|embedding|rnn|lstm|gru|prelu|upsample")
 
 
 @dataclass(slots=True)
@@ -148,7 +150,10 @@ class _Search:
                 both = zip(traced.operands, usual.operands, strict=False)
                 cause.ranges = [(name, ours, theirs) for (name, ours), (_, theirs) in both]
                 return
-        if not suspects:
+        # No line amplifies it if it outlasts all of them being held to their usual size.
+        limits = {key: each for key, each in before.traced.items() if each.place in suspects}
+        held = Magnitudes(self._deadline, limits)
+        if not suspects or gradient_norm(step, self._deadline, tracer=held) >= cause.bound:
             cause.phase = "input"
 
 
@@ -162,8 +167,11 @@ def _far_inputs(
 
 
 def _amplifies(now: Traced, usual: Traced, ratio: float) -> bool:
-    made = max(map(Range.times, now.outputs, usual.outputs), default=1.0)
+    # A normalisation's other results are the gradients of its weights, which are sums.
+    outputs = now.outputs[:1] if now.kernel.endswith("norm_backward") else now.outputs
+    made = max(map(Range.times, outputs, usual.outputs), default=1.0)
     operands = zip(now.operands, usual.operands, strict=False)
     given = max((ours.times(theirs) for (_, ours), (_, theirs) in operands), default=1.0)
     far = made > max(_LEAST_RATIO, math.sqrt(ratio))
-    return far and made > _LEAST_RATIO * given and now.kernel not in _SUMS
+    sums = now.kernel in _SUMS or (now.node and _SUMS_IN_BACKWARD.search(now.kernel))
+    return far and made > _LEAST_RATIO * given and not sums

@@ -29,6 +29,10 @@ class _Watch:
     next_look: int = 0
     pause: int = 1
     looked: bool = False
+    # New parameters call for a look at once, but ever less so where a script keeps making them.
+    built: int = -1
+    prompts: int = 0
+    next_prompt: int = left_out.UPDATES
     left_out: dict[AuditedModel, Suspects] = field(default_factory=dict)
     # Only those that have not moved since the optimizer's first update are ever suspected.
     rounded: dict[AuditedModel, Suspects] = field(default_factory=dict)
@@ -48,7 +52,13 @@ class StuckParameter(Detector):
             # A script may build an optimizer for each sample, and such a one is not worth a look.
             self._optimizers += 1
             first = 0 if self._optimizers <= 16 else left_out.UPDATES
-            watch = self._watches[update.optimizer] = _Watch(next_look=first)
+            watch = self._watches[update.optimizer] = _Watch(next_look=first, built=built.latest)
+        if built.latest != watch.built and watch.updates >= watch.next_prompt:
+            watch.built, watch.prompts = built.latest, watch.prompts + 1
+            watch.next_prompt = watch.updates + watch.prompts**2
+            if watch.updates < watch.next_look and not self.context.options.ignores(KIND):
+                self._look_for_left_out(update.optimizer, watch)
+                watch.next_look = min(watch.next_look, watch.updates + watch.pause)
         if watch.updates == watch.next_look:
             if not self.context.options.ignores(KIND):
                 self._look_for_rounding(update, watch)
@@ -69,7 +79,8 @@ class StuckParameter(Detector):
 
     def _look_for_left_out(self, optimizer: Optimizer, watch: _Watch) -> None:
         known, watch.left_out = watch.left_out, {}
-        for model, parameters, reason in left_out.find(optimizer, self.context.models):
+        found = left_out.find(optimizer, self.context.models, model_changed=watch.prompts > 0)
+        for model, parameters, reason in found:
             if (suspects := known.get(model)) is None:
                 suspects = Suspects(model, parameters, reason, _line(optimizer), watch.updates)
                 watch.pause = 1 if watch.updates > left_out.UPDATES else watch.pause

@@ -42,11 +42,11 @@ TWICE = Reason(
 
 
 def find(
-    optimizer: Optimizer, models: Iterable[AuditedModel]
+    optimizer: Optimizer, models: Iterable[AuditedModel], *, model_changed: bool
 ) -> Iterator[tuple[AuditedModel, dict[str, Tensor], Reason]]:
     own = live.parameters_of(optimizer)
     second = _repeats_an_older_one(optimizer, own)
-    if not second and all(each.grad is not None for each in own):
+    if not (second or model_changed) and all(each.grad is not None for each in own):
         return
     held = live.optimized_ids()
     for model in models:
@@ -63,7 +63,9 @@ def find(
         ids = set(map(id, unheld.values()))
         roots = [root for root in model.network.roots if _has_any(root, ids)]
         inside = {id(each) for root in roots for each in root.parameters()}
-        idle = [each for each in own if each.grad is None and id(each) not in inside]
+        # A layer that is replaced while it trains may keep its last gradient for ever.
+        gone = {id(p) for n, p in model.network.parameters.items() if registered.get(n, p) is not p}
+        idle = [p for p in own if (p.grad is None or id(p) in gone) and id(p) not in inside]
         if found := _judge(optimizer, unheld, idle, trained):
             yield model, *found
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from gradaudit.host.batches import Batch
 from gradaudit.host.deadline import Deadline, ReplayStopped
 from gradaudit.origins.rows.layout import Layout, layout_of
 from gradaudit.origins.search import Diagnosis
@@ -24,19 +25,27 @@ _STANDS_OUT = 5.0
 class Rows(NamedTuple):
     rows: Sequence[int] = ()
     places: Sequence[int] = ()
-    # For an iterable data set, the stream that `rows` are positions in.
-    stream: str = ""
+    # For an iterable data set, the batch in whose stream `rows` are positions.
+    streamed: Batch | None = None
 
     def write_into(self, finding: Finding) -> None:
         if self.places:
             finding.evidence.samples[:] = self.places
-        if self.stream:
-            positions = ", ".join(map(str, self.rows))
-            finding.evidence.notes.append(
-                f"In {self.stream}, counted from 0, it is at {positions}."
-            )
-        else:
+        if (batch := self.streamed) is None:
             finding.cause.rows[:] = self.rows
+            return
+        stream, evidence = "the stream", finding.evidence
+        if batch.worker is not None:
+            stream, evidence.worker = f"the stream of worker {batch.worker}", batch.worker
+        evidence.stream_positions[:] = self.rows
+        where = f"at {', '.join(map(str, self.rows))}"
+        if not self.rows:
+            in_order = ", ".join(str(batch.indices[each]) for each in self.places)
+            where = (
+                f"among {batch.indices[0]} to {batch.indices[-1]}: at {in_order}, if the collate"
+                " function keeps their order"
+            )
+        evidence.notes.append(f"In {stream}, counted from 0, it is {where}.")
 
 
 def find_rows(
@@ -59,10 +68,8 @@ def find_rows(
             places = sorted(_Search(step, layout, bound, deadline).places(hints))
     except (TrialFailed, ReplayStopped):
         return Rows()
-    batch, rows, stream = layout.batch, layout.rows_at(places), ""
-    if rows and batch.is_stream:
-        stream = "the stream" if batch.worker is None else f"the stream of worker {batch.worker}"
-    return Rows(rows, places, stream)
+    streamed = layout.batch if places and layout.batch.is_stream else None
+    return Rows(layout.rows_at(places), places, streamed)
 
 
 def name_rows(finding: Finding, step: Step, diagnosis: Diagnosis, deadline: Deadline) -> None:

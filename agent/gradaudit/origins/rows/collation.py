@@ -44,6 +44,8 @@ def find_placement(batch: Batch, tensors: dict[int, Tensor], deadline: Deadline)
     """It has no axes unless the values show a place for every sample."""
     tensors = {number: each.cpu() for number, each in tensors.items()}
     found = Placement({}, [])
+    if batch.is_stream and batch.samples is None:
+        return _by_shape(tensors, len(batch.indices))
     if batch.samples is not None and len(batch.samples) == len(batch.indices):
         samples = [_Sample(list(_leaves(each, _DEPTH))) for each in batch.samples]
         found = _match(tensors, samples, deadline)
@@ -51,6 +53,13 @@ def find_placement(batch: Batch, tensors: dict[int, Tensor], deadline: Deadline)
         return found
     tried = _try_in_worker(batch, tensors, deadline)
     return tried if tried.axes and len(tried.axes) >= len(found.axes) else found
+
+
+def _by_shape(tensors: dict[int, Tensor], count: int) -> Placement:
+    """A worker's stream cannot be read again, so any sample of the batch may lie anywhere."""
+    fitting = {n: x.shape[:2] for n, x in tensors.items() if x.shape[:2].count(count) == 1}
+    axes = {number: shape.index(count) for number, shape in fitting.items()}
+    return Placement(axes, [set(range(count)) for _ in range(count)])
 
 
 def _try_in_worker(batch: Batch, tensors: dict[int, Tensor], deadline: Deadline) -> Placement:
