@@ -1,5 +1,6 @@
 """The models that are audited now, and which of them a call or an optimizer concerns."""
 
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
 
@@ -12,6 +13,7 @@ from gradaudit.watch.model import AuditedModel
 
 # Each model that an optimizer steps, with its share of the optimizer's parameters.
 Stepped = list[tuple[AuditedModel, list[Tensor]]]
+_PARAMETERS = operator.itemgetter("params")
 
 
 class Models:
@@ -69,7 +71,7 @@ class Models:
         return [each for each in self.unwrapped if not each.network.names.keys().isdisjoint(ids)]
 
     def stepped_by(self, optimizer: Optimizer) -> Stepped:
-        size = sum(len(group["params"]) for group in optimizer.param_groups)
+        size = sum(map(len, map(_PARAMETERS, optimizer.param_groups)))
         known = self._stepped.get(optimizer)
         if known is None or known[0] != size:
             parameters = parameters_of(optimizer)

@@ -53,7 +53,7 @@ class GlobalStep:
             self._trainer = _calling_trainer() or self._trainer
             counted = self._optimizers_count()
             self._ahead = None if counted is None else counted + skipped - updates - left_out
-        if (step := _count_of(self._trainer())) is not None:
+        if (trainer := self._trainer()) is not None and (step := _count_of(trainer)) is not None:
             return step
         return None if self._ahead is None else self._ahead + updates + left_out
 

@@ -48,6 +48,8 @@ class SingleProcess(Backend):
         self._updates: weakref.WeakKeyDictionary[Optimizer, tuple[int, int]] = (
             weakref.WeakKeyDictionary()
         )
+        # The round of the latest update by any of them.
+        self._updated_in = -1
         # A weight's version after the latest backward, until an update has been heard.
         self._version: int | None = None
         self._hears_updates = False
@@ -128,11 +130,11 @@ class SingleProcess(Backend):
 
     def note_update(self, optimizer: Optimizer) -> None:
         """Optimizers that share parameters share a model, whose step is the furthest one's."""
-        shared = [count for count, at in self._updates.values() if at == self._rounds]
-        count, at = self._updates.get(optimizer, (self.step - bool(shared), 0))
+        shared = self._updated_in == self._rounds
+        count, at = self._updates.get(optimizer, (self.step - shared, 0))
         self._hears_updates, self._version = True, None
         if at != self._rounds:
-            self._updates[optimizer] = (count + 1, self._rounds)
+            self._updates[optimizer], self._updated_in = (count + 1, self._rounds), self._rounds
             self.step = max(self.step, count + 1)
 
 

@@ -1,9 +1,10 @@
 """One step's norms by layer. Nothing here waits for the device."""
 
 import ctypes
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from gradaudit.watch.measurement import gather
 from gradaudit.watch.network import Network
 
 _MOST_LAYERS = 1024
-# An update's size is estimated from about this many values of each tensor.
+# An update's size is estimated from about this many values of each tensor, of this many at most.
 _COMPARED_VALUES = 256
+_COMPARED_TENSORS = 2048
 
 
 def layers_of(network: Network) -> dict[str, list[Tensor]]:
@@ -69,7 +71,7 @@ class Sample:
     def before_update(self) -> None:
         if self._before:  # Several optimizers share the step.
             return
-        for number, parameter in self._parameters:
+        for number, parameter in self._compared():
             if not _is_ordinary(weight := local_part(parameter).detach()):
                 continue
             if weight.is_contiguous():
@@ -78,6 +80,14 @@ class Sample:
                 part = weight[len(weight) // 2]
             self._before.append((number, part, part.clone()))
 
+    def _compared(self) -> Iterator[tuple[int, Tensor]]:
+        most = _COMPARED_TENSORS // max(1, self._count)
+        for _, run in itertools.groupby(self._parameters, lambda each: each[0]):
+            layer = list(run)
+            crowded = len(self._parameters) > _COMPARED_TENSORS
+            # An odd stride does not take only the weights or only the biases.
+            yield from layer[:: len(layer) // most | 1] if crowded else layer
+
     def after_update(self) -> None:
         changes = [(number, now - then) for number, now, then in self._before]
         self._measure("change", changes)
@@ -85,9 +95,10 @@ class Sample:
 
     def _measure(self, name: str, tensors: list[tuple[int, Tensor]]) -> None:
         if tensors:
-            values = [each.detach() for _, each in tensors]
+            values = [each for _, each in tensors]
             narrow = all(each.itemsize < 4 for each in values)
-            norms = foreach_norm(values, torch.float32 if narrow else None)
+            with torch.no_grad():
+                norms = foreach_norm(values, torch.float32 if narrow else None)
             self._keep(name, [number for number, _ in tensors], norms)
 
     def _keep(self, name: str, layers: list[int], scalars: Sequence[Tensor]) -> None:

@@ -46,7 +46,7 @@ class Cuts:
         """`behind` gives one of `parameters` for the copy of it that forward uses."""
         self._behind = behind
         self._parameters = parameters
-        self._bits = {id(each): 1 << index for index, each in enumerate(parameters)}
+        self._positions = {id(each): index for index, each in enumerate(parameters)}
         self._place = place
         self._flows: dict[int, tuple[Any, Flow]] = {}
         self._sites: dict[tuple[str, sites.Line | None], int] = {}
@@ -74,7 +74,7 @@ class Cuts:
                 self._escaped = dict(_join([Flow(0, self._escaped), escaped]).cuts)
         differentiable = name.rstrip("_") not in _FLAT
         for output in outputs:
-            if id(output) not in self._bits:
+            if id(output) not in self._positions:
                 kept = output.requires_grad and differentiable and output.grad_fn is not None
                 self._set(output, flow if kept else self._cut(name, flow))
                 in_place = bool(inputs) and output is inputs[0]
@@ -100,13 +100,13 @@ class Cuts:
 
     def found(self, among: Iterable[Tensor] | None = None) -> list[Cut]:
         """Each cut that left parameters with no gradient, a `detach` before other kinds."""
-        wanted = -1 if among is None else sum({self._bits.get(id(each), 0) for each in among})
+        wanted = -1 if among is None else sum(set(map(self._bit_of, among)))
         wanted &= ~self._reached
         cuts = []
         for index in sorted(self._at_loss, key=lambda i: (self._cuts[i][0] != "detach", i)):
             if bits := self._at_loss[index] & wanted:
                 wanted &= ~bits
-                parameters = [each for each in self._parameters if self._bits[id(each)] & bits]
+                parameters = [each for each in self._parameters if self._bit_of(each) & bits]
                 cuts.append(Cut(*self._cuts[index], parameters))
         return cuts
 
@@ -123,13 +123,14 @@ class Cuts:
         return _join([Flow(0, flow.cuts), Flow(0, {self._sites[key]: flow.live})])
 
     def _bit_of(self, value: Any) -> int:
-        if (bit := self._bits.get(id(value))) is None and type(value) is torch.nn.Parameter:
-            bit = self._bits.get(id(self._behind(value)))
-        return bit or 0
+        position = self._positions.get(id(value))
+        if position is None and type(value) is torch.nn.Parameter:
+            position = self._positions.get(id(self._behind(value)))
+        return 0 if position is None else 1 << position
 
     def _flow_of(self, value: Any) -> Flow:
         if bit := self._bit_of(value):
-            return Flow(bit, {}) if value.requires_grad else _NOTHING
+            return Flow(bit, _NOTHING.cuts) if value.requires_grad else _NOTHING
         known = self._flows.get(id(value))
         return known[1] if known is not None and known[0]() is value else _NOTHING
 
@@ -137,7 +138,7 @@ class Cuts:
         return _join(map(self._flow_of, tensors))
 
     def _set(self, tensor: Tensor, flow: Flow) -> None:
-        if id(tensor) not in self._bits and not isinstance(tensor, torch.nn.Parameter):
+        if id(tensor) not in self._positions and not isinstance(tensor, torch.nn.Parameter):
             self._flows[id(tensor)] = (weakref.ref(tensor), flow)
 
 

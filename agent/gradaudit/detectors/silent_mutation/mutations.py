@@ -1,10 +1,11 @@
 """Checksums of what autograd saves, and the writes that reach it before backward does."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.engine import is_custom, next_node_number, node_number, running_node
 from gradaudit.torch_internals.saved import is_unread_statistic, saved_tensors
 from gradaudit.torch_internals.tensors import is_freed, reserve_storage_key, storage_key, version_of
+
+T = TypeVar("T")
 
 _WATCHED_OUTSIDE = 16
 
@@ -74,6 +77,12 @@ class Mutations:
         # Tensors that hooks have packed since the last operation.
         self._packed: list[Saved] = []
         self._probing: list[_Packed] | None = None
+        self._distinct: dict[Any, Any] = {}
+
+    def _shared(self, value: T) -> T:
+        """Layers repeat their layouts and lines, and each object kept slows Python's collector."""
+        known: T = self._distinct.setdefault(value, value)
+        return known
 
     def before_backward(self, keeps_graph: bool) -> None:
         self._keeps_graph = keeps_graph
@@ -86,30 +95,31 @@ class Mutations:
         """Checksum what the nodes made since the last call have saved."""
         first, end = self._next_node, next_node_number()
         self._next_node = end
-        packed, self._packed = self._packed, []
+        packed, self._packed = tuple(self._packed), []
         if first == end:
             return
         stack = None
-        for node in graph.nodes_behind(outputs, lambda each: first <= node_number(each) < end):
+        new = graph.nodes_behind(outputs, lambda each: first <= node_number(each) < end)
+        for node in itertools.islice(new, end - first):
             records = []
             for position, (name, tensor) in enumerate(saved_tensors(node)):
                 if _is_plain(tensor) and not is_unread_statistic(node, name):
                     stack = stack or sites.current_stack(until_user=True)
                     records.append(self._record(tensor, position, stack, end - 1))
             if records or packed:
-                node.register_prehook(
-                    functools.partial(self._guarded, self._check, records, packed)
-                )
+                check = self._shared(self._check)
+                node.register_prehook(functools.partial(self._guarded, check, records, packed))
 
     def _record(self, tensor: Tensor, position: int, stack: Stack, node_number: int) -> Saved:
+        layout = (tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
         saved = Saved(
             position,
             storage_key(tensor),
             reserve_storage_key(tensor),
-            (tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()),
+            self._shared(layout),
             checksum(tensor),
             version_of(tensor),
-            stack,
+            self._shared(stack),
             node_number,
             shared=not tensor.untyped_storage().resizable(),
         )
@@ -171,9 +181,9 @@ class Mutations:
         known = () if known and is_freed(tensor) else known
         return [saved for reference in known if (saved := reference()) and not saved.used]
 
-    def _check(self, records: list[Saved], packed: list[Saved], gradients: Any) -> None:
+    def _check(self, records: list[Saved], packed: Sequence[Saved], gradients: Any) -> None:
         node = running_node()
-        written = any(saved.write is not None for saved in packed)
+        written = packed and any(saved.write is not None for saved in packed)
         if written and node is not None and not is_custom(node):
             self._probe_packed(node, gradients)
         now = saved_tensors(node) if node else []
@@ -250,7 +260,7 @@ def _is_plain(tensor: Tensor) -> bool:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not ordinary or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
-    return bool(tensor.numel() and tensor.data_ptr()) and not is_freed(tensor)
+    return bool(tensor.numel() and tensor.data_ptr() and tensor.untyped_storage().nbytes())
 
 
 def _view(saved: Saved, sharing: Tensor) -> Tensor:
