@@ -4,6 +4,7 @@ The engine reduces and frees gradients inside backward, so a hook reads each as 
 """
 
 import functools
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -75,9 +76,9 @@ class DeepSpeed(Sharded):
     def _scan(self, parameter: Tensor, gradient: Tensor) -> None:
         """The gradient will be gone, so it must be known now whether a norm has only overflowed."""
         scan = measurement.scan(gradient, [parameter], exactly=not gradient.is_cpu)
-        if scan.largest is None and not is_finite(scan.norm):
+        if scan.largest is None and not math.isfinite(scan.norm.item()):
             scan = measurement.scan(gradient, [parameter])
-        self.scans.append(scan if scan.largest is not None else scan._replace(largest=scan.norm))
+        self.scans.append(Scan(*scan[:2], scan.norm) if scan.largest is None else scan)
 
     def audits_deeply(self) -> bool:
         return not self.shards_weights
