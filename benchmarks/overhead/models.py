@@ -83,9 +83,14 @@ def share_metrics(collectives=100):
 
 
 # What a script does in each step besides training.
-CHORES = {"simulator": simulate, "collectives": share_metrics}
+CHORES = {
+    "simulator": simulate,
+    "narrow-collectives": share_metrics,
+    "transformer-collectives": share_metrics,
+}
 MODELS = {
-    "collectives": lambda batch: narrow(batch, depth=30),
+    "narrow-collectives": lambda batch: narrow(batch, depth=30),
+    "transformer-collectives": transformer,
     "gpt2": lambda batch: transformer(batch, 768, 12, vocabulary=50304, heads=12, length=1024),
     "10000-tensors": lambda batch: narrow(batch, depth=5000),
     "simulator": lambda batch: narrow(batch, depth=3),

@@ -10,7 +10,7 @@ from job import Job
 # As long as the agent's and the wrapper's timers, so that a turn pays for each of them once.
 TURN_SECONDS = 1.0
 # The first steps are audited in depth, and the detectors look at them more often.
-_WARM_UP_SECONDS = 2.0
+_WARM_UP_STEPS, _WARM_UP_SECONDS = 200, 8.0
 _LEAST_ROUNDS = 5
 _RANDOM = random.Random(0)
 
@@ -32,7 +32,7 @@ def take_turns(plain, workload, variants, seconds, ranks):
         plain.turn(3)
         step = plain.turn(2)["seconds"]
         for variant in variants:
-            jobs[variant].turn(max(3, round(_WARM_UP_SECONDS / step)))
+            jobs[variant].turn(max(3, min(_WARM_UP_STEPS, round(_WARM_UP_SECONDS / step))))
         turns = {variant: [] for variant in jobs}
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline or len(turns["plain"]) < _LEAST_ROUNDS:

@@ -24,13 +24,14 @@ SHORT = (
     "thin-llama/fp32/4",
     "thin-convnet/fp32/8",
     "simulator/fp32/32/alone",
-    "collectives/fp32/32",
+    "narrow-collectives/fp32/32",
 )
 # Most CPUs emulate bf16, and slowly.
 REALISTIC = (
     "transformer/fp32/8",
     "transformer/fp32/16",
     "transformer/bf16/1",
+    "transformer-collectives/fp32/8",
     "convnet/fp32/8",
     "convnet/fp32/64",
     "convnet/bf16/8",
