@@ -5,21 +5,28 @@ export PATH := $(BIN):$(PATH)
 
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check -c constraints.txt
 DEMO := "$(BIN)/gradaudit" exec -- "$(BIN)/python" examples/one_device.py
+BENCH := "$(BIN)/python" benchmarks/overhead/run.py
 
-.PHONY: demo test test-slow lint bench bench-auditor picture reference dashboard
+.PHONY: demo test test-slow test-gpu lint bench bench-quick bench-gpu bench-auditor
+.PHONY: picture reference dashboard bytecode
 
 demo: $(VENV)/.with-torch
 	$(DEMO)
 	"$(BIN)/gradaudit" show latest
 
-test: $(VENV)/.with-dev
+test: bytecode
 	"$(BIN)/pytest" -n 2
 
-test-slow: $(VENV)/.with-dev
+test-slow: bytecode
 	$(INSTALL) trl peft scikit-learn gymnasium
 	$(INSTALL) deepspeed || echo 'DeepSpeed does not install here, so its tests are skipped.'
 	"$(BIN)/pytest" -n 2 -m slow
 	"$(BIN)/pytest" tests/slow
+
+test-gpu: bytecode
+	"$(BIN)/python" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	"$(BIN)/pytest" tests/agent/backends/test_cuda.py tests/agent/loop/test_accelerator_path.py
+	"$(BIN)/gradaudit" doctor
 
 lint: $(VENV)/.with-dev
 	"$(BIN)/ruff" check
@@ -28,10 +35,16 @@ lint: $(VENV)/.with-dev
 	"$(BIN)/lint-imports"
 	scripts/check_stubs.sh
 
-bench: $(VENV)/.with-dev
+bench: bytecode
 	[ -d .venv-msprobe ] || "$(BIN)/python" -m pip install --quiet --target .venv-msprobe \
 		--no-deps --requirement benchmarks/overhead/msprobe.txt
-	"$(BIN)/python" benchmarks/overhead/run.py --msprobe .venv-msprobe
+	$(BENCH) --msprobe .venv-msprobe
+
+bench-quick: bytecode
+	$(BENCH) --quick
+
+bench-gpu: bytecode
+	$(BENCH) --gpu
 
 bench-auditor: $(VENV)/.with-dev
 	"$(BIN)/python" benchmarks/auditor/run.py
@@ -45,6 +58,10 @@ reference: $(VENV)/.with-dev
 
 dashboard: $(VENV)/.with-dev
 	"$(BIN)/python" deploy/grafana/generate.py deploy/grafana/dashboards/gradaudit.json
+
+# An editable install has none, and under PYTHONDONTWRITEBYTECODE each rank would compile anew.
+bytecode: $(VENV)/.with-dev
+	"$(BIN)/python" -m compileall -q agent auditor cli protos
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
