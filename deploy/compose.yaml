@@ -12,6 +12,7 @@ services:
       GRADAUDIT_TLS_KEY: /run/secrets/tls.key
       GRADAUDIT_TOKEN_FILE: /run/secrets/report-token
       GRADAUDIT_READ_TOKEN_FILE: /run/secrets/read-token
+      GRADAUDIT_UI_URL: ${GRADAUDIT_UI_URL:-} # where people reach the pages, for alerts' links
     secrets: [tls.crt, tls.key, report-token, read-token]
     ports: ["7070:7070"]
     volumes: ["auditor:/data"]
@@ -20,6 +21,24 @@ services:
     cap_drop: [ALL]
     ulimits:
       nofile: 65536 # one for each rank
+    restart: unless-stopped
+
+  pages:
+    image: gradaudit:0.1.0
+    pull_policy: never # the auditor's build makes it
+    command: [ui, --auditor, "auditor:7070", --listen, "0.0.0.0:7071"]
+    depends_on: [auditor]
+    environment:
+      GRADAUDIT_TLS_CA: /run/secrets/ca.crt
+      GRADAUDIT_TLS_CERT: /run/secrets/tls.crt
+      GRADAUDIT_TLS_KEY: /run/secrets/tls.key
+      GRADAUDIT_READ_TOKEN_FILE: /run/secrets/read-token
+      MPLCONFIGDIR: /tmp
+    secrets: [ca.crt, tls.crt, tls.key, read-token]
+    ports: ["7071:7071"]
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
     restart: unless-stopped
 
   prometheus:

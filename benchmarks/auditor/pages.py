@@ -6,8 +6,10 @@ import sqlite3
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import psutil
 from archive import fill
 from large_run import GROWING, LOUD, store_large_run
 from selenium import webdriver
@@ -36,17 +38,38 @@ def time_pages(browser: webdriver.Chrome, root: str, id: str) -> float:
     }
     slowest = 0.0
     for name, (address, wanted) in visits.items():
-        seconds = []
+        seconds, cpu = [], []
         for _ in range(_REPEATS):
             browser.get("about:blank")
+            before = _cpu_seconds()
             browser.get(root + address)
             seconds.append(browser.execute_async_script(_SECONDS))
+            cpu.append(sum(spent - before.get(pid, 0) for pid, spent in _cpu_seconds().items()))
             browser.find_element("css selector", wanted)
         print(
-            f"  {name:<16}median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s"
+            f"  {name:<16}median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s,"
+            f" CPU {statistics.median(cpu):.2f} s",
+            flush=True,
         )
         slowest = max(slowest, *seconds)
     return slowest
+
+
+def _cpu_seconds() -> dict[int, float]:
+    """Of the browser and the servers. Unlike the clock, it hardly depends on what else runs."""
+    spent = {}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            spent[process.pid] = sum(process.cpu_times()[:2])
+    return spent
+
+
+def _keep_running(path: Path) -> None:
+    """As if another auditor had just heard the run. Ours would withdraw the made-up warnings."""
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE attempts SET auditor = 'another'")
+        database.execute("UPDATE attempts SET heard = ? WHERE run_id = 'bench'", [time.time()])
+        database.execute("UPDATE runs SET updated = ? WHERE id = 'bench'", [time.time()])
 
 
 def main() -> int:
@@ -56,12 +79,11 @@ def main() -> int:
         fill(path := folder / "auditor.db", INCIDENTS // 2)
         id = store_large_run(path, INCIDENTS // 2)
         browser = stack.enter_context(chromium())
+        _keep_running(path)
         with pages(folder, "--db", path) as root:
             print("from the database:")
             slowest = time_pages(browser, root, id)
-        # An auditor would resume its own runs, and withdraw incidents that have no findings.
-        with contextlib.closing(sqlite3.connect(path)) as database, database:
-            database.execute("UPDATE attempts SET auditor = 'another'")
+        _keep_running(path)
         with auditor(folder) as (address, _), pages(folder, "--auditor", address) as root:
             print("through an auditor:")
             slowest = max(slowest, time_pages(browser, root, id))

@@ -3,7 +3,6 @@
 import dataclasses
 import shutil
 import ssl
-import subprocess
 import threading
 import urllib.error
 import urllib.request
@@ -14,6 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from auditor.certificates import self_signed
 from auditor.harness import Client, wait_for
 from auditor.reports import Job, origin, progress
 from gradaudit_auditor.access import Access, Endpoint
@@ -30,14 +30,7 @@ TOKENS = {"report_token": "report-secret", "read_token": "read-secret"}
 def tls(tmp_path_factory):
     if shutil.which("openssl") is None:
         pytest.skip("openssl is not installed")
-    cert, key = (str(tmp_path_factory.mktemp("tls") / name) for name in ("tls.crt", "tls.key"))
-    request = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
-        " -subj /CN=auditor -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run(
-        [*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True
-    )
+    cert, key = self_signed(tmp_path_factory.mktemp("tls"))
     return {"tls_cert": cert, "tls_key": key}
 
 

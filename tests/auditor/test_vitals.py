@@ -31,6 +31,13 @@ def test_a_curve_is_by_step_when_rounds_begin_late_or_accumulate(rounds, step):
     assert curve.high == [1.0] * 10
 
 
+def test_a_report_from_between_a_backward_and_its_update_leaves_no_gap():
+    curve = NormCurve()
+    for rounds, step in ((range(4), 3), (range(4, 9), 9), (range(9, 10), 9), (range(10, 12), 12)):
+        curve.add(Progress(rounds=rounds, reduced_norms=rounds, round=rounds.stop, step=step))
+    assert curve.high == list(range(12))
+
+
 def test_the_curve_and_the_ranks_are_stored_and_go_on_after_a_restart(start, db):
     auditor, job = start(db), Job(5)
     for rank in range(4):

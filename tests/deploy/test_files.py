@@ -18,6 +18,7 @@ from deploy.rig import DEPLOY, adapted, check, hosts, make_secrets, program
 from gradaudit.launch import STOPPED_STATUS
 from gradaudit_auditor.metrics import METRICS
 from gradaudit_cli.main import gradaudit
+from ui.browser import fetch_securely, pages
 
 KUBERNETES = DEPLOY / "kubernetes"
 RULES = DEPLOY / "prometheus/rules.yml"
@@ -83,6 +84,20 @@ def test_the_compose_file_is_valid_and_its_secrets_are_the_ones_made(tmp_path):
     compose = yaml.safe_load(output)
     assert set(compose["secrets"]) == {path.name for path in make_secrets(tmp_path, "a").iterdir()}
     assert set(compose["services"]["auditor"]["environment"]) <= serve_variables()
+
+
+@pytest.mark.slow
+def test_the_compose_files_pages_reach_its_auditor(tmp_path):
+    secrets = make_secrets(tmp_path, "a")
+    file = adapted(DEPLOY / "compose.yaml", tmp_path, {"/run/secrets": str(secrets)})
+    services = yaml.safe_load(file.read_text())["services"]
+    of_the_image = {"GRADAUDIT_DB": "/data/gradaudit.db", "GRADAUDIT_UI_URL": ""}
+    env = {name: services[name]["environment"] | of_the_image for name in ("auditor", "pages")}
+    with auditor(tmp_path, **env["auditor"]) as (address, _):
+        here = {"auditor:7070": address, "0.0.0.0:7071": "127.0.0.1:0"}
+        flags = [here.get(word, word) for word in services["pages"]["command"][1:]]
+        with pages(tmp_path, *flags, **env["pages"]) as root:
+            assert "No runs." in fetch_securely(root, secrets / "ca.crt")
 
 
 def test_the_image_sets_only_variables_that_serve_reads():

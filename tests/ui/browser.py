@@ -1,11 +1,14 @@
 """A real `gradaudit ui` and a headless Chromium, for tests, the benchmark and the README."""
 
 import contextlib
+import http.client
 import os
 import re
 import shutil
+import ssl
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from selenium import webdriver
 
@@ -64,3 +67,12 @@ def pages(folder: Path, *flags: object, **env: str) -> Iterator[str]:
     with background(folder, [GRADAUDIT, "ui", "--listen", "127.0.0.1:0", *flags], **env) as server:
         server.wait_for("serving pages on")
         yield re.search(r"serving pages on (\S+)", server.stderr)[1]
+
+
+def fetch_securely(root: str, authority: str | Path) -> str:
+    """The first page, over TLS."""
+    trust = ssl.create_default_context(cafile=authority)
+    client = http.client.HTTPSConnection(urlsplit(root).netloc, context=trust)
+    with contextlib.closing(client):
+        client.request("GET", "/")
+        return client.getresponse().read().decode()

@@ -22,6 +22,8 @@ class NormCurve:
     # How far it has been told.
     round: int = 0
     step: int = 0
+    # How far rounds run ahead of steps.
+    lead: int = 0
 
     def add(self, progress: Progress) -> None:
         """Ranks report the same norms, so whichever is first speaks for all."""
@@ -33,11 +35,17 @@ class NormCurve:
             # A model's rounds need not begin at 0, and the first ones may have been dropped.
             self.round = progress.rounds[0]
             self.step = max(0, progress.step - (progress.round - self.round))
-        # Under gradient accumulation, several rounds may make one step.
-        pace = (progress.step - self.step) / (progress.round - self.round)
+            self.lead = self.round - self.step
+        lead = progress.round - progress.step
+        # A report that is sent between a backward and its update is one more round ahead.
+        if lead - self.lead in (0, 1):
+            first, pace = max(0, self.round - self.lead), 1.0
+        else:  # Under gradient accumulation, several rounds may make one step.
+            first, pace = self.step, (progress.step - self.step) / (progress.round - self.round)
+            self.lead = lead
         for number, norm in zip(progress.rounds, progress.reduced_norms, strict=False):
-            if self.round <= number < progress.round and 0 <= norm < math.inf:
-                self._note(self.step + int((number - self.round) * pace), norm)
+            if self.round <= number <= progress.round and 0 <= norm < math.inf:
+                self._note(first + int((number - self.round) * pace), norm)
         self.round, self.step = progress.round, progress.step
         if progress.HasField("global_step"):
             self._anchor(progress.step, progress.global_step)

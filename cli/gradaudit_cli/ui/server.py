@@ -32,8 +32,8 @@ class Settings:
     insecure: bool = False
 
 
-def serve(source: Source, settings: Settings) -> None:
-    """Until SIGINT or SIGTERM."""
+def guarded_pages(source: Source, settings: Settings) -> Gate:
+    """The pages, behind what their address calls for."""
     endpoint, tls = Endpoint.parse(settings.listen), load_tls(settings.tls_cert, settings.tls_key)
     needs = {"TLS": tls, "GRADAUDIT_READ_TOKEN": settings.token}
     missing = [name for name, present in needs.items() if not present]
@@ -44,14 +44,19 @@ def serve(source: Source, settings: Settings) -> None:
         )
     public = urlsplit(settings.ui_url)
     names = {public.hostname, urlsplit(f"//{settings.listen}").hostname}
-    app = Gate(
+    return Gate(
         make_app(source),
         hosts=frozenset(filter(None, names)) if endpoint.loopback else None,
         token="" if endpoint.loopback else settings.token,
         prefix=public.path.rstrip("/"),
     )
+
+
+def serve(source: Source, settings: Settings) -> None:
+    """Until SIGINT or SIGTERM."""
+    endpoint = Endpoint.parse(settings.listen)
     config = uvicorn.Config(
-        app,
+        guarded_pages(source, settings),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         log_level="error",
@@ -65,7 +70,7 @@ def serve(source: Source, settings: Settings) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         gc.freeze()
         address = endpoint.with_port(listener.getsockname()[1])
-        say(f"serving pages on {'https' if tls else 'http'}://{address}/")
+        say(f"serving pages on {'https' if settings.tls_cert else 'http'}://{address}/")
         uvicorn.Server(config).run([listener])
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from markupsafe import escape
-from pygments.lexers.python import PythonLexer  # type: ignore[import-untyped]
-from pygments.token import Comment, Keyword, Number, String  # type: ignore[import-untyped]
+from pygments.lexers.python import PythonLexer
+from pygments.token import Comment, Keyword, Number, String
 
 from gradaudit_auditor.queries import Document, Queries
 from gradaudit_cli.capsules import replay_lines

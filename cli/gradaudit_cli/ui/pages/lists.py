@@ -4,12 +4,12 @@ from gradaudit_auditor.errors import BadRequestError
 from gradaudit_auditor.queries import Document, Queries
 from gradaudit_auditor.queries.interface import MAX_LIMIT, name_matches
 from gradaudit_cli.render.tables import Listing
-from gradaudit_cli.ui.pages.timeline import gravest
+from gradaudit_cli.ui.pages.timeline import gravest, newest_and_errors
 from gradaudit_cli.ui.visit import Page, Visit
 from gradaudit_protos.kinds import KINDS
 
 _RUNS, _HOSTS, _INCIDENTS = 100, 20, 50
-# Of the sick runs, so many are shown with an incident, found among their newest few.
+# Of the sick runs, so many are shown with an incident, found among their newest few and errors.
 _EXPLAINED, _SEARCHED = 12, 10
 # The store cuts a pattern at 256 characters, and each letter takes four.
 _LONGEST_CASELESS = 60
@@ -96,4 +96,4 @@ def _urgency(run: Document) -> tuple[bool, bool, bool]:
 
 
 def _incident_of(run: Document, queries: Queries) -> Document | None:
-    return gravest(run, queries.incidents(run_id=run["id"], limit=_SEARCHED).incidents)
+    return gravest(run, newest_and_errors(run, queries, _SEARCHED))

@@ -60,7 +60,9 @@ def _plots(history: History, axis: StepAxis) -> Iterator[Plot | None]:
     for name, title in (("learning_rate", "Learning rate"), ("loss_scale", "Loss scale")):
         values = history.of_model[name]
         if len(set(values[~np.isnan(values)])) > 1:
-            yield plot(title, [Curve("", history.steps, values)], axis, "sampled")
+            # A schedule that ends near 0 would be all tail on a log scale.
+            curve, linear = Curve("", history.steps, values), name == "learning_rate"
+            yield plot(title, [curve], axis, "sampled", linear=linear)
 
 
 def _heat_map(timeline: Timeline, measure: str, within: str) -> HeatMap | None:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradaudit_auditor.errors import BadRequestError
-from gradaudit_auditor.queries import Document
+from gradaudit_auditor.queries import Document, Queries
 from gradaudit_cli.ui.history import History, Span, furthest_first, is_inside
 from gradaudit_cli.ui.pictures.curves import Curve, Plot, plot
 from gradaudit_cli.ui.pictures.steps import StepAxis
 from gradaudit_cli.ui.visit import Visit
+from gradaudit_protos.kinds import DECLARED, KINDS
 
 # The newest so many incidents of a run are marked.
 MARKED = 200
@@ -22,7 +23,7 @@ MEASURE_NAMES = {
 @dataclass(frozen=True, slots=True)
 class Timeline:
     run: Document
-    # The run's newest, of any attempt.
+    # The run's newest and its errors, of any attempt.
     incidents: list[Document]
     # Of each model of the attempt, and of the chosen one.
     histories: list[Document]
@@ -34,7 +35,7 @@ class Timeline:
     @classmethod
     def of(cls, visit: Visit) -> "Timeline":
         run, attempt, model = visit.run(), visit.text("attempt"), visit.parameters.get("model")
-        incidents = visit.queries.incidents(run_id=run["id"], limit=MARKED).incidents
+        incidents = newest_and_errors(run, visit.queries, MARKED)
         histories = visit.queries.history(run["id"], attempt)
         chosen = choose_history(histories, model=model, module=visit.parameters.get("module"))
         own = [each for each in incidents if chosen and concerns(each, chosen)]
@@ -86,6 +87,23 @@ def concerns(incident: Document, history: History) -> bool:
     return bool(incident["attempt"] == history.attempt and len(classes) < 2)
 
 
+def newest_and_errors(run: Document, queries: Queries, limit: int) -> list[Document]:
+    """Newest first. However many warnings follow an error, they must not hide it."""
+    found = {
+        each["id"]: each for each in queries.incidents(run_id=run["id"], limit=limit).incidents
+    }
+    errors = sum(each["severity"] == "error" for each in found.values())
+    # Queries select by kind, and a warning's kind may also be an error's.
+    for kind in sorted(KINDS, key=lambda name: DECLARED[name].severity != "error"):
+        if errors >= min(run["errors"], limit):
+            break
+        for each in queries.incidents(run_id=run["id"], kind=kind, limit=limit).incidents:
+            if each["severity"] == "error" and each["id"] not in found:
+                found[each["id"]] = each
+                errors += 1
+    return sorted(found.values(), key=lambda each: each["time"] or "", reverse=True)
+
+
 def gravest(run: Document, incidents: Sequence[Document]) -> Document | None:
     """Of a run's incidents, newest first, the one to read first."""
 
@@ -100,9 +118,8 @@ def layer_plot(history: History, module: str, measure: str, axis: StepAxis) -> P
     """The layers of a module. Of many, those whose weights have moved furthest."""
     latest = history.latest("weight_norm", axis.span)
     layers = furthest_first(latest, history.inside(module))
-    alone = [history.modules[at] for at in layers] == [module]
     curves = [
-        Curve("" if alone else history.modules[at], history.steps, history.of_layers[measure][at])
+        Curve(history.modules[at] or "(root)", history.steps, history.of_layers[measure][at])
         for at in layers
     ]
     return plot(MEASURE_NAMES[measure], curves, axis)

@@ -36,6 +36,8 @@ class Curve:
         """With one point on either side, so that the line reaches the edges."""
         start = max(0, int(np.searchsorted(self.steps, axis.span.first, "right")) - 1)
         part = slice(start, int(np.searchsorted(self.steps, axis.span.last)) + 1)
+        if not ((self.steps >= axis.span.first).any() and (self.steps <= axis.span.last).any()):
+            part = slice(0)
         low = None if self.low is None else self.low[part]
         return Curve(self.name, self.steps[part], self.values[part], low)
 
@@ -56,7 +58,9 @@ class Plot:
     readings: list[tuple[float, str]]
 
 
-def plot(title: str, curves: Sequence[Curve], axis: StepAxis, remark: str = "") -> Plot | None:
+def plot(
+    title: str, curves: Sequence[Curve], axis: StepAxis, remark: str = "", *, linear: bool = False
+) -> Plot | None:
     """The curves share their steps. None if no value is known."""
     curves = [each.cut(axis) for each in curves[:MOST_CURVES]]
     if not (curves := [each for each in curves if not np.isnan(each.values).all()]):
@@ -65,7 +69,7 @@ def plot(title: str, curves: Sequence[Curve], axis: StepAxis, remark: str = "") 
         [x for each in curves for x in (each.values, each.low) if x is not None]
     )
     least, most = float(np.nanmin(values)), float(np.nanmax(values))
-    logarithmic = least > 0 and most > _LOGARITHMIC_FROM * least
+    logarithmic = not linear and least > 0 and most > _LOGARITHMIC_FROM * least
     with _DRAWING:
         figure = Figure(_SIZE_INCHES, frameon=False)
         axes = figure.add_axes((0, 0, 1, 1), xlim=(axis.span.first, axis.span.last))
