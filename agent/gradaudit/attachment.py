@@ -17,6 +17,7 @@ from gradaudit.guard import guard
 from gradaudit.host.events import ROUTE, Receiver, handle
 from gradaudit.host.notices import decline, mention
 from gradaudit.options import OptionError, Options, disabled
+from gradaudit.replay.sharded import Sharded
 from gradaudit.torch_internals.distributed import rank_and_world_size
 
 if TYPE_CHECKING:
@@ -121,12 +122,15 @@ class Attachment:
         if self.agent and (known := self.agent.models.wrapped_in(wrapper)):
             return known
         self._left_alone.add(wrapper)
+        kind = next(each for each in WRAPPER_BACKENDS if each.claims(wrapper))
         if not any(parameter.requires_grad for parameter in wrapper.parameters()):
             mention(f"{type(wrapper).__name__} has no trainable parameter, and is not audited")
+            if issubclass(kind, Sharded):
+                kind.note_frozen(wrapper)
             return None
         if self._prepare() is None:
             return None
-        backend = next(each for each in WRAPPER_BACKENDS if each.claims(wrapper)).around(wrapper)
+        backend = kind.around(wrapper)
         if isinstance(backend, str):
             decline(backend)
             return None

@@ -53,9 +53,12 @@ class DeepSpeed(Sharded):
         return cls(wrapper)
 
     def __init__(self, engine: Any) -> None:
-        network = Network([engine.module], trainable(engine.module))
+        network = Network(
+            [engine.module], trainable(engine.module) if internals.trains(engine) else ()
+        )
         super().__init__(network, range(dist.get_world_size()), engine, engine.device)
         self.shards_weights = engine.zero_optimization_partition_weights()
+        self._holders = _holders_of_partitioned(network) if self.shards_weights else {}
         alone = [dist.get_rank()]
         self.sit_among(*((self.ranks, alone) if self.shards_weights else (alone, self.ranks)))
         self.replicas_agree &= not internals.updates_replicas_apart(engine)
@@ -115,12 +118,7 @@ class DeepSpeed(Sharded):
         return True
 
     def sharded_weights(self) -> list[ShardedWeight]:
-        holders: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
-        for module in self.network.modules() if self.shards_weights else ():
-            for name, each in parameter_table(module).items():
-                if each is not None and internals.is_partitioned(each):
-                    holders[each].append((module, name))
-        return [_describe(*each) for each in holders.items()]
+        return [_describe(*each) for each in self._holders.items()]
 
     def borrow(self, number: int) -> Tensor:
         if reason := internals.why_not_lent(self.wrapper()):
@@ -137,6 +135,15 @@ class DeepSpeed(Sharded):
             args = nested.cast_floats(args, torch.half)
         with internals.autocast_of(engine):
             return super().call_locally(args, kwargs)
+
+
+def _holders_of_partitioned(network: Network) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+    holders = defaultdict(list)
+    for module in network.modules():
+        for name, each in parameter_table(module).items():
+            if each is not None and internals.is_partitioned(each):
+                holders[each].append((module, name))
+    return holders
 
 
 def _describe(parameter: Any, holders: list[tuple[nn.Module, str]]) -> ShardedWeight:
@@ -185,6 +192,8 @@ def _built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
     def finish(_result: Any, error: BaseException | None) -> None:
         if error is None and internals.trains(args[0]):
             audits.audit(args[0])
+        elif error is None:
+            DeepSpeed.note_frozen(args[0])
 
     return finish
 

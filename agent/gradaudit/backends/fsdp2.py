@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
 from gradaudit.guard import guard
-from gradaudit.host.events import Reaction
+from gradaudit.host.events import ROUTE, Instead, Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import around, replace, when_loaded, wrap
 from gradaudit.replay.sharded import Sharded
@@ -24,6 +25,9 @@ from gradaudit.watch.measurement import Scan, joint_norm
 from gradaudit.watch.network import Network, trainable
 from gradaudit.watch.outermost_call import OutermostCall
 from gradaudit.watch.shards import ShardedWeight, piece_lengths
+
+# On the tape, this keyword names the method that the script has called in place of the root.
+_METHOD = "gradaudit_method"
 
 
 class FSDP2(Sharded):
@@ -68,7 +72,9 @@ class FSDP2(Sharded):
         self._compared = {id(internals.sharded_parameter(each)) for each in alike}
         # By the id of each whole parameter that forward uses, which it makes in its first call.
         self._shards: dict[int, Tensor] = {}
-        self._not_yet_whole = records
+        self._not_yet_whole = [
+            each for each in records if internals.sharded_parameter(each).requires_grad
+        ]
         if split is not None:
             self.replay_group = layouts[split].mesh.get_group()
             self.values_cross_ranks = self.replays_on_every_rank = True
@@ -122,7 +128,9 @@ class FSDP2(Sharded):
 
     def call_locally(self, args: Any, kwargs: Any) -> Any:
         moved = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self.device))
-        return super().call_locally(*moved)
+        if (method := moved[1].pop(_METHOD, None)) is None:
+            return super().call_locally(*moved)
+        return _call_method(self.network.roots[0], method, *moved)
 
 
 def _describe(record: Any, dtype: torch.dtype | None) -> ShardedWeight:
@@ -144,7 +152,7 @@ def _describe(record: Any, dtype: torch.dtype | None) -> ShardedWeight:
 
 class _Patches:
     def __init__(self, audits: Audits) -> None:
-        self._audits = audits
+        self._outermost = OutermostCall(audits)
 
     def install(self) -> None:
         try:
@@ -159,7 +167,28 @@ class _Patches:
             return module.__call__(*args, **kwargs)
 
         never_compile(call, nor_callees=False)
-        replace(sharded, "__call__", around(call, OutermostCall(self._audits)))
+        replace(sharded, "__call__", around(call, self._outermost))
+        wrap(internals.REGISTER_METHOD, self._method_registered)
+
+    def _method_registered(self, args: Any, kwargs: Any) -> Reaction:
+        given = dict(zip(("module", "method_name"), args, strict=False)) | kwargs
+        module, name = given["module"], given["method_name"]
+
+        def finish(_result: Any, error: BaseException | None) -> None:
+            if error is None and internals.is_sharded(module):
+                handler = functools.partial(self._method_called, name)
+                method = around(getattr(module, name).__func__, handler)
+                setattr(module, name, MethodType(method, module))
+
+        return finish
+
+    def _method_called(self, name: str, args: Any, kwargs: Any) -> Reaction:
+        reaction = self._outermost(args, kwargs | {_METHOD: name})
+        if ROUTE.receiver.replaying:
+            return reaction or Instead(lambda *_: _call_method(args[0], name, args[1:], kwargs))
+        for each in FSDP2.all():  # A capsule's modules have no such method.
+            each.fits_in_a_capsule &= each.wrapper() is not args[0] or not torch.is_grad_enabled()
+        return reaction
 
     def _shards_reduced(self, args: Any, kwargs: Any) -> Reaction:
         shards = [internals.sharded_parameter(each) for each in args[0]]
@@ -168,6 +197,14 @@ class _Patches:
             return None
         backend.scan_group(shards, args[1])
         return lambda _result, _error: backend.peers.end_waiting()
+
+
+def _call_method(module: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
+    """One that `register_fsdp_forward_method` has wrapped, with no gathering."""
+    policy = internals.precision_of(module)
+    args, kwargs = _cast_inputs(policy, module, args, kwargs)
+    result = getattr(type(module), name)(module, *args, **kwargs)
+    return _cast_output(policy, module, args, result)
 
 
 def _cast_inputs(policy: Any, _module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -34,6 +34,9 @@ class Receiver:
     def model_call(self, args: Any, kwargs: Any) -> Reaction:
         """The call of a wrapper, such as DDP."""
 
+    def sharded_call(self, args: Any, kwargs: Any) -> Reaction:
+        """Of any module that FSDP has sharded. Reported only during a replay."""
+
     def wrapper_collectives(self, args: Any, kwargs: Any) -> Reaction:
         """A wrapper talks to its peers before it calls the model."""
 

@@ -109,7 +109,14 @@ class Loan:
     def _piece(self, model: int, index: int) -> Tensor | None:
         if index >= len(weights := self.weights.get(model, ())):
             return None
-        return weights[index].own.to("cpu", weights[index].dtype).contiguous()
+        own = weights[index].own
+        # Training's stream may be waiting in a collective for the very rank that borrows.
+        with (
+            torch.cuda.stream(torch.cuda.Stream(own.device))
+            if own.is_cuda
+            else contextlib.nullcontext()
+        ):
+            return own.cpu().to(weights[index].dtype).contiguous()
 
     def _send(self, tensor: Tensor, rank: int, tag: int) -> None:
         self._gloo.send([_as_bytes(tensor)], self._places[rank], tag).wait(self._left)

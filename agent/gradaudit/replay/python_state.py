@@ -72,6 +72,8 @@ class PythonState:
             return ()
         package = type(value).__module__.partition(".")[0]
         standard = package in sys.stdlib_module_names and package not in ("types", "__main__")
+        # `fully_shard` derives a class from a module's, which is of `abc` if that one is abstract.
+        standard &= not isinstance(value, nn.Module)
         if standard or type(state := getattr(value, "__dict__", None)) is not dict:
             return ()
         self._undo.append(functools.partial(_refill_dict, state, dict(state)))

@@ -1,5 +1,6 @@
 """Running a tape's entries again, on stand-ins, in this process alone."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from gradaudit.host.events import ROUTE, Instead, Reaction, Receiver
 from gradaudit.replay.argument_names import argument_name
 from gradaudit.replay.places import MethodPlaces
 from gradaudit.replay.sandbox import Sandbox
+from gradaudit.replay.sharded import Sharded
 from gradaudit.replay.tracer import Tracer, call_entry
 from gradaudit.replay.whole_weights import WholeWeights
 from gradaudit.sites import Place
@@ -69,6 +71,8 @@ class Replay(Receiver):
         self.roots: list[Tensor] = []
         self._entries = entries
         self._models = models
+        self._others = Sharded.besides(models)
+        self._callable = [*models, *self._others]
         self._device = device
         self._deadline = deadline
         self._tracer = tracer
@@ -91,7 +95,7 @@ class Replay(Receiver):
 
     def run(self, keep: Sequence[Slot] = (), then: Callable[[], None] | None = None) -> None:
         """`then` runs inside the sandbox, while the slots in `keep` still have their values."""
-        roots = [root for model in self._models for root in model.network.roots]
+        roots = [root for model in self._callable for root in model.network.roots]
         for entry in self._entries:
             owner = getattr(entry.target, "__self__", entry.target)
             roots += nested.find((owner, entry.args, entry.kwargs), nn.Module)
@@ -101,12 +105,12 @@ class Replay(Receiver):
         calls += [hook for each in parameters for hook in gradient_hooks(each)]
         with self.sandbox.entered(roots, calls, self._device), self._receiving():
             try:
-                for model in self._models:
+                for model in self._callable:
                     model.prepare_replay()
                 with (
                     self._deadline.enforced(),
                     self._traced(),
-                    self._weights.put_into(self._models),
+                    self._weights.put_into(self._models, self._others),
                 ):
                     self._run_entries(keep)
             except Finished:
@@ -341,10 +345,18 @@ class Replay(Receiver):
     # What the patches report while the script's code runs again
 
     def model_call(self, args: Any, kwargs: Any) -> Reaction:
-        model = next((each for each in self._models if each.wrapper() is args[0]), None)
+        model = next((each for each in self._callable if each.wrapper() is args[0]), None)
         if model is None:
             return Instead(lambda _original, args, kwargs: args[0].module(*args[1:], **kwargs))
         return Instead(lambda _original, args, kwargs: model.call_locally(args[1:], kwargs))
+
+    def sharded_call(self, args: Any, kwargs: Any) -> Reaction:
+        return None if args[0] in self._prepared else Instead(_refuse_sharded_call)
+
+    @functools.cached_property
+    def _prepared(self) -> set[nn.Module]:
+        sharded = (each for each in self._callable if each.sharded_weights())
+        return {module for each in sharded for module in each.network.modules()}
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
         tracer, function = self._tracer, args[0]
@@ -444,6 +456,10 @@ class Replay(Receiver):
                 if not is_finite(gradient):
                     self._found = True
                     self._on_bad_gradient(name, gradient)
+
+
+def _refuse_sharded_call(*_: Any) -> None:
+    raise ReplayStopped("it calls a sharded module that is not audited")
 
 
 def _close(first: Tensor, second: Tensor) -> bool:

@@ -3,18 +3,20 @@
 import os
 import statistics
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradaudit.guard import guard
 from gradaudit.host.deadline import Deadline, ReplayStopped
 from gradaudit.replay.loan import Loan
 from gradaudit.watch.agreeing import Agreeing
-from gradaudit.watch.backend import WrapperBackend
+from gradaudit.watch.backend import Backend, WrapperBackend
 from gradaudit.watch.measurement import NotFinite, Scan, gather
 from gradaudit.watch.network import Network
 from gradaudit.watch.shards import fit_whole
@@ -33,6 +35,25 @@ class Sharded(Agreeing, WrapperBackend):
     borrows_weights = True
     # How many models each set of ranks has had. A model's number is the same on all of them.
     _built: ClassVar[Counter[tuple[int, ...]]] = Counter()
+    # Teachers and reference models. They are not audited, and a replay may need their weights.
+    _frozen: ClassVar["WeakKeyDictionary[nn.Module, Backend]"] = WeakKeyDictionary()
+
+    @classmethod
+    def note_frozen(cls, wrapper: nn.Module) -> None:
+        if not isinstance(backend := cls.around(wrapper), str):
+            cls._frozen[wrapper] = backend
+
+    @staticmethod
+    def besides(models: Sequence[Backend]) -> list[Backend]:
+        """The other sharded models. A replay that ran their hooks would spoil their state."""
+        others: list[Backend] = []
+        sharded = (each for each in models if isinstance(each, Sharded) or each.sharded_weights())
+        covered = {module for each in sharded for module in each.network.modules()}
+        for each in sorted(Sharded.all(), key=lambda each: each._number):
+            if not covered.issuperset(each.network.roots):
+                others.append(each)
+                covered.update(each.network.modules())
+        return others
 
     def __init__(
         self, network: Network, ranks: Sequence[int], wrapper: Any, device: torch.device
@@ -49,7 +70,7 @@ class Sharded(Agreeing, WrapperBackend):
         self._owes_answer = False
         # Some rank replays, so all meet again when that is over.
         self._waits_for_replays = False
-        self._own_loan: Loan | None = None
+        self._until_round_ends = ExitStack()
         # The loan that has its weights, which may be that of another model on the same ranks.
         self._loan: Loan | None = None
         # A small model is borrowed once for all replays and the capsule.
@@ -113,18 +134,31 @@ class Sharded(Agreeing, WrapperBackend):
         wishes[dist.get_rank()], wishes[-1] = seconds, int.from_bytes(os.urandom(4), "big")
         *wanted, name = self._sum(wishes.to(self.device)).tolist()
         self._waits_for_replays = any(wanted)
-        if not self._waits_for_replays:
-            return
-        ranks = sorted({rank for each in self.sharded_weights() for rank in each.lengths})
-        if not (borrowers := [rank for rank in ranks if wanted[rank]]):
-            return
+        ranks = self.lending_ranks() if self._waits_for_replays else []
+        if borrowers := [rank for rank in ranks if wanted[rank]]:
+            key = f"gradaudit/loan/{name:.0f}/{ranks[0]}"
+            self._until_round_ends.enter_context(self.loan(key, borrowers, max(wanted)))
+
+    def lending_ranks(self) -> list[int]:
+        """The global ranks that have a piece of one of this rank's weights."""
+        return sorted({rank for each in self.sharded_weights() for rank in each.lengths})
+
+    @contextmanager
+    def loan(self, key: str, borrowers: Sequence[int], seconds: float) -> Iterator[None]:
+        """All lending ranks enter it together. It covers every model on the same ranks."""
         models = [each for each in Sharded.all() if each.ranks == self.ranks]
         weights = {each._number: each.sharded_weights() for each in models}
-        key = f"gradaudit/loan/{name:.0f}/{ranks[0]}"
-        deadline = Deadline(max(wanted) + _MARGIN_SECONDS)
-        self._own_loan = Loan(key, ranks, borrowers, weights, deadline)
-        for each in models if seconds else ():
-            each._loan, each._fits_whole = self._own_loan, fit_whole(weights[each._number])
+        deadline = Deadline(seconds + _MARGIN_SECONDS)
+        loan = Loan(key, self.lending_ranks(), borrowers, weights, deadline)
+        borrowing = models if dist.get_rank() in borrowers else []
+        for each in borrowing:
+            each._loan, each._fits_whole = loan, fit_whole(weights[each._number])
+        try:
+            yield
+        finally:
+            for each in borrowing:
+                each._loan, each._whole = None, {}
+            loan.end()
 
     def can_borrow(self) -> bool:
         return self._loan is not None
@@ -144,12 +178,5 @@ class Sharded(Agreeing, WrapperBackend):
         guard(self.ask_for_weights, 0.0)
         if self._waits_for_replays:
             self._waits_for_replays = False
-            guard(self._end_loan)
+            guard(self._until_round_ends.close)
             self.any_rank(False)  # None leaves the job, or gives up on a vote, before the rest.
-
-    def _end_loan(self) -> None:
-        loan, self._own_loan = self._own_loan, None
-        for each in Sharded.all():
-            each._loan, each._whole = None, {}
-        if loan is not None:
-            loan.end()

@@ -70,15 +70,17 @@ class WholeWeights:
         self._noise: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 
     @contextmanager
-    def put_into(self, models: Sequence[Backend]) -> Iterator[None]:
-        """Inside the sandbox, which gives each module its own parameters back."""
-        for model in models:
-            self._add(model)
+    def put_into(self, models: Sequence[Backend], others: Sequence[Backend]) -> Iterator[None]:
+        """Inside the sandbox, which gives each module its own parameters back.
+
+        The step may not call the `others` at all, so nothing of theirs is borrowed in advance.
+        """
+        for model in (*models, *others):
+            self._add(model, in_advance=model in models)
         for module, weights in self._tables.items():
             if all(map(self._is_held_whole, weights.values())):
                 replace_parameter_table(module, dict, {n: self._get(w) for n, w in weights.items()})
             else:
-                self.one_at_a_time = True
                 replace_parameter_table(module, functools.partial(_Table, self._get), weights)
         self.uncover()
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
@@ -89,9 +91,11 @@ class WholeWeights:
             for held in (self._recent, self._leaves, self._noise):
                 held.clear()
 
-    def _add(self, model: Backend) -> None:
+    def _add(self, model: Backend, *, in_advance: bool) -> None:
         sharded = model.sharded_weights()
-        whole = self._made_up or (model.can_borrow() and fit_whole(sharded))
+        small = fit_whole(sharded)
+        whole = self._made_up or (in_advance and small and model.can_borrow())
+        self.one_at_a_time |= not (self._made_up or small) and model.can_borrow()
         for number, each in enumerate(sharded):
             weight = _Weight(model, number, each)
             if each.in_forward is not None:

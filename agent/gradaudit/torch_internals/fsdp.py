@@ -8,11 +8,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 FSDP_REDUCE = "distributed.fsdp._fully_shard._fsdp_param_group.foreach_reduce"
+REGISTER_METHOD = "distributed.fsdp.register_fsdp_forward_method"
 
 
 def sharded_parameter(fsdp_param: Any) -> Tensor:
     parameter: Tensor = fsdp_param.sharded_param
     return parameter
+
+
+def precision_of(module: Any) -> Any:
+    return module._get_fsdp_state()._mp_policy
 
 
 def _fsdp_states(root: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
@@ -23,7 +28,8 @@ def _fsdp_states(root: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
 
 def fsdp_params(root: nn.Module) -> Iterator[tuple[Any, torch.dtype | None]]:
     """FSDP's record of each parameter, with the dtype that forward uses."""
-    for _, state in _fsdp_states(root):
+    # Modules that were sharded as one list share a state.
+    for state in dict.fromkeys(state for _, state in _fsdp_states(root)):
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
             for fsdp_param in group.fsdp_params:

@@ -15,7 +15,9 @@ class OutermostCall:
         self._inside_a_call = False
 
     def __call__(self, args: Any, kwargs: Any) -> Reaction:
-        if self._inside_a_call or ROUTE.receiver.replaying or in_backward():
+        if ROUTE.receiver.replaying:
+            return ROUTE.receiver.sharded_call(args, kwargs)
+        if self._inside_a_call or in_backward():
             return None
         if self._audits.wants(args[0]) and self._audits.expect_wrapper():
             self._audits.audit(args[0])

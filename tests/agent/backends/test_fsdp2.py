@@ -1,6 +1,7 @@
 """FSDP2 on a mesh of one rank, which gathers and frees its weights as a larger one does."""
 
 import pytest
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -47,3 +48,23 @@ def test_gathering_and_freeing_weights_is_no_write(solo):
     model = sharded(solo, lambda h, x: h.tanh(), deep_every=1)
     train(model, loss=lambda out, x: (out * model(x)).mean())
     assert solo.findings() == []
+
+
+def assert_names_the_division(solo, module):
+    cause = solo.only_finding().cause
+    assert "# divides" in source_of(cause.site)
+    assert (cause.module if cause.HasField("module") else None) == module
+
+
+def normalize(h, x):
+    return h * x / x.norm(dim=1, keepdim=True)  # divides
+
+
+def test_checkpointed_blocks_that_are_sharded_as_one_list_train_on_after_a_replay(solo):
+    net, mesh = Around(normalize), init_device_mesh("cpu", (1,))
+    net.first, net.last = checkpoint_wrapper(net.first), checkpoint_wrapper(net.last)
+    for each in ([net.first, net.last], net):
+        fully_shard(each, mesh=mesh)
+    train(solo.attach(net, deep_every=0, on_nonfinite="skip"))
+    assert_names_the_division(solo, "")
+    assert all(each.to_local().isfinite().all() for each in net.parameters())

@@ -21,7 +21,10 @@ class NonFinite(Detector):
 
     def before_forward(self, model: AuditedModel) -> None:
         self._diagnoser.note_forward(model)
-        self._lost_loss.note_forward()
+        self._lost_loss.note_forward(model)
+
+    def after_forward(self, model: AuditedModel) -> None:
+        self._lost_loss.stand_by(model)
 
     def forward_failed(self, model: AuditedModel, error: BaseException) -> None:
         if not self._lost_loss.forward_raised(model, error):
@@ -62,6 +65,7 @@ class NonFinite(Detector):
     def model_removed(self, model: AuditedModel) -> None:
         self._faults.last_look(model)
         self._diagnoser.forget(model)
+        self._lost_loss.forget(model)
 
     def before_exit(self) -> None:
         explained = self._lost_loss.has_explained()

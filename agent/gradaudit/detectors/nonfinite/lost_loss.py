@@ -1,5 +1,6 @@
 """A non-finite loss that never reaches backward, because the script skips it or raises."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from gradaudit.host.barrier import StoreBarrier
 from gradaudit.host.deadline import Deadline, diagnosing
 from gradaudit.origins import search
 from gradaudit.origins.search import Diagnosis
+from gradaudit.replay.standby import Standby
 from gradaudit.values import has_nan, is_finite
 from gradaudit.watch import calls
 from gradaudit.watch.model import AuditedModel
@@ -55,6 +57,7 @@ class LostLoss:
         self._harmless: set[sites.Line | None] = set()
         self._allowance = TokenBucket(burst=8, rounds_per_token=100)
         self._forwards = 0
+        self._standbys: dict[AuditedModel, Standby | None] = {}
 
     @property
     def _barrier(self) -> StoreBarrier:
@@ -113,8 +116,10 @@ class LostLoss:
             return
         with diagnosing():
             self._barrier.arrive(diagnosing=True)
+            standby = self._standbys.get(model)
             try:
-                self._find_cause(model, entries, loss, line)
+                with nullcontext() if standby is None else standby.borrowing():
+                    self._find_cause(model, entries, loss, line)
             finally:
                 self._barrier.done()
 
@@ -128,7 +133,7 @@ class LostLoss:
         deadline = Deadline(context.options.diagnose_seconds)
         step = step_of(context, model, entries)
         step.loss, step.raised = loss, loss is None
-        if can_replay_alone(entries):
+        if can_replay_alone(entries, made_up_weights=model.backend.can_borrow()):
             diagnosis = search.diagnose(step, deadline, judge_clean=False)
         else:
             diagnosis = Diagnosis(notes=[why_no_replay(context, entries)])
@@ -175,12 +180,25 @@ class LostLoss:
         """The value did matter, so the line that read it is worth listening to again."""
         self._harmless.clear()
 
-    def note_forward(self) -> None:
+    def stand_by(self, model: AuditedModel) -> None:
+        """After its first forward, by when this rank has told the reporter of its device."""
+        if model not in self._standbys and model.backend.borrows_weights:
+            context = self._context
+            attempt, seconds = context.reporter.rank.attempt_id, context.options.diagnose_seconds
+            self._standbys[model] = Standby.of(model, attempt, seconds)
+
+    def note_forward(self, model: AuditedModel) -> None:
+        if standby := self._standbys.get(model):
+            standby.note_forward()
         self._forwards += 1
         self._checked.clear()
         self._seen = False
         if self._held is not None and self._forwards > self._held.forwards + _FORWARDS_PER_STEP:
             self._confirm()
+
+    def forget(self, model: AuditedModel) -> None:
+        if standby := self._standbys.pop(model, None):
+            standby.close()
 
     def _confirm(self) -> None:
         held, self._held = self._held, None
