@@ -78,3 +78,4 @@ def test_doctor_fails_where_the_agent_cannot_work(tmp_path):
     assert result.returncode == 1
     assert "attach           FAILED" in result.stdout
     assert "this torch is broken" in result.stdout
+    assert "pipelines           deep audits" in result.stdout

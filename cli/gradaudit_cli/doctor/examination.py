@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gradaudit_auditor.queries import Document
+from gradaudit_cli.doctor.stack_limits import STACK_LIMITS
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.torchrun import torchrun_command
 
@@ -43,7 +44,7 @@ class Examination:
         return all(check.works for check in self.checks)
 
     def document(self) -> dict[str, Any]:
-        return asdict(self) | {"healthy": self.healthy}
+        return asdict(self) | {"healthy": self.healthy, "stack_limits": STACK_LIMITS}
 
     def lines(self) -> list[str]:
         lines = [f"{name:<11}{value}" for name, value in self.versions.items()] + [""]
@@ -51,6 +52,8 @@ class Examination:
             outcome = f"ok      {check.claim}" if check.works else f"FAILED  wanted: {check.claim}"
             lines.append(f"{check.name:<17}{outcome}")
         lines += [f"unavailable with this torch: {feature}" for feature in self.missing_features]
+        lines += ["", "What a stack does without, on any machine:"]
+        lines += [f"  {name:<20}{', '.join(lacks)}" for name, lacks in STACK_LIMITS.items()]
         if self.log:
             lines += ["", "The job's last output:", *(f"  {line}" for line in self.log)]
         return lines

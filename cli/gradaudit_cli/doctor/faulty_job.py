@@ -54,17 +54,22 @@ def write_in_place(device: torch.device) -> None:
 
 
 def main() -> None:
-    gpus = torch.cuda.device_count()
-    device = torch.device(f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}" if gpus else "cpu")
-    if gpus:
-        torch.cuda.set_device(device)
-    # NCCL refuses two ranks on one GPU.
-    backend = "nccl" if gpus > 1 and dist.is_nccl_available() else "gloo"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator else 0
+    device = torch.device("cpu")
+    if accelerator and count > 1:
+        device = torch.device(accelerator.type, int(os.environ["LOCAL_RANK"]))
+        torch.accelerator.set_device_index(device)
+    elif accelerator and accelerator.type in dist.Backend.backend_capability["gloo"]:
+        device = torch.device(accelerator.type, 0)
+    # NCCL and its like refuse two ranks on one device.
+    backend = dist.get_default_backend_for_device(device) if count > 1 else "gloo"
+    name_of = getattr(torch.get_device_module(device), "get_device_name", str)
     dist.init_process_group(backend)
     torch.manual_seed(dist.get_rank())
     facts = {
         "torch": torch.__version__,
-        "device": torch.cuda.get_device_name(device) if gpus else "cpu",
+        "device": name_of(device),
         "backend": backend,
         "missing_features": missing_features(),
         "weights_finite": root_of_zero(device),
