@@ -61,7 +61,7 @@ def _keep_from_compiler() -> None:
 def _patch_backward() -> None:
     for name in ("backward", "grad"):
         wrap(f"autograd.{name}", routed(name))
-        keep_scriptable(getattr(torch.autograd, name), f"aten::{name}")
+        on_uninstall(keep_scriptable(getattr(torch.autograd, name), f"aten::{name}"))
     wrap("Tensor.backward", routed("unheard_call"))
 
 

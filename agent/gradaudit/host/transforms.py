@@ -8,7 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from gradaudit.host.events import ROUTE, Reaction
-from gradaudit.host.patching import around, replace
+from gradaudit.host.patching import around, replace, routed, wrap
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import in_transform
 
@@ -23,6 +23,8 @@ def install() -> None:
     replace(torch, "vmap", torch.func.vmap)
     for name in _RUNNING:
         replace(torch.func, name, _taken_whole(getattr(torch.func, name)))
+    # It fails if anything has looked at the size of one of its symbolic tensors.
+    wrap("export.export", routed("setup_call"))
 
 
 def _taken_whole(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -61,3 +61,14 @@ def test_a_transform_compiles_to_one_graph_as_before(either):
     loss = torch.compile(LOSSES["grad"], backend="eager", fullgraph=True)
     train(model, loss, [1.0, 1.0])
     assert either.findings() == []
+
+
+@pytest.mark.slow
+def test_a_model_is_exported_between_a_forward_and_its_backward(either):
+    model, exported = either.wrap(nn.Linear(3, 3)), nn.Sequential(nn.Embedding(5, 3), nn.Flatten())
+    loss = model(torch.randn(4, 3)).sum()
+    tokens = torch.arange(4).view(2, 2)
+    program = torch.export.export(exported, (tokens[:1],))
+    loss.backward()
+    assert program.module()(tokens[:1]).equal(exported(tokens[:1]))
+    assert either.findings() == []
