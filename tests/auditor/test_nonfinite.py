@@ -94,3 +94,13 @@ def test_scaler_overflows_are_one_info_incident_that_blames_nobody():
         story.send(rank, finding("scaler_overflow", rank, severity="info", count=count))
     incident = story.only
     assert (incident["severity"], incident["count"], incident["origin_ranks"]) == ("info", 6, [])
+
+
+def test_a_peer_that_meets_the_value_under_a_second_optimizer_adds_no_incident():
+    story = Story(2)
+    story.job.model.topology.equal_if_shown = True
+    story.send(1, origin(3)).send(0, received(3))
+    story.job.model.key = "second"
+    story.send(0, received(3, model="second", id="same step"))
+    story.send(0, received(9, model="second")).end()
+    assert story.blames() == [("nonfinite", 3, [1]), ("nonfinite", 9, [])]

@@ -154,16 +154,16 @@ class Updates(Receiver):
 
     def _look_at_gradients(self, model: AuditedModel) -> None:
         if names := model.spoilt_gradients():
-            fault = self._tell(Detector.gradients_spoilt, model, names)
-            self._policy.gradients_spoilt(model, fault)
+            diagnose = functools.partial(self._tell, Detector.gradients_spoilt, model, names)
+            self._policy.gradients_spoilt(model, diagnose)
 
     def _check_weights(self, update: OptimizerStep) -> None:
         """Now, while the gradients that the optimizer has used are still there."""
         for model, _ in update.models:
             unjudged = model.measured_healthy or model.backend.reduces_later
             if unjudged and (names := model.spoilt_weights()):
-                fault = self._tell(Detector.weights_spoilt, model, names)
-                self._policy.weights_spoilt(model, fault)
+                diagnose = functools.partial(self._tell, Detector.weights_spoilt, model, names)
+                self._policy.weights_spoilt(model, diagnose)
 
     def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._follows():

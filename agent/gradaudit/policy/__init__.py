@@ -1,6 +1,7 @@
 """`--on-nonfinite` and `--on-spike`. Every rank of a group comes to the same decision."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradaudit.detecting.context import Context
@@ -14,6 +15,8 @@ from gradaudit.stopping import TrainingStopped
 from gradaudit.watch import buffers
 from gradaudit.watch.buffers import BufferCopy
 from gradaudit.watch.model import AuditedModel, MeasuredStep
+
+Diagnose = Callable[[], Fault | None]
 
 
 @dataclass(slots=True)
@@ -141,13 +144,15 @@ class Policy:
             skips.dropping, skips.buffers = False, None
         skips.left_to_scaler = skips.spiked = False
 
-    def gradients_spoilt(self, model: AuditedModel, fault: Fault | None) -> None:
+    def gradients_spoilt(self, model: AuditedModel, diagnose: Diagnose) -> None:
         """The script has made them non-finite since backward, perhaps on this rank alone."""
+        fault, alone = self._meet(model, "gradients", diagnose)
         if self._context.options.on_nonfinite != "report":
-            self._act_late(model, fault or Fault(True, False), "gradients")
+            self._act_late(model, fault or Fault(True, False), alone)
 
-    def weights_spoilt(self, model: AuditedModel, fault: Fault | None) -> None:
+    def weights_spoilt(self, model: AuditedModel, diagnose: Diagnose) -> None:
         """An optimizer of the script's own has done so, from finite gradients."""
+        fault, alone = self._meet(model, "weights", diagnose)
         if self._context.options.on_nonfinite == "report":
             return
         before = self._before_update
@@ -155,17 +160,25 @@ class Policy:
             before.restore()
             model.note_update_undone()
         finding = fault.finding if fault else None
-        self._act_late(model, Fault(True, before is None, finding), "weights")
+        self._act_late(model, Fault(True, before is None, finding), alone)
         self._skips[model].dropping = False
 
-    def _act_late(self, model: AuditedModel, fault: Fault, where: str) -> None:
-        """Peers without the fault have updated already, and skipping would part from them."""
-        skips, ranks = self._skips[model], len(model.backend.ranks)
+    def _meet(self, model: AuditedModel, where: str, find: Diagnose) -> tuple[Fault | None, bool]:
+        """The fault, and whether some peer lacks it. One that is still diagnosing it has it."""
+        options, ranks = self._context.options, len(model.backend.ranks)
+        if options.on_nonfinite == "report" or ranks == 1:
+            return find(), False
         key = f"{self._context.reporter.rank.attempt_id}/{model.key}/{model.round}/{where}"
         barrier = StoreBarrier(key, ranks)
-        barrier.arrive(diagnosing=False)
-        barrier.wait(0)
-        alone = barrier.add("arrived", 0) < ranks
+        barrier.arrive(diagnosing=True)
+        fault = find()
+        barrier.done()
+        barrier.wait(options.diagnose_seconds)
+        return fault, not barrier.settle(barrier.add("arrived", 0) >= ranks)
+
+    def _act_late(self, model: AuditedModel, fault: Fault, alone: bool) -> None:
+        """Peers without the fault have updated already, and skipping would part from them."""
+        skips = self._skips[model]
         counted, skips.healthy = skips.dropping, False
         self._act(model, model.measured_step, fault, scaled=False, counted=counted, alone=alone)
 

@@ -30,6 +30,13 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def has_history(tensor: Tensor) -> bool:
+    try:
+        return tensor.requires_grad and not tensor.is_leaf
+    except RuntimeError:  # A slice of a weight, taken and then written under `no_grad`.
+        return False
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 

@@ -48,8 +48,7 @@ def nonfinite_incidents(facts: Facts, patience: Patience) -> list[Incident]:
     # By model: the incident of its latest episode, that episode's origins and its last round.
     latest: dict[str, tuple[Incident, tuple[int, ...], int]] = {}
     before: _Reading | None = None
-    for episode in facts.episodes("nonfinite"):
-        reading = _read(episode, len(facts.group(episode.model)))
+    for episode, reading in _own_faults(facts):
         shared, before = _shares_a_step(before, reading), reading
         previous, origins, last_round = latest.get(episode.model, (None, (), 0))
         if previous and episode.round <= last_round + 1 and _continues(reading, origins):
@@ -78,6 +77,19 @@ def nonfinite_incidents(facts: Facts, patience: Patience) -> list[Incident]:
         incident.last_time = max(incident.last_time, shown_time(reading.lead))
         latest[episode.model] = (incident, reading.origins, reading.last.last_round)
     return incidents
+
+
+def _own_faults(facts: Facts) -> list[tuple[Episode, _Reading]]:
+    """With several optimizers and no wrapper, a peer meets one value in each optimizer's model."""
+    read = [(e, _read(e, len(facts.group(e.model)))) for e in facts.episodes("nonfinite")]
+    explained = {each.lead.step: each.lead.model for _, each in read if each.source == "origin"}
+
+    def is_an_echo(model: str, reading: _Reading) -> bool:
+        by_hand = facts.topology(model, reading.lead.rank).equal_if_shown
+        elsewhere = explained.get(reading.lead.step, model) != model
+        return by_hand and elsewhere and reading.source in ("unknown", "suspects")
+
+    return [(episode, each) for episode, each in read if not is_an_echo(episode.model, each)]
 
 
 def _shares_a_step(earlier: _Reading | None, reading: _Reading) -> bool:

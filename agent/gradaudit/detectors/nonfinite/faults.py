@@ -162,6 +162,8 @@ class Faults:
         context, history = self._context, self._histories[model]
         if model.backend.reduces_later and history.faulty_in_a_row and history.finding is not None:
             return Fault(True, False, history.finding)
+        if history.follows is not None:
+            return Fault(True, False, history.follows.finding)
         if history.finding is not None and not history.allowance.take(model.round):
             context.findings.count_again(history.finding, model)
             return Fault(True, False, history.finding)
