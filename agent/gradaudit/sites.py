@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
@@ -102,6 +102,12 @@ def line_of(frame: FrameType) -> Line | None:
     if owner == "hidden":
         return None
     return Line(code.co_filename, frame.f_lineno or 0, code.co_name, owner == "library")
+
+
+def lines_at(places: Iterable[tuple[str, int, str]]) -> list[Line]:
+    """Each is a file, a line's number and a function."""
+    shown = ((each, owner_of(each[0])) for each in places)
+    return [Line(*each, owner == "library") for each, owner in shown if owner != "hidden"]
 
 
 def current_stack(start: FrameType | None = None, *, until_user: bool = False) -> Stack:

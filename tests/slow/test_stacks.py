@@ -12,7 +12,7 @@ RANKS_AND_STACKS = {
     "no wrapper": (3, "by_hand by_hand_in_hooks by_hand_in_the_optimizer"),
     "variants of DDP": (3, "replicated python_reducer compiled_python_reducer lightning_manual"),
     "fsdp1": (2, "fsdp1 fsdp1_original_parameters_in_bf16 fsdp1_with_a_scaler fsdp1_unsharded"),
-    "pipelines": (2, "gpipe one_forward_one_backward interleaved"),
+    "pipelines": (2, "gpipe one_forward_one_backward interleaved zero_bubble"),
     "tensor parallelism": (2, "tensor_parallel sequence_parallel"),
     "replicas of parts": (4, "ddp_over_parts by_hand_over_parts"),
     "inside a pipeline": (4, "ddp_in_stages fsdp2_in_stages parts_in_stages by_hand_over_stages"),

@@ -1,10 +1,14 @@
 """Choosing the part of the tape that a diagnosis must replay."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import inf
 
 from gradaudit import torch_internals
 from gradaudit.detecting.context import Context
+from gradaudit.host.deadline import Deadline
 from gradaudit.origins.step import Step
+from gradaudit.replay.exchange import Exchange
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, needed_for
 
@@ -38,6 +42,22 @@ def step_behind_gradient(
     if any(entry.kind == SCALE for entry in step.entries) and not loss_was_bad(step.entries):
         step.doubts.append("it ran at another loss scale")
     return step
+
+
+@contextmanager
+def replaying_together(
+    context: Context, model: AuditedModel, deadline: Deadline, fault: str, patience: float = inf
+) -> Iterator[Exchange | None]:
+    """None where forward has no collective that a replay needs."""
+    if (group := model.backend.replay_group) is None:
+        yield None
+        return
+    key = f"{context.reporter.rank.attempt_id}/{model.key}/{model.round}/{fault}"
+    exchange = Exchange(group, key, deadline, patience)
+    try:
+        yield exchange
+    finally:
+        exchange.leave()
 
 
 def step_of(context: Context, model: AuditedModel, entries: Sequence[Entry]) -> Step:

@@ -54,6 +54,10 @@ class Step:
         slots = (slot for entry in self.entries for slot in entry.inputs)
         return [slot for slot in slots if isinstance(slot, ExternalTensor)]
 
+    def most(self, value: float) -> float:
+        """Over the ranks that replay together. They take the same turns by deciding on this."""
+        return value if self.exchange is None else self.exchange.most(value)
+
     def losses(self, replay: Replay) -> list[tuple[float, float]]:
         """Each loss in the step and in the replay, before any scaling."""
         kind = SCALE if any(entry.kind == SCALE for entry in self.entries) else BACKWARD

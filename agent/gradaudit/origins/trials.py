@@ -37,7 +37,10 @@ def micro_batches(step: Step) -> list[Step]:
 def gradient_norm(
     step: Step, deadline: Deadline, changes: Changes | None = None, tracer: Tracer | None = None
 ) -> float:
-    """At a loss scale of 1. Where only a layer or the loss has spiked, it is that instead."""
+    """At a loss scale of 1. Where only a layer or the loss has spiked, it is that instead.
+
+    Where ranks replay together, it is the largest of theirs.
+    """
     spiked = step.spiked or Spiked(0.0, 0.0)
     tracer, norms = tracer or Tracer(deadline), []
     replay = Replay(step.entries, step.models, step.device, deadline, tracer)
@@ -50,15 +53,18 @@ def gradient_norm(
     replay.on_gradient = note_gradient
     if spiked.is_loss:
         replay.on_loss = lambda loss: norms.append(_norm(loss))
+    tracer.exchange = step.exchange
+    if step.exchange is not None:
+        step.exchange.begin_trial()
     with changed(changes or {}):
         replay.run()
     if replay.failure:
         raise TrialFailed(replay.failure)
-    if tracer.met_collective:
+    if tracer.guessed_collective:
         raise TrialFailed("the step has a collective, whose result a replay lacks")
     if not norms:
         raise TrialFailed("no gradient reached the model")
-    return math.hypot(*norms) * (1.0 if spiked.is_loss else step.model.loss_factor)
+    return step.most(math.hypot(*norms)) * (1.0 if spiked.is_loss else step.model.loss_factor)
 
 
 def _norm(gradient: Tensor) -> float:

@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Callable
 from datetime import timedelta
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,9 @@ class Exchanged(NamedTuple):
 class Exchange:
     """The first replay talks to the peers. Later ones, which are one rank's, get its results."""
 
-    def __init__(self, group: Any, key: str, deadline: Deadline) -> None:
+    def __init__(self, group: Any, key: str, deadline: Deadline, patience: float = inf) -> None:
+        """It waits `patience` seconds at most for peers that may have no reason to come."""
+        self._waiting = Deadline(min(patience, deadline.left))
         self._name = internals.name_of_group(group)
         self._rank, self._size = dist.get_rank(group), dist.get_world_size(group)
         self._key = f"gradaudit/{key}/replay-{dist.get_global_rank(group, 0)}"
@@ -58,6 +61,16 @@ class Exchange:
             except RuntimeError:
                 self._gloo = None
 
+    def begin_trial(self) -> None:
+        """A replay with other values, which the peers run too."""
+        self._record.clear()
+        self.begin_replay()
+
+    def most(self, value: float) -> float:
+        """The greatest of the ranks' values, between two trials."""
+        self.begin_replay()
+        return float(self._from_all("most", torch.tensor(value, dtype=torch.float64)).max())
+
     def leave(self) -> None:
         self._gloo = None
         if not self._began:
@@ -73,7 +86,7 @@ class Exchange:
         store, decision = internals.default_store(), f"{self._key}/begins"
         if store.add(f"{self._key}/arrived", 1) == self._size:
             return bool(store.compare_set(decision, "", "yes") == b"yes")
-        while not store.check([decision]) and self._deadline.left > 0:
+        while not store.check([decision]) and self._waiting.left > 0:
             time.sleep(0.005)
         return bool(store.compare_set(decision, "", "no") == b"yes")
 
@@ -90,12 +103,7 @@ class Exchange:
 
     def _exchange(self, name: str, args: Any) -> Exchanged:
         own = args[0].detach().cpu().contiguous()
-        # Gloo ends the process when sizes differ, so they are compared first.
-        header = torch.tensor([zlib.crc32(f"{name} {own.dtype} {own.shape}".encode())])
-        if (self._gathered(header) != header).any():
-            self._gloo = None
-            raise ReplayStopped("a peer's replay made another collective")
-        parts = self._gathered(own)
+        parts = self._from_all(name, own)
         if name == "reduce_scatter_tensor":
             parts = parts.chunk(self._size, dim=1)[self._rank]
         from_peers = not all(is_finite(p) for rank, p in enumerate(parts) if rank != self._rank)
@@ -104,6 +112,14 @@ class Exchange:
         if (reduce := _REDUCTIONS.get(args[1])) is None:
             raise ReplayStopped(f"it met the reduction {args[1]}")
         return Exchanged(name, reduce(parts, 0).to(own.dtype), from_peers)
+
+    def _from_all(self, name: str, own: Tensor) -> Tensor:
+        """Gloo ends the process when sizes differ, so they are compared first."""
+        header = torch.tensor([zlib.crc32(f"{name} {own.dtype} {own.shape}".encode())])
+        if (self._gathered(header) != header).any():
+            self._gloo = None
+            raise ReplayStopped("a peer's replay made another collective")
+        return self._gathered(own)
 
     def _gathered(self, own: Tensor) -> Tensor:
         if self._gloo is None:

@@ -15,6 +15,7 @@ from gradaudit.host.deadline import Deadline
 from gradaudit.replay.collectives import answer_locally
 from gradaudit.replay.exchange import Exchange, Exchanged
 from gradaudit.sites import Place, Stack
+from gradaudit.torch_internals.compiler import traced_lines
 from gradaudit.torch_internals.engine import (
     is_engine_call,
     next_node_number,
@@ -75,7 +76,7 @@ class Tracer(TorchDispatchMode):
         self.entry_generator: torch.Generator | None = None
         self.creating_graph = False
         self.paused = False
-        self.met_collective = False
+        self.met_collective = self.guessed_collective = False
         self.used_own_generator = False
         self.operations = 0
         # What the running entry has computed.
@@ -155,6 +156,7 @@ class Tracer(TorchDispatchMode):
             if self.exchange and (true := self.exchange.answer(operation.facts.name, args)):
                 return self._exchanged(operation, true)
             answer = answer_locally(operation.facts.name, args, self._protect, self.peers_differ)
+            self.guessed_collective |= bool(answer.guessed)
             self.note_guessed(answer.guessed, answer.sent)
             return answer.result
         if operation.facts.is_view:
@@ -218,6 +220,7 @@ class Tracer(TorchDispatchMode):
             recomputing |= frame.f_code.co_filename.endswith("utils/checkpoint.py")
             if line := sites.line_of(frame):
                 lines.append(line)
+            lines += sites.lines_at(traced_lines(frame))
             if module is None:
                 module = sites.module_of(frame, self.modules)
             frame = frame.f_back

@@ -1,8 +1,9 @@
 """`torch.compile` and TorchScript."""
 
+import re
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -10,10 +11,23 @@ from torch import nn
 
 _torch: Any = torch
 _C: Any = torch._C
+_TRACED_LINE = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
-def keep_scriptable(function: Callable[..., Any], op: str) -> None:
-    _torch.jit._builtins._register_builtin(function, op)
+def keep_scriptable(function: Callable[..., Any], op: str) -> Callable[[], None]:
+    """Return its undoing. TorchScript knows it by an id, which a later function may get."""
+    builtins = _torch.jit._builtins
+    builtins._register_builtin(function, op)
+    return lambda: builtins._get_builtin_table().pop(id(function), None)
+
+
+def traced_lines(frame: FrameType) -> list[tuple[str, int, str]]:
+    """Innermost first, the lines behind the node that this frame of FX's interpreter runs."""
+    if frame.f_code.co_name != "run_node" or frame.f_globals["__name__"] != "torch.fx.interpreter":
+        return []
+    node = frame.f_locals["n"]
+    text = "" if node.op == "call_module" else node.meta.get("stack_trace") or ""
+    return [(file, int(line), name) for file, line, name in reversed(_TRACED_LINE.findall(text))]
 
 
 def never_compile(function: Callable[..., Any], *, nor_callees: bool) -> None:

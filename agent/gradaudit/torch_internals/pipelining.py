@@ -14,7 +14,9 @@ SETUPS = (
 )
 # These return what another stage has sent for one micro-batch.
 RECEIVES = (f"{_STAGE}._retrieve_recv_activations", f"{_STAGE}._retrieve_recv_grads")
-BACKWARD_OF_MICRO_BATCH = f"{_STAGE}.backward_one_chunk"
+BACKWARDS_OF_MICRO_BATCH = (f"{_STAGE}.backward_one_chunk", f"{_STAGE}.backward_weight_one_chunk")
+# The first half of a backward that a zero-bubble schedule splits in two.
+BACKWARD_TO_INPUTS = "distributed.pipelining.stage.stage_backward_input"
 COMMUNICATIONS = (f"{_SCHEDULES}._batch_p2p", f"{_STAGE}.perform_reduce_grad")
 
 

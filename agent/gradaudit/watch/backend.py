@@ -33,6 +33,8 @@ class Backend:
     values_cross_ranks = False
     # The ranks share the norm of the whole gradient in each step, whatever the script does.
     shares_norm = False
+    # They have one batch, so that norm stands for each rank's own, and all see the same spikes.
+    judges_shared_norm = False
     # A rank whose own gradient is finite may be the origin, or be needed by the origin's replay.
     replays_on_every_rank = False
     # The ranks that must replay together, since forward has collectives among them.

@@ -5,7 +5,7 @@ import operator
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,9 @@ from gradaudit.torch_internals.tensors import foreach_norm
 from gradaudit.values import host_bytes, real_values
 
 _DTYPE = operator.attrgetter("dtype")
+_GRADIENT = operator.attrgetter("grad")
+_KIND = operator.attrgetter("__class__", "layout", "dtype.is_complex", "requires_grad")
+_ORDINARY = frozenset({(Tensor, torch.strided, False, False)})
 
 
 class Scan(NamedTuple):
@@ -91,6 +94,15 @@ def scan_parts(
     """The gradients are dense and real. No Python code runs for each of them."""
     fields = zip(parts, norms_of(gradients), repeat(largest), strict=False)
     return list(map(tuple.__new__, repeat(Scan), fields))
+
+
+def scan_each(parameters: Sequence[Tensor]) -> list[Scan]:
+    gradients = list(map(_GRADIENT, parameters))
+    present = list(map(operator.is_not, gradients, repeat(None)))
+    gradients = list(compress(gradients, present))
+    if not _ORDINARY.issuperset(map(_KIND, gradients)):
+        gradients = list(map(real_values, gradients))
+    return scan_parts(gradients, zip(compress(parameters, present)))
 
 
 def gather(scalars: Sequence[Tensor], device: torch.device) -> Tensor:

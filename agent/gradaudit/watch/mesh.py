@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradaudit.torch_internals.tensors import layout_of
 from gradaudit.values import real_values
-from gradaudit.watch.measurement import joint_norm
+from gradaudit.watch.measurement import Scan, gather, norms_of
 
 SEVERAL_MESHES = "tensor parallelism over several meshes or dimensions is not supported"
 
@@ -41,10 +41,19 @@ class Shares:
         self._by_copies: dict[float, list[Tensor]] = defaultdict(list)
         for each in parameters:
             self._by_copies[ranks / pieces_of(each)].append(each)
+        self._norms: dict[int, Tensor] = {}
+
+    def reuse(self, scans: list[Scan]) -> list[Scan]:
+        """Each is of one parameter, whose gradient no reduction has changed since."""
+        self._norms = {id(parameters[0]): norm for parameters, norm, _ in scans}
+        return scans
 
     def squares(self, device: torch.device) -> Tensor:
-        shares = []
+        known, self._norms, shares = self._norms, {}, []
         for copies, parameters in self._by_copies.items():
-            gradients = [real_values(p.grad) for p in parameters if p.grad is not None]
-            shares.append(joint_norm(gradients, device).square() / copies)
+            if known:
+                norms: Sequence[Tensor] = [known[at] for at in map(id, parameters) if at in known]
+            else:
+                norms = norms_of([real_values(p.grad) for p in parameters if p.grad is not None])
+            shares.append(gather(norms, device).square().sum() / copies)
         return sum(shares[1:], shares[0])

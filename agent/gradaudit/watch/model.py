@@ -41,7 +41,9 @@ class MeasuredStep:
     @property
     def norm(self) -> float:
         """Of this rank's gradient, before any reduction and with loss scaling undone."""
-        return self.measured.local_norm / (self.measured.loss_scale or 1.0)
+        measured, shared = self.measured, self.model.backend.judges_shared_norm
+        norm = measured.reduced_norm if shared else measured.local_norm
+        return norm / (measured.loss_scale or 1.0)
 
     @property
     def healthy(self) -> bool:

@@ -313,6 +313,10 @@ def interleaved():
     return pipeline("ScheduleInterleaved1F1B", 2)
 
 
+def zero_bubble():
+    return pipeline("ScheduleInterleavedZeroBubble", 2)
+
+
 def split_blocks(net, mesh, by_sequence=False):
     from torch.distributed.tensor import Shard, parallel
 

@@ -38,7 +38,8 @@ def _patch(audits: Audits) -> None:
         **dict.fromkeys(internals.STEPS, _Steps(audits).schedule_stepped),
         **dict.fromkeys(internals.SETUPS, routed("setup_call")),
         **dict.fromkeys(internals.RECEIVES, _received),
-        internals.BACKWARD_OF_MICRO_BATCH: _backward,
+        **dict.fromkeys(internals.BACKWARDS_OF_MICRO_BATCH, _backward),
+        internals.BACKWARD_TO_INPUTS: _backward_to_inputs,
         **dict.fromkeys(internals.COMMUNICATIONS, routed("unheard_call")),
     }
     try:
@@ -134,5 +135,14 @@ def _received(args: Any, kwargs: Any) -> Reaction:
 def _backward(args: Any, kwargs: Any) -> Reaction:
     if (backend := _backend_of(args[0])) is None or not args[0].has_backward:
         return None
-    backend.micro_batches.append(args[1] if len(args) > 1 else kwargs["bwd_chunk_id"])
+    backend.micro_batch = args[1] if len(args) > 1 else kwargs["bwd_chunk_id"]
     return ROUTE.receiver.unheard_call(args, kwargs)
+
+
+def _backward_to_inputs(args: Any, kwargs: Any) -> Reaction:
+    """The weights get their gradients later. A replay runs both halves as one backward."""
+    if not Stages.all():
+        return None
+    outputs, gradients = args[0], args[1] or [None] * len(args[0])
+    used = [pair for pair in zip(outputs, gradients, strict=False) if pair[0].requires_grad]
+    return ROUTE.receiver.backward([list(each) for each in zip(*used, strict=True)], {})

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from gradaudit.backends.pipeline.inside import Inside
 from gradaudit.replay.sharded import Sharded
-from gradaudit.values import real_values
 from gradaudit.watch.agreeing import Agreeing
 from gradaudit.watch.backend import Backend, WrapperBackend
-from gradaudit.watch.measurement import Scan, joint_norm
+from gradaudit.watch.measurement import Scan, scan_each
 from gradaudit.watch.mesh import Shares, size_of
 from gradaudit.watch.network import Network
 from gradaudit.watch.shards import ShardedWeight
@@ -42,7 +41,8 @@ class Stages(Agreeing, WrapperBackend):
         self.reduces_later = size_of(self.groups) < len(self.ranks)
         if not self.reduces_later:
             self.groups = [None]
-        self._shares_of_squares = Shares(network.parameters.values(), size_of(groups))
+        self._parameters = list(network.parameters.values())
+        self._shares_of_squares = Shares(self._parameters, size_of(groups))
         self.replay_group, self.fits_in_a_capsule = first.replay_group, first.fits_in_a_capsule
         self.replicas_agree = all(each.replicas_agree for each in self._inner)
         self.custom_reduction = any(each.custom_reduction for each in self._inner)
@@ -52,8 +52,9 @@ class Stages(Agreeing, WrapperBackend):
         self.accumulating = True
         self.stages = weakref.WeakSet(stages)
         self.received: set[int] = set()
-        # The micro-batch of each backward in this step.
-        self.micro_batches: list[int] = []
+        # The micro-batch that the schedule has come to, and that of each backward in this step.
+        self.micro_batch = 0
+        self._micro_batches: list[int] = []
 
     def _sit_in(self, stages: Sequence[Any], inner: Backend) -> None:
         topology = inner.topology._replace(stages=[each.stage_index for each in stages])
@@ -79,9 +80,10 @@ class Stages(Agreeing, WrapperBackend):
     def begin_step(self, gradient_factor: float) -> None:
         self.loss_factor = 1.0 if self._inner[0].wrapper_name else gradient_factor
         self.received.clear()
-        self.micro_batches.clear()
+        self._micro_batches.clear()
 
     def before_backward(self) -> None:
+        self._micro_batches.append(self.micro_batch)
         for each in self._inner:
             if each.wrapper_name:
                 each.before_backward()
@@ -95,16 +97,13 @@ class Stages(Agreeing, WrapperBackend):
         scans = [scan for each in wrapped for scan in each.take_scans()]
         for each in wrapped:
             each.finish_round()
-        if scans:
-            return scans
-        norm = joint_norm(list(map(real_values, self.network.gradients())), self.device)
-        return [Scan(list(self.network.parameters.values()), norm)]
+        return scans or self._shares_of_squares.reuse(scan_each(self._parameters))
 
     def share_of_squares(self) -> Tensor:
         return self._shares_of_squares.squares(self.device)
 
     def micro_batch_of(self, backward: int) -> int | None:
-        return self.micro_batches[backward] if backward < len(self.micro_batches) else None
+        return self._micro_batches[backward] if backward < len(self._micro_batches) else None
 
     def was_received(self, storage: int) -> bool:
         return storage in self.received

@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections.abc import Iterable, Sequence, Set
-from itertools import compress, repeat
+from itertools import repeat
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +12,15 @@ from torch.optim import Optimizer
 from gradaudit.host import live
 from gradaudit.host.notices import decline
 from gradaudit.torch_internals.tensors import has_plain_values, is_dtensor, version_of
-from gradaudit.values import real_values
 from gradaudit.watch.backend import Backend
-from gradaudit.watch.measurement import Scan, scan_parts
+from gradaudit.watch.measurement import Scan, scan_each
 from gradaudit.watch.network import Network
 from gradaudit.watch.roots import root_of_each
 
 # With more optimizers than this, as one to each parameter, those of one module share a model.
 _FEW_OPTIMIZERS = 8
-# These let a step go through thousands of gradients with no Python code for each.
+# It lets a step go through thousands of gradients with no Python code for each.
 _GRADIENT = operator.attrgetter("grad")
-_KIND = operator.attrgetter("__class__", "layout", "dtype.is_complex", "requires_grad")
-_ORDINARY = frozenset({(Tensor, torch.strided, False, False)})
 
 # For each root module, by the name of a parameter: its step when its last audit ended.
 _steps_so_far: "weakref.WeakKeyDictionary[nn.Module, dict[str, int]]" = weakref.WeakKeyDictionary()
@@ -112,10 +109,10 @@ class SingleProcess(Backend):
 
     def note_update_in_backward(self, parameters: Sequence[Tensor]) -> None:
         self.updates_in_backward = True
-        self.scans += _scan(parameters)
+        self.scans += scan_each(parameters)
 
     def take_scans(self) -> list[Scan]:
-        return super().take_scans() or _scan(self._parameters)
+        return super().take_scans() or scan_each(self._parameters)
 
     def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
         return []
@@ -169,12 +166,3 @@ def readable(tensor: Tensor) -> bool:
     return numeric and (
         has_plain_values(tensor) or is_dtensor(tensor) or nn.parameter.is_lazy(tensor)
     )
-
-
-def _scan(parameters: Sequence[Tensor]) -> list[Scan]:
-    gradients = list(map(_GRADIENT, parameters))
-    present = list(map(operator.is_not, gradients, repeat(None)))
-    gradients = list(compress(gradients, present))
-    if not _ORDINARY.issuperset(map(_KIND, gradients)):
-        gradients = list(map(real_values, gradients))
-    return scan_parts(gradients, zip(compress(parameters, present)))

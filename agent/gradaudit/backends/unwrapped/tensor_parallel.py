@@ -11,6 +11,7 @@ from torch import Tensor
 from gradaudit.backends.unwrapped.single import SingleProcess
 from gradaudit.torch_internals.tensors import is_dtensor
 from gradaudit.watch.agreeing import Agreeing
+from gradaudit.watch.measurement import Scan
 from gradaudit.watch.mesh import Shares, pieces_of
 from gradaudit.watch.network import Network
 from gradaudit.watch.topology import Topology
@@ -19,6 +20,7 @@ from gradaudit.watch.topology import Topology
 class TensorParallel(Agreeing, SingleProcess):
     values_cross_ranks = replays_on_every_rank = True
     fits_in_a_capsule = False
+    judges_shared_norm = True
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)
@@ -39,6 +41,9 @@ class TensorParallel(Agreeing, SingleProcess):
     def compared_parameters(self) -> list[str]:
         """Those that are not split. A script may also keep a plain one for each rank."""
         return [name for name, each in self.network.parameters.items() if pieces_of(each) == 1]
+
+    def take_scans(self) -> list[Scan]:
+        return self._shares.reuse(super().take_scans())
 
     def share_of_squares(self) -> Tensor:
         return self._shares.squares(self.device)

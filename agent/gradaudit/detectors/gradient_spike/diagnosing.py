@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from gradaudit.capsule import saving
 from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import step_behind_gradient
+from gradaudit.detecting.steps import replaying_together, step_behind_gradient
 from gradaudit.detectors.gradient_spike import wording
 from gradaudit.detectors.gradient_spike.cause import find_cause
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps
 from gradaudit.detectors.gradient_spike.updates import UpdateLog
 from gradaudit.host.deadline import Deadline, diagnosing
-from gradaudit.origins.rows import find_rows
+from gradaudit.origins.rows import Rows, find_rows
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Spiked
+from gradaudit.replay.exchange import Exchange
 from gradaudit.sites import printable
 from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Finding
@@ -21,6 +22,8 @@ from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Finding
 _SHARE = 0.01
 # So many are diagnosed however young the run is, if together they fit in one deadline.
 _IN_ADVANCE = 8
+# The ranks of a mesh have just met, so one that does not come by then has seen no spike.
+_PEERS_SECONDS = 3.0
 
 
 class Suspect(NamedTuple):
@@ -62,24 +65,39 @@ class Diagnoser:
     def _explain(
         self, suspect: Suspect, ordinary: OrdinarySteps, updates: UpdateLog, deadline: Deadline
     ) -> bool:
-        model, finding, spiked, beyond_doubt = suspect
-        context, evidence = self._context, finding.evidence
-        if not model.backend.ask_for_weights(deadline.left):
+        model, backend = suspect.model, suspect.model.backend
+        alone = backend.ask_for_weights(deadline.left)
+        has_weights = backend.can_borrow() or not backend.borrows_weights
+        if not (alone or (backend.replay_group and has_weights and suspect.spiked.is_whole)):
             reason = "No replay ran: this rank holds only a part of the model."
             return _without_replay(suspect, reason, updates)
+        with replaying_together(self._context, model, deadline, "spike", _PEERS_SECONDS) as peers:
+            return self._search(suspect, ordinary, updates, deadline, peers)
+
+    def _search(
+        self,
+        suspect: Suspect,
+        ordinary: OrdinarySteps,
+        updates: UpdateLog,
+        deadline: Deadline,
+        peers: Exchange | None,
+    ) -> bool:
+        model, finding, spiked, beyond_doubt = suspect
+        context, evidence = self._context, finding.evidence
         step = step_behind_gradient(context, model, follows_a_fault=False)
         if isinstance(step, str):
             return _without_replay(suspect, step, updates)
-        cause = find_cause(step, spiked, ordinary, deadline)
+        step.exchange = peers
+        cause, rows = find_cause(step, spiked, ordinary, deadline), Rows()
+        if cause.step is not None and not cause.any_batch and (peers or not cause.received):
+            # Rows are blamed only if the rest of the batch is ordinary.
+            bound = min(cause.bound, 10 * spiked.usual)
+            rows = find_rows(cause.step, bound, deadline, batch_is_to_blame=bool(cause.phase))
         if model.backend.values_cross_ranks and (cause.step is None or cause.received):
             evidence.notes.extend(map(printable, cause.notes))
             return _without_replay(suspect, "It may have come from another rank.", updates)
         finding.role, change = ROLE_ORIGIN, updates.change()
-        if cause.step is not None and not cause.any_batch:
-            # Rows are blamed only if the rest of the batch is ordinary.
-            bound = min(cause.bound, 10 * spiked.usual)
-            rows = find_rows(cause.step, bound, deadline, batch_is_to_blame=bool(cause.phase))
-            rows.write_into(finding)
+        rows.write_into(finding)
         pinned = bool(cause.op or cause.argument or evidence.samples)
         if cause.any_batch:  # With no update to blame, the script may have meant it.
             stands = spiked.is_whole or change is not None

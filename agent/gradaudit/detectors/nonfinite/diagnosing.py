@@ -8,7 +8,7 @@ from torch import nn
 from gradaudit.capsule import saving
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Fault
-from gradaudit.detecting.steps import loss_was_bad, step_behind_gradient
+from gradaudit.detecting.steps import loss_was_bad, replaying_together, step_behind_gradient
 from gradaudit.detectors.nonfinite import wording
 from gradaudit.detectors.nonfinite.weights import bad_weights_finding
 from gradaudit.guard import guard
@@ -18,7 +18,6 @@ from gradaudit.origins import search
 from gradaudit.origins.rows import name_rows
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Step
-from gradaudit.replay.exchange import Exchange
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
 from gradaudit.values import is_finite
 from gradaudit.watch.measurement import NotFinite
@@ -128,17 +127,12 @@ class Diagnoser:
         context = self._context
         deadline = Deadline(context.options.diagnose_seconds)
         step = step_behind_gradient(context, model, follows)
-        group = model.backend.replay_group
-        exchange = None if group is None else Exchange(group, self._key(model), deadline)
-        try:
+        with replaying_together(context, model, deadline, "nonfinite") as exchange:
             if isinstance(step, Step):
                 step.bad_parameters, step.exchange = list(finding.evidence.parameters), exchange
                 diagnosis = search.diagnose(step, deadline, judge_clean=real)
             else:
                 diagnosis = Diagnosis(notes=[step])
-        finally:
-            if exchange is not None:
-                exchange.leave()
         if not real and diagnosis.origin is None:
             return False
         self.write_into(finding, diagnosis)

@@ -5,6 +5,7 @@ at fault with just that row put back.
 """
 
 import math
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -61,6 +62,9 @@ def find_rows(
     try:
         if (layout := layout_of(step, deadline)) is None:
             return Rows()
+        digest = zlib.crc32(repr(layout.batch.indices).encode())
+        if step.most(digest) != -step.most(-digest):  # Ranks that replay together try one batch.
+            return Rows()
         if len(layout.samples) == 1:  # There is no other sample to try.
             whole = len(layout.axes) == sum(each.value.ndim > 0 for each in batch_of(step.entries))
             places = [0] if batch_is_to_blame and whole else []
@@ -80,7 +84,7 @@ def name_rows(finding: Finding, step: Step, diagnosis: Diagnosis, deadline: Dead
     # Where weights have grown, the largest sample overflows first and is innocent all the same.
     narrow = origin.output is not None and origin.output.dtype == "float16" and origin.output.infs
     if origin.phase == "input" or not (narrow or (origin.far and not origin.far.argument)):
-        held_it = origin.phase == "input"
+        held_it, parts[0].exchange = origin.phase == "input", None  # The peers have gone on.
         rows = find_rows(parts[0], math.inf, deadline, origin.positions, batch_is_to_blame=held_it)
         rows.write_into(finding)
 

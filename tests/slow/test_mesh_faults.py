@@ -1,0 +1,82 @@
+"""Faults other than a NaN, with no wrapper and on meshes. Each lies on rank 1, in step 22."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from agent.conftest import torchrun  # noqa: F401
+
+pytestmark = pytest.mark.timeout(0)  # Each job has a limit of its own.
+FAULTS = ("healthy", "spike", "outlier", "drift", "stall")
+# By the number of ranks and the stack: where rank 1 sits, the ranks that are handed the first
+# replica's batch, and whether another rank ought to hold rank 1's weights.
+STACKS = {
+    2: {
+        "by_hand": ({}, [0], True),
+        "replicated": ({}, [0], True),
+        "python_reducer": ({}, [0], True),
+        "lightning_manual": ({}, [0], True),
+        "tensor_parallel": ({"part": 1}, [0, 1], True),
+        "sequence_parallel": ({"part": 1}, [0], False),
+        "interleaved": ({"stages": [1, 3]}, [0], False),
+    },
+    4: {
+        "ddp_over_parts": ({"replica": 0, "part": 1}, [0, 1], True),
+        "fsdp2_with_tensor_parallelism": ({"shard": 0, "part": 1}, [0, 1], False),
+        "ddp_in_stages": ({"replica": 0, "stages": [1]}, [0], True),
+        "fsdp2_in_stages": ({"shard": 1, "stages": [0, 2]}, [0], False),
+        "parts_in_stages": ({"part": 1, "stages": [0]}, [0, 1], False),
+    },
+}
+
+
+@pytest.fixture
+def incidents_of(request, tmp_path):
+    def launch(faults, stacks, **more):
+        options = ("--on-incident", "cat >> announced.txt")
+        run = request.getfixturevalue("torchrun")
+        run("mesh_faults.py", ",".join(faults), *stacks, options=options, patience=6, **more)
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return launch
+
+
+def comment_at(site):
+    return site and Path(site["file"]).read_text().splitlines()[site["line"] - 1].split("# ")[-1]
+
+
+def position(incident):
+    (at,) = incident["origin_positions"] or [{}]
+    return {key: at[key] for key in at if key != "rank" and at[key] not in (None, [])}
+
+
+def blame(incident):
+    cause = incident["cause"]
+    return incident["kind"], incident["origin_ranks"], cause["phase"], comment_at(cause["site"])
+
+
+@pytest.mark.parametrize("ranks", STACKS)
+def test_spikes_drift_and_stalls_are_named_and_health_is_left_alone(incidents_of, ranks):
+    incidents = incidents_of(FAULTS, STACKS[ranks], ranks=ranks)
+    for number, (stack, (place, given_the_batch, has_an_equal)) in enumerate(STACKS[ranks].items()):
+        found = {
+            fault: [each for each in incidents if each["global_step"] // 100 == training]
+            for training, fault in enumerate(FAULTS, number * len(FAULTS))
+        }
+        assert {fault: list(map(blame, each)) for fault, each in found.items()} == {
+            "healthy": [],
+            "spike": [("gradient_spike", [1], "backward", "amplifies")],
+            "outlier": [("gradient_spike", given_the_batch, "input", None)],
+            "drift": [("replica_drift", [], None, None)] * has_an_equal,
+            "stall": [("rank_stall", [1], None, "lingers")],
+        }, stack
+        assert position(found["stall"][0]) == place, stack
+    assert {each["step"] for each in incidents} == {22}
+
+
+@pytest.mark.parametrize("stack", ["by_hand", "replicated", "tensor_parallel", "interleaved"])
+def test_a_conflict_gets_both_lines(incidents_of, stack):
+    (incident,) = incidents_of(["conflict"], [stack], status=1)
+    assert blame(incident) == ("version_conflict", [1], None, "writes")
+    assert (incident["step"], comment_at(incident["cause"]["saved_site"])) == (22, "saves")
