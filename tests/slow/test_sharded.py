@@ -88,6 +88,20 @@ def test_faults_that_one_rank_can_explain(launch, tmp_path, stack, deep):
     assert found("stray_layer", "kind", "lines") == [("unregistered_parameter", ["builds"])] * deep
 
 
+@pytest.mark.parametrize("stack", ["fsdp2", "fsdp1", "zero2", "zero3"])
+def test_other_loops_than_the_plain_one(launch, tmp_path, stack):
+    require(stack)
+    launch(JOBS / "sharded_loops.py", stack, plain=True)
+    peer, origin = (read(tmp_path, f"results-{rank}") for rank in range(2))
+    loaded = peer.pop("loaded_nan") + origin.pop("loaded_nan")
+    assert {each["tensor"] for each in loaded} == {"2.down.weight"}
+    assert not any(peer.values()), peer
+    for loop, findings in origin.items():
+        steps = [2, 102 if loop == "resumed" else 2]
+        module = None if loop.startswith("teacher") else "1"
+        assert findings == [{"steps": steps, "module": module, "tensor": "", "line": "div"}], loop
+
+
 # Rank 1's replica and shard, and whom drift is blamed on: nobody of two, and None with no replicas.
 PLACES = {
     "fsdp2": (None, 1, None),

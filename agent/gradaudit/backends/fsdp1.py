@@ -20,8 +20,7 @@ from gradaudit.torch_internals import fsdp1 as internals
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.watch.backend import Audits, Backend
 from gradaudit.watch.measurement import Scan, norm_of
-from gradaudit.watch.network import Network, trainable
-from gradaudit.watch.outermost_call import OutermostCall
+from gradaudit.watch.outermost_call import OutermostCall, network_of
 from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 _NAMED_PARTS = 4
@@ -57,7 +56,7 @@ class FSDP1(Sharded):
         groups = internals.groups_of(root)
         whole_world = _size(groups) == dist.get_world_size()
         ranks = dist.get_process_group_ranks(None if whole_world else groups[0])
-        super().__init__(Network([root], trainable(root)), ranks, root, root.compute_device)
+        super().__init__(network_of(root, self.claims), ranks, root, root.compute_device)
         self.groups = [None] if whole_world else groups
         # By the id of each flat parameter: what the script's optimizer has of it.
         self.parameters_in: dict[int, list[Tensor]] = {}

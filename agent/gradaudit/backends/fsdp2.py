@@ -22,8 +22,7 @@ from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import distributed_like, local_part
 from gradaudit.watch.backend import Audits, Backend
 from gradaudit.watch.measurement import Scan, joint_norm
-from gradaudit.watch.network import Network, trainable
-from gradaudit.watch.outermost_call import OutermostCall
+from gradaudit.watch.outermost_call import OutermostCall, network_of
 from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 # On the tape, this keyword names the method that the script has called in place of the root.
@@ -60,9 +59,7 @@ class FSDP2(Sharded):
         widest: Any = internals.sharded_parameter(records[split or 0])
         mesh = widest.device_mesh
         ranks = sorted(mesh.mesh.flatten().tolist())
-        super().__init__(
-            Network([root], trainable(root)), ranks, root, torch.device(mesh.device_type)
-        )
+        super().__init__(network_of(root, self.claims), ranks, root, torch.device(mesh.device_type))
         self.groups = [None] if len(self.ranks) == dist.get_world_size() else mesh.get_all_groups()
         replicas = internals.replica_ranks(records[split or 0])
         part = None if split is None else layouts[split].mesh.get_local_rank()

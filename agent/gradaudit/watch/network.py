@@ -14,10 +14,16 @@ from gradaudit.torch_internals.modules import plain_name
 class Network:
     """It holds its modules weakly: a model that the script drops must be freed."""
 
-    def __init__(self, roots: Sequence[nn.Module], parameters: Iterable[Tensor]) -> None:
-        """`parameters` are the audited ones. Those that no root holds get a number for a name."""
+    def __init__(
+        self, roots: Sequence[nn.Module], parameters: Iterable[Tensor], path: str = ""
+    ) -> None:
+        """`parameters` are the audited ones. Those that no root holds get a number for a name.
+
+        `path` is that of the one root, where it is only a part of what the user calls the model.
+        """
         self._roots = [weakref.ref(root) for root in roots]
-        self._prefixes = _prefixes(roots)
+        self._path = path
+        self._prefixes = [f"{path}."] if path else _prefixes(roots)
         wanted = {id(each): each for each in parameters}
         self.names: dict[int, str] = {}
         self.parameters = {
@@ -47,7 +53,7 @@ class Network:
 
     def module_paths(self) -> dict[int, str]:
         """By the id of each module, its path within its own root."""
-        named = (each for root in self.roots for each in root.named_modules())
+        named = (each for root in self.roots for each in root.named_modules(prefix=self._path))
         return {id(module): plain_name(path) for path, module in named}
 
     def named_tensors(self) -> dict[str, Tensor]:

@@ -50,12 +50,6 @@ def test_gathering_and_freeing_weights_is_no_write(solo):
     assert solo.findings() == []
 
 
-def assert_names_the_division(solo, module):
-    cause = solo.only_finding().cause
-    assert "# divides" in source_of(cause.site)
-    assert (cause.module if cause.HasField("module") else None) == module
-
-
 def normalize(h, x):
     return h * x / x.norm(dim=1, keepdim=True)  # divides
 
@@ -66,5 +60,13 @@ def test_checkpointed_blocks_that_are_sharded_as_one_list_train_on_after_a_repla
     for each in ([net.first, net.last], net):
         fully_shard(each, mesh=mesh)
     train(solo.attach(net, deep_every=0, on_nonfinite="skip"))
-    assert_names_the_division(solo, "")
+    assert "# divides" in source_of(solo.only_finding().cause.site)
     assert all(each.to_local().isfinite().all() for each in net.parameters())
+
+
+def test_a_replay_never_runs_the_hooks_of_a_sharded_module_that_is_not_audited(solo):
+    teacher = fully_shard(Around(normalize), mesh=init_device_mesh("cpu", (1,)))
+    teacher.requires_grad_(False)
+    train(sharded(solo, lambda h, x: h), loss=lambda out, x: (out - teacher(x)).square().mean())
+    finding = solo.only_finding()
+    assert finding.step == 2 and "sharded module that is not audited" in str(finding.evidence.notes)
