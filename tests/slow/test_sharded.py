@@ -39,6 +39,7 @@ ROWS = {
     "fsdp2": (2, "fsdp2 fsdp2_offloaded_in_bf16"),
     "fsdp2 hybrid": (4, "fsdp2_hybrid"),
     "fsdp1": (2, "fsdp1 fsdp1_original_parameters_in_bf16 fsdp1_with_a_scaler fsdp1_unsharded"),
+    "fsdp1 offloaded": (2, "fsdp1_offloaded"),
     "fsdp1 hybrid": (4, "fsdp1_hybrid"),
     "zero 0 to 2": (2, "zero0 zero1_in_bf16 zero2 zero2_in_fp16 zero2_with_a_dynamic_scale"),
     "zero 3": (2, "zero3 zero3_offloaded_in_bf16"),

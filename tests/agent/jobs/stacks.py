@@ -173,6 +173,15 @@ def fsdp1_with_a_scaler():
     return fsdp1(scaler=ShardedGradScaler("cpu", init_scale=4.0))
 
 
+def fsdp1_offloaded():
+    from torch.distributed.fsdp import CPUOffload
+
+    # It pins memory and waits for a stream, which a machine with no accelerator cannot do.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.cpu.Stream.synchronize = torch.cpu.Event.synchronize = lambda _: None
+    return fsdp1(cpu_offload=CPUOffload(offload_params=True))
+
+
 def fsdp1_original_parameters():
     return fsdp1(use_orig_params=True)
 

@@ -1,5 +1,6 @@
 """A non-finite loss that never reaches backward, because the script skips it or raises."""
 
+import time
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ from gradaudit.watch.tape import OP, Entry, Slot, needed_for
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 _FORWARDS_PER_STEP = 8
+# Where ranks share a flag and all give up at once, the origin needs a moment to say that it is one.
+_HEAD_START_SECONDS = 0.5
 
 
 class _Held(NamedTuple):
@@ -52,6 +55,8 @@ class LostLoss:
         self._held: _Held | None = None
         self._trains_in_eval_mode = False
         self._seen = False
+        # The script has read a check of the model's values, and no backward has followed yet.
+        self._has_read = False
         self._latest: Finding | None = None
         # Lines that read a non-finite value and then trained on, finitely.
         self._harmless: set[sites.Line | None] = set()
@@ -71,7 +76,7 @@ class LostLoss:
             if slot is not None and slot.from_model and wanted:
                 self._checked = [*self._checked[-7:], (name, tensor.detach(), slot)]
         if self._checked and (reads or name == "__bool__"):
-            checked, self._checked = self._checked, []
+            checked, self._checked, self._has_read = self._checked, [], True
             for check, value, slot in checked:
                 if has_nan(value) or (check != "isnan" and not is_finite(value)):
                     self._look_into(slot)
@@ -162,7 +167,7 @@ class LostLoss:
 
     def backward_began(self, backward: Entry | None) -> None:
         self._checked.clear()
-        held, self._seen = self._held, False
+        held, self._seen, self._has_read = self._held, False, False
         entries = self._context.recorder.tape.entries
         if not self._trains_in_eval_mode and backward is not None:
             self._trains_in_eval_mode = all(e.training is False for e in entries if e.models)
@@ -208,6 +213,8 @@ class LostLoss:
 
     def before_exit(self) -> None:
         """A peer may be diagnosing the value that made this rank give up."""
-        if self._seen and torch_internals.has(torch_internals.REPLAY):
+        if (self._seen or self._has_read) and torch_internals.has(torch_internals.REPLAY):
+            if not self._seen and self._context.reporter.rank.world_size > 1:
+                time.sleep(_HEAD_START_SECONDS)
             self._barrier.wait(self._context.options.diagnose_seconds, for_all=False)
         self._confirm()
