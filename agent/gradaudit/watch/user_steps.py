@@ -69,17 +69,21 @@ class GlobalStep:
 
 
 def _calling_trainer() -> "weakref.ref[Any] | None":
-    """The Hugging Face or Lightning trainer that is calling us."""
-    if not {"transformers", "lightning", "pytorch_lightning"} & sys.modules.keys():
+    """The outermost of the trainers that are calling us. DeepSpeed's engine counts as one."""
+    if not {"transformers", "lightning", "pytorch_lightning", "deepspeed"} & sys.modules.keys():
         return None
     for frame in reversed(list(sites.frames())):
-        if "trainer" in frame.f_code.co_filename and frame.f_code.co_varnames[:1] == ("self",):
+        file, first = frame.f_code.co_filename, frame.f_code.co_varnames[:1]
+        if ("trainer" in file or "deepspeed" in file) and first == ("self",):
             if _count_of(trainer := frame.f_locals.get("self")) is not None:
                 return weakref.ref(trainer)
     return None
 
 
 def _count_of(trainer: Any) -> int | None:
+    # The engine passes any other name on to the script's module.
+    if isinstance(step := getattr(trainer, "__dict__", {}).get("global_steps"), int):
+        return step
     for owner in (getattr(trainer, "state", None), trainer):
         if isinstance(step := getattr(owner, "global_step", None), int):
             return step
