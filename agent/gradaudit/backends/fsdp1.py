@@ -1,7 +1,6 @@
 """`FullyShardedDataParallel`, whose units each join their parameters into one flat shard."""
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,23 +10,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradaudit import nested, torch_internals
-from gradaudit.guard import guard
+from gradaudit.backends.fsdp import FSDP, network_of
 from gradaudit.host.events import Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import routed, when_loaded, wrap
-from gradaudit.replay.sharded import Sharded
 from gradaudit.torch_internals import fsdp1 as internals
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.watch.backend import Audits, Backend
-from gradaudit.watch.measurement import Scan, norm_of
-from gradaudit.watch.outermost_call import OutermostCall, network_of
+from gradaudit.watch.mesh import size_of
+from gradaudit.watch.outermost_call import OutermostCall
 from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 _NAMED_PARTS = 4
 
 
-class FSDP1(Sharded):
-    wrapper_name = "FSDP"
+class FSDP1(FSDP):
     fits_in_a_capsule = False
 
     @classmethod
@@ -45,16 +42,16 @@ class FSDP1(Sharded):
             return "FSDP1 with tensor parallelism is not supported"
         if not internals.handles(wrapper):
             return "an FSDP1 model that shards no parameter is not supported"
-        if len({_size(internals.groups_of(each)) for each in units}) > 1:
+        if len({size_of(internals.groups_of(each)) for each in units}) > 1:
             return "FSDP1 with units over different ranks is not supported"
         groups = internals.groups_of(wrapper)
-        if len(groups) > 1 and _size(groups) < dist.get_world_size():
+        if len(groups) > 1 and size_of(groups) < dist.get_world_size():
             return "FSDP1's hybrid sharding over a part of the ranks is not supported"
         return cls(wrapper)
 
     def __init__(self, root: Any) -> None:
         groups = internals.groups_of(root)
-        whole_world = _size(groups) == dist.get_world_size()
+        whole_world = size_of(groups) == dist.get_world_size()
         ranks = dist.get_process_group_ranks(None if whole_world else groups[0])
         super().__init__(network_of(root, self.claims), ranks, root, root.compute_device)
         self.groups = [None] if whole_world else groups
@@ -71,7 +68,7 @@ class FSDP1(Sharded):
         replicas = internals.replica_ranks(finest)
         self.sit_among(internals.shard_ranks(internals.handle_of(finest)), replicas)
         self.replicas_agree &= not internals.has_communication_hook(finest)
-        self._replicas = len(replicas)
+        self.replicas = len(replicas)
 
     def _name_after_its_parts(self, handle: Any) -> None:
         paths = self.network.module_paths()
@@ -92,19 +89,10 @@ class FSDP1(Sharded):
     def note_update(self, optimizer: Optimizer) -> None:
         self.replicas_agree &= not self.accumulating  # Under local SGD they part on purpose.
 
-    def scan_unit(self, handle: Any) -> None:
-        norm = guard(norm_of, handle.flat_param.grad)
-        parameters = self.parameters_in[id(handle.flat_param)]
-        self.scans.append(Scan(parameters, self.zero() if norm is None else norm))
+    def before_unit_reduced(self, handle: Any) -> Reaction:
         self.updates_in_backward |= internals.updates_in_backward(handle)
-        self.peers.begin_waiting()
-
-    def has_gradients_to_measure(self) -> bool:
-        self.accumulating = not self.scans
-        return bool(self.scans)
-
-    def share_of_squares(self) -> Tensor:
-        return super().share_of_squares() / self._replicas
+        flat = handle.flat_param
+        return self.before_reduction(self.parameters_in[id(flat)], [flat.grad])
 
     def sharded_weights(self) -> list[ShardedWeight]:
         return [each for handle in self._handles() for each in _describe(handle)]
@@ -113,14 +101,6 @@ class FSDP1(Sharded):
         for root in self.network.roots:
             for unit in internals.units(root):
                 vars(unit)["forward"] = functools.partial(_forward_alone, unit, unit is root)
-
-    def call_locally(self, args: Any, kwargs: Any) -> Any:
-        moved = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self.device))
-        return super().call_locally(*moved)
-
-
-def _size(groups: list[Any]) -> int:
-    return math.prod(map(dist.get_world_size, groups))
 
 
 def _describe(handle: Any) -> Iterator[ShardedWeight]:
@@ -172,8 +152,7 @@ class _Patches:
         backend = next((each for each in FSDP1.all() if flat in each.parameters_in), None)
         if backend is None or in_graph_capture():
             return None
-        backend.scan_unit(args[1])
-        return lambda _result, _error: backend.peers.end_waiting()
+        return backend.before_unit_reduced(args[1])
 
 
 def _patch_scaler() -> None:

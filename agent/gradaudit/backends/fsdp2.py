@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
@@ -11,27 +10,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
-from gradaudit.guard import guard
+from gradaudit.backends.fsdp import FSDP, network_of
 from gradaudit.host.events import ROUTE, Instead, Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import around, replace, when_loaded, wrap
-from gradaudit.replay.sharded import Sharded
 from gradaudit.torch_internals import fsdp as internals
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import distributed_like, local_part
 from gradaudit.watch.backend import Audits, Backend
-from gradaudit.watch.measurement import Scan, joint_norm
-from gradaudit.watch.outermost_call import OutermostCall, network_of
+from gradaudit.watch.outermost_call import OutermostCall
 from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 # On the tape, this keyword names the method that the script has called in place of the root.
 _METHOD = "gradaudit_method"
 
 
-class FSDP2(Sharded):
-    wrapper_name = "FSDP"
-
+class FSDP2(FSDP):
     @classmethod
     def patch(cls, audits: Audits) -> None:
         when_loaded("torch.distributed.fsdp", _Patches(audits).install)
@@ -64,7 +59,7 @@ class FSDP2(Sharded):
         replicas = internals.replica_ranks(records[split or 0])
         part = None if split is None else layouts[split].mesh.get_local_rank()
         self.sit_among(internals.shard_ranks(records[split or 0]), replicas, part)
-        self._replicas = len(replicas)
+        self.replicas = len(replicas)
         alike = (each for each in records if internals.replica_ranks(each) == replicas)
         self._compared = {id(internals.sharded_parameter(each)) for each in alike}
         # By the id of each whole parameter that forward uses, which it makes in its first call.
@@ -99,19 +94,6 @@ class FSDP2(Sharded):
         behind = self.parameter_behind(parameter)
         return behind is not parameter or super().trains(parameter)
 
-    def scan_group(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        """Local gradients that are about to be reduced together."""
-        norm = guard(joint_norm, gradients, self.device)
-        self.scans.append(Scan(parameters, self.zero() if norm is None else norm))
-        self.peers.begin_waiting()
-
-    def has_gradients_to_measure(self) -> bool:
-        self.accumulating = not self.scans
-        return bool(self.scans)
-
-    def share_of_squares(self) -> Tensor:
-        return super().share_of_squares() / self._replicas
-
     def sharded_weights(self) -> list[ShardedWeight]:
         records = (each for root in self.network.roots for each in internals.fsdp_params(root))
         return [_describe(record, dtype) for record, dtype in records]
@@ -124,10 +106,10 @@ class FSDP2(Sharded):
         )
 
     def call_locally(self, args: Any, kwargs: Any) -> Any:
-        moved = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self.device))
-        if (method := moved[1].pop(_METHOD, None)) is None:
-            return super().call_locally(*moved)
-        return _call_method(self.network.roots[0], method, *moved)
+        if _METHOD not in kwargs:
+            return super().call_locally(args, kwargs)
+        args, kwargs = self.on_device((args, dict(kwargs)))
+        return _call_method(self.network.roots[0], kwargs.pop(_METHOD), args, kwargs)
 
 
 def _describe(record: Any, dtype: torch.dtype | None) -> ShardedWeight:
@@ -192,8 +174,7 @@ class _Patches:
         backend = next((each for each in FSDP2.all() if id(shards[0]) in each.network.names), None)
         if backend is None or in_graph_capture():
             return None
-        backend.scan_group(shards, args[1])
-        return lambda _result, _error: backend.peers.end_waiting()
+        return backend.before_reduction(shards, args[1])
 
 
 def _call_method(module: nn.Module, name: str, args: Any, kwargs: Any) -> Any:

@@ -1,0 +1,55 @@
+"""What FSDP1 and FSDP2 have in common: they reduce each unit's gradients as backward leaves it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradaudit import nested, sites
+from gradaudit.guard import guard
+from gradaudit.host.events import Reaction
+from gradaudit.replay.sharded import Sharded
+from gradaudit.torch_internals.modules import plain_name
+from gradaudit.watch.measurement import Scan, joint_norm
+from gradaudit.watch.network import Network, trainable
+
+
+class FSDP(Sharded):
+    wrapper_name = "FSDP"
+    # How many ranks have each shard.
+    replicas = 1
+
+    def before_reduction(
+        self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]
+    ) -> Reaction:
+        """The gradients are still this rank's own."""
+        norm = guard(joint_norm, gradients, self.device)
+        self.scans.append(Scan(parameters, self.zero() if norm is None else norm))
+        self.peers.begin_waiting()
+        return lambda _result, _error: self.peers.end_waiting()
+
+    def has_gradients_to_measure(self) -> bool:
+        self.accumulating = not self.scans
+        return bool(self.scans)
+
+    def share_of_squares(self) -> Tensor:
+        return super().share_of_squares() / self.replicas
+
+    def on_device(self, arguments: Any) -> Any:
+        """As the root moves its inputs."""
+        return nested.replace(arguments, Tensor, lambda each, _: each.to(self.device))
+
+    def call_locally(self, args: Any, kwargs: Any) -> Any:
+        return super().call_locally(*self.on_device((args, kwargs)))
+
+
+def network_of(wrapper: nn.Module, is_wrapper: Callable[[nn.Module], bool]) -> Network:
+    """Of blocks that are wrapped one by one, each is named by its path in their plain caller."""
+    inside, path = set(wrapper.modules()), ""
+    for frame in sites.frames():
+        first = frame.f_code.co_varnames[:1] if frame.f_code.co_name == "forward" else ()
+        if first and isinstance(caller := frame.f_locals.get(first[0]), nn.Module):
+            paths = {module: name for name, module in caller.named_modules()}
+            if any(is_wrapper(each) and trainable(each) for each in paths.keys() - inside):
+                path = paths.get(wrapper, path)
+    return Network([wrapper], trainable(wrapper), plain_name(path))
