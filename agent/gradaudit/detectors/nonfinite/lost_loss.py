@@ -25,7 +25,7 @@ from gradaudit.values import has_nan, is_finite
 from gradaudit.watch import calls
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.tape import OP, Entry, Slot, needed_for
-from gradaudit_protos.v1.ingest_pb2 import Finding
+from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
 
 _FORWARDS_PER_STEP = 8
 # Where ranks share a flag and all give up at once, the origin needs a moment to say that it is one.
@@ -106,6 +106,8 @@ class LostLoss:
             return
         if any(self._faults.is_poisoned(each) for entry in entries for each in entry.models):
             return
+        if not model.backend.holds_whole_model and self._faults.is_faulty(model):
+            return  # The fault before may have poisoned a peer's shard.
         forward = next(entry for entry in reversed(entries) if entry.models)
         evaluating = forward.training is False and not self._trains_in_eval_mode
         if evaluating or model not in self._context.recorder.unreduced:
@@ -157,6 +159,9 @@ class LostLoss:
         add_last_clean(finding, model.updates.last, model)
         finding.summary = "the loss was not finite"
         self._diagnoser.write_into(finding, diagnosis)
+        origin = diagnosis.origin
+        if origin and origin.op is None and origin.tensor in model.network.parameters:
+            finding.role = ROLE_SUSPECT  # Its own shard is finite, so it has borrowed the value.
         finding.evidence.notes.append("No backward followed, so no gradient was affected.")
         self._held = _Held(
             finding, line, next(e for e in reversed(entries) if e.models), self._forwards
