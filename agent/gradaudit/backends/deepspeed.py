@@ -32,6 +32,7 @@ from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 class DeepSpeed(Sharded):
     wrapper_name = "DeepSpeed"
+    may_be_bypassed = True
     fits_in_a_capsule = False
     own_part = staticmethod(internals.own_partition)
 

@@ -16,6 +16,7 @@ from gradaudit.host.notices import decline
 from gradaudit.host.patching import routed, when_loaded, wrap
 from gradaudit.torch_internals import fsdp1 as internals
 from gradaudit.torch_internals.modes import in_graph_capture
+from gradaudit.values import is_finite
 from gradaudit.watch.backend import Audits, Backend
 from gradaudit.watch.mesh import size_of
 from gradaudit.watch.outermost_call import OutermostCall
@@ -70,12 +71,29 @@ class FSDP1(FSDP):
         self.replicas_agree &= not internals.has_communication_hook(finest)
         self.replicas = len(replicas)
 
-    def _name_after_its_parts(self, handle: Any) -> None:
+    def _names_of_parts(self, handle: Any) -> list[str]:
         paths = self.network.module_paths()
         holders = internals.holders_of(handle)
-        names = [f"{paths[id(module)]}.{name}".lstrip(".") for module, name in holders]
+        return [f"{paths[id(module)]}.{name}".lstrip(".") for module, name in holders]
+
+    def _name_after_its_parts(self, handle: Any) -> None:
+        names = self._names_of_parts(handle)
         more = [f"{len(names) - _NAMED_PARTS} more"] if len(names) > _NAMED_PARTS else []
         self.network.rename(handle.flat_param, "+".join(names[:_NAMED_PARTS] + more))
+
+    def name_where_not_finite(self, name: str, own_part: Tensor) -> str:
+        flat = self.network.parameters[name]
+        for handle in (each for each in self._handles() if each.flat_param is flat):
+            # Between forward and backward the flat parameter may be whole.
+            is_shard = len(own_part) == len(internals.local_shard(handle))
+            offset = _shard_start(handle) if is_shard else 0
+            for part, own in zip(
+                internals.parts_of(handle), self._names_of_parts(handle), strict=True
+            ):
+                start, end = part.start - offset, part.start + part.shape.numel() - offset
+                if not is_finite(own_part[max(0, start) : max(0, end)]):
+                    return own
+        return name
 
     def _handles(self) -> list[Any]:
         return [each for root in self.network.roots for each in internals.handles(root)]
@@ -103,12 +121,18 @@ class FSDP1(FSDP):
                 vars(unit)["forward"] = functools.partial(_forward_alone, unit, unit is root)
 
 
+def _shard_start(handle: Any) -> int:
+    """Where this rank's shard begins in the whole flat parameter."""
+    place = internals.shard_ranks(handle).index(dist.get_rank())
+    return place * len(internals.local_shard(handle))
+
+
 def _describe(handle: Any) -> Iterator[ShardedWeight]:
     shard, ranks = internals.local_shard(handle).detach(), internals.shard_ranks(handle)
     originals = internals.original_parameters(handle)
     for index, part in enumerate(internals.parts_of(handle)):
         lengths = piece_lengths(ranks, len(shard), part.start, part.start + part.shape.numel())
-        start = max(0, part.start - ranks.index(dist.get_rank()) * len(shard))
+        start = max(0, part.start - _shard_start(handle))
         yield ShardedWeight(
             handle.flat_param if originals is None else originals[index],
             None if originals is None else originals[index],

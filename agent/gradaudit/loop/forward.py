@@ -37,6 +37,9 @@ class Forwards(Receiver):
             return None
         if len(self._models) > 1:
             self._discovery.remove_dropped()
+        if model.backend.may_be_bypassed and torch.is_grad_enabled():
+            self._models.note_wrapper_used(model)
+            self._discovery.models_changed()
         self._tell(Detector.wrapper_called, model, args[1:], kwargs)
         if model.backend.wrapper_runs_the_loop:
             return None

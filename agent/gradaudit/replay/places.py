@@ -15,7 +15,7 @@ class MethodPlaces:
     def __init__(self, models: Iterable[Backend]) -> None:
         # By class, the path of each of its modules.
         self._paths: dict[type, dict[int, str]] = defaultdict(dict)
-        heard = (each for each in models if not each.wrapper_name or each.wrapper_runs_the_loop)
+        heard = (each for each in models if each.is_heard_by_modules)
         for network in (model.network for model in heard):
             paths = network.module_paths()
             for module in network.modules():

@@ -25,6 +25,8 @@ class Backend:
     wrapper_name = ""
     # A call of the wrapper holds backwards and updates, so only the calls inside it are forwards.
     wrapper_runs_the_loop = False
+    # It trains even if the script calls the modules inside it. Cleared once it is called to train.
+    may_be_bypassed = False
     # One rank holds whole parameters, so it can replay a step or audit it in depth by itself.
     holds_whole_model = True
     # Peers have met in a collective by the time that the model is audited.
@@ -82,6 +84,11 @@ class Backend:
     def device(self) -> torch.device:
         return self.network.device
 
+    @property
+    def is_heard_by_modules(self) -> bool:
+        """Whether a forward is known by the calls of its modules, and not by a wrapper's."""
+        return not self.wrapper_name or self.wrapper_runs_the_loop or self.may_be_bypassed
+
     def compared_parameters(self) -> Iterable[str]:
         """The names of those in which the topology's `equal_ranks` must agree."""
         return self.network.parameters if self.replicas_agree else ()
@@ -96,6 +103,10 @@ class Backend:
 
     # The values that this rank has of a parameter, between two steps.
     own_part = staticmethod(local_part)
+
+    def name_where_not_finite(self, name: str, own_part: Tensor) -> str:
+        """Of the user's parameters that this one joins, the first that has such a value here."""
+        return name
 
     def parameter_behind(self, used: Tensor) -> Tensor:
         """The script's parameter, where forward is given a copy of it."""

@@ -40,13 +40,13 @@ class Models:
     def remove(self, model: AuditedModel) -> None:
         self._become([each for each in self._all if each is not model])
 
+    def note_wrapper_used(self, model: AuditedModel) -> None:
+        model.backend.may_be_bypassed = False
+        self._become(self._all)
+
     def _become(self, models: list[AuditedModel]) -> None:
         self._all = models
-        self.unwrapped = [
-            each
-            for each in models
-            if not each.backend.wrapper_name or each.backend.wrapper_runs_the_loop
-        ]
+        self.unwrapped = [each for each in models if each.backend.is_heard_by_modules]
         self._stepped.clear()
         self._inside.clear()
 

@@ -22,7 +22,7 @@ class Network:
         `path` is that of the one root, where it is only a part of what the user calls the model.
         """
         self._roots = [weakref.ref(root) for root in roots]
-        self._path = path
+        self.path = path
         self._prefixes = [f"{path}."] if path else _prefixes(roots)
         wanted = {id(each): each for each in parameters}
         self.names: dict[int, str] = {}
@@ -53,7 +53,7 @@ class Network:
 
     def module_paths(self) -> dict[int, str]:
         """By the id of each module, its path within its own root."""
-        named = (each for root in self.roots for each in root.named_modules(prefix=self._path))
+        named = (each for root in self.roots for each in root.named_modules(prefix=self.path))
         return {id(module): plain_name(path) for path, module in named}
 
     def named_tensors(self) -> dict[str, Tensor]:

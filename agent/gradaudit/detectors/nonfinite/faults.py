@@ -45,7 +45,7 @@ class Faults:
         self._context = context
         self._diagnoser = diagnoser
         self._histories: dict[AuditedModel, _History] = defaultdict(_History)
-        # With no wrapper, one backward's fault is one finding, however many models it reaches.
+        # With no wrapper around them all, one backward's fault is one finding for all its models.
         self._of_this_backward: Fault | None = None
 
     def is_poisoned(self, model: AuditedModel) -> bool:
@@ -118,7 +118,7 @@ class Faults:
             fault = Fault(not step.scaler_may_explain or follows, weights, history.finding)
             if fault.real and history.finding is not None:
                 self._context.findings.count_again(history.finding, model)
-        if not model.backend.wrapper_name:
+        if not model.backend.wrapper_name or model.network.path:
             self._of_this_backward = fault
         return fault
 
