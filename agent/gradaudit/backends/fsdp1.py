@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradaudit import nested, torch_internals
-from gradaudit.backends.fsdp import FSDP, network_of
 from gradaudit.host.events import Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import routed, when_loaded, wrap
+from gradaudit.replay.fsdp import FSDP, network_of
 from gradaudit.torch_internals import fsdp1 as internals
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.values import is_finite

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradaudit import nested, torch_internals
-from gradaudit.backends.fsdp import FSDP, network_of
 from gradaudit.host.events import ROUTE, Instead, Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import around, replace, when_loaded, wrap
+from gradaudit.replay.fsdp import FSDP, network_of
 from gradaudit.torch_internals import fsdp as internals
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import in_graph_capture
