@@ -318,7 +318,7 @@ def test_a_loss_that_the_script_skips(either, is_bad):
 def test_a_forward_that_raises_on_nan(either):
     def sample(h, x):
         logits = zero_over_zero(h, x)
-        return torch.distributions.Categorical(logits=logits).logits
+        return torch.distributions.Categorical(logits=logits, validate_args=True).logits
 
     with pytest.raises(ValueError, match="invalid values"):
         train(either.wrap(Around(sample)))
