@@ -24,6 +24,8 @@ def step_behind_gradient(
     entries = context.recorder.tape.entries
     first = context.recorder.unreduced.get(model)
     ends = [e for e in entries if e.kind == BACKWARD or e.contains_backward]
+    if not ends and (step := _step_behind_assigned_gradient(context, model)):
+        return step
     if first is None and not model.backend.wrapper_name and ends:
         first = ends[-1].number  # Its parameters were used where no call of it showed.
     ends = [entry for entry in ends if first is not None and entry.number >= first]
@@ -58,6 +60,21 @@ def replaying_together(
         yield exchange
     finally:
         exchange.leave()
+
+
+def _step_behind_assigned_gradient(context: Context, model: AuditedModel) -> Step | None:
+    """With no backward, the script has set `.grad` itself, as from `torch.autograd.grad`."""
+    tape = context.recorder.tape
+    for name in model.bad_gradients():
+        gradient = model.network.parameters[name].grad
+        slot = None if gradient is None else tape.producer_of(gradient)
+        entries = needed_for(tape.entries, [e for e in tape.entries if slot and slot in e.outputs])
+        if can_replay_alone(entries):
+            step = step_of(context, model, entries)
+            step.loss = slot
+            step.doubts.append("the script has set the gradient itself")
+            return step
+    return None
 
 
 def step_of(context: Context, model: AuditedModel, entries: Sequence[Entry]) -> Step:

@@ -41,7 +41,9 @@ def explain(origin: Origin, *, loss_is_finite: bool) -> Hint:
         name = origin.argument or "a tensor that was made outside the recorded step"
         return Hint(f"{name} held {what}")
     name = re.sub(r"Backward\d*$", "", origin.op.partition(" ")[0]).lower().rstrip("_")
-    hint = _backward(origin, name) if origin.phase == "backward" else _forward(origin, name)
+    # An operation in a hook of the script's runs during backward, and is no derivative.
+    derivative = origin.phase == "backward" and (origin.inside or "Backward" in origin.op)
+    hint = _backward(origin, name) if derivative else _forward(origin, name)
     if hint is None:
         side = (
             "the derivative of " if origin.phase == "backward" and "Backward" in origin.op else ""

@@ -111,9 +111,8 @@ def trace(
     def look_at_loss() -> None:
         loss = replay.values.get(step.loss) if step.loss else None
         if loss is not None and not is_finite(loss):
-            result.taint = {
-                origin: (*path, "loss") for origin, path in tracer.taint_of(loss).items()
-            }
+            end = step.bad_parameters[0] if step.bad_parameters else "loss"
+            result.taint = {origin: (*path, end) for origin, path in tracer.taint_of(loss).items()}
         elif step.raised and replay.error is not None:
             result.taint = dict(tracer.last_inspected)
 
@@ -199,7 +198,9 @@ def _look_earlier(
     """The step started from the value, or from an infinity that it took for a mask."""
     for source in [origin] if origin.op is None else origin.masks:
         storage = replay.sandbox.real_storage(source.storage)
-        birth = Walk(trail, step.models, step.device, deadline).birth_of(storage, source.moment)
+        values = math.prod(source.output.shape) if source.output else 0
+        walk = Walk(trail, step.models, step.device, deadline)
+        birth = walk.birth_of(storage, source.moment, values)
         if birth.origin is not None:
             name = source.argument or source.tensor or "a tensor"
             diagnosis.notes.append(f"It was made before the step used it, as {name}.")

@@ -269,15 +269,19 @@ class TaintTracer(Tracer):
             origin.far = origin.far or next(filter(None, (each.far for each in masks)), None)
             origin.masks = [each for each in masks if each.op is None]
             origin = self._register(origin)
-            if self._heal(output, origin) and is_finite(output):
+            if self._heal(output, origin, where) and is_finite(output):
                 return
             taint.setdefault(origin, ())
         self._set(output, taint, replace=_fills_its_storage(output))
 
-    def _heal(self, tensor: Tensor, origin: Origin) -> bool:
+    def _heal(self, tensor: Tensor, origin: Origin, where: Tensor | None = None) -> bool:
+        """Only `where` this origin made them, if it also passes on the values of another."""
         healing = origin.signature in self._healed
         if healing and storage_key(tensor) in self.own_storages:
-            real_values(tensor).nan_to_num_(1.0, 1.0, -1.0)
+            if where is None:
+                real_values(tensor).nan_to_num_(1.0, 1.0, -1.0)
+            else:
+                tensor.masked_fill_(where, 1.0)
         return healing
 
     def _new_origin(

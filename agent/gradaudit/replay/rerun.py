@@ -385,8 +385,16 @@ class Replay(Receiver):
             return None
         self.roots = nested.find(args[0] if args else kwargs.get("outputs"))
         tracer.before_backward(list(graph.nodes_behind(self.roots)))
+        if all(entry.kind != BACKWARD for entry in self._entries):  # This takes its place.
+            self._tell_of_loss()
         tracer.creating_graph = bool(kwargs.get("create_graph") or any(args[4:5]))
         return lambda _result, _error: setattr(tracer, "creating_graph", False)
+
+    def _tell_of_loss(self) -> None:
+        if self.on_loss is not None and not self._depth:
+            with self._untraced():
+                for root in self.roots:
+                    self.on_loss(root)
 
     def backward(self, args: Any, kwargs: Any) -> Reaction:
         return Instead(self._backward)
@@ -410,10 +418,7 @@ class Replay(Receiver):
         if self._tracer is not None:
             self._tracer.before_backward(nodes)
             self._tracer.creating_graph = bool(given.get("create_graph"))
-        if self.on_loss is not None and not self._depth:
-            with self._untraced():
-                for root in self.roots:
-                    self.on_loss(root)
+        self._tell_of_loss()
         retain = given.get("retain_graph") or given.get("create_graph")
         self._depth += 1
         try:

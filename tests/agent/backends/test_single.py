@@ -250,11 +250,8 @@ def test_gradients_that_the_script_sets_itself_are_measured(alone):
             parameter.grad = gradient
         optimizer.step()
     finding = alone.only_finding()
-    assert (finding.kind, finding.step, finding.evidence.parameters[0]) == (
-        "nonfinite",
-        2,
-        "first.weight",
-    )
+    assert (finding.step, finding.cause.op) == (2, "div")
+    assert finding.evidence.parameters[0] == "first.weight"
 
 
 def test_an_optimizer_that_steps_inside_backward_is_no_all_clear(alone):

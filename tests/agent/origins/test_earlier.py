@@ -136,9 +136,29 @@ def test_what_a_loader_delivered_or_a_constant_put_there_is_an_input(either):
     assert found == [(2, "input", False)] * 2
 
 
-def test_two_births_that_may_both_matter_are_not_guessed_between(either):
+def test_of_two_births_the_one_that_is_discarded_is_not_named(either):
     def prepare(x):
         return torch.stack([(x - 9).sqrt(), normalised(x)])[torch.tensor(1)[None]][0]
+
+    train(either.wrap(Around()), batches=lambda step: prepare(batch(step)))
+    blames(either.only_finding(), "forward", "div")
+
+
+def test_of_two_births_that_both_matter_the_first_is_named(either):
+    def sinkhorn(step):
+        shares = ((batch(9) - 0.9) * (1e4 if step == 2 else 1)).exp()  # fault
+        shares[:, 0] *= step != 2
+        for dimension in (0, 1, 0, 1):
+            shares = shares / shares.sum(dimension, keepdim=True)
+        return shares
+
+    train(either.wrap(Around()), batches=sinkhorn)
+    blames(either.only_finding(), "forward", "exp")
+
+
+def test_two_births_in_one_tensor_of_which_a_part_is_used_are_not_guessed_between(either):
+    def prepare(x):
+        return torch.stack([(x - 9).sqrt(), normalised(x)])[1]
 
     train(either.wrap(Around()), batches=lambda step: prepare(batch(step)))
     finding = either.only_finding()
@@ -227,6 +247,54 @@ def test_a_gradient_too_large_to_copy_is_still_followed(either):
     model = either.wrap(nn.Sequential(nn.Linear(4, 300_000, bias=False)))
     train_with(model, torch.optim.SGD(model.parameters(), lr=0.01), through_data)
     blames(either.only_finding(), "after_backward", "div")
+
+
+def test_weights_that_the_script_normalises_between_steps(either):
+    model = either.wrap(net := Around())
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(4):
+        with torch.no_grad():
+            net.first.weight[1] *= step != 2
+            net.first.weight.div_(net.first.weight.norm(dim=1, keepdim=True))  # fault
+        train(model, steps=1, optimizer=optimizer)
+    finding = either.only_finding()
+    blames(finding, "forward", "div")
+    assert (finding.cause.tensor, finding.evidence.weights_poisoned) == ("first.weight", True)
+
+
+def test_a_teacher_that_the_script_averages(either):
+    teacher = Around().requires_grad_(False)
+
+    def batches(step):
+        share = torch.ones(()) / (2 - step)  # fault
+        teacher.first.weight.mul_(1 - share).add_(share * torch.ones_like(teacher.first.weight))
+        return batch(9) * teacher(batch(9)).mean()
+
+    train(either.wrap(Around()), batches=batches)
+    blames(either.only_finding(), "forward", "div")
+
+
+def test_an_update_by_hand(either):
+    model = either.wrap(Around())
+    for step in range(5):
+        model.zero_grad()
+        (model(batch(9)).square().mean() * (step != 2)).backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.01 * parameter.grad / parameter.grad.abs().max()  # fault
+    blames(either.only_finding(), "after_backward", "div")
+
+
+@pytest.mark.parametrize(("phase", "op"), [("after_backward", "div"), ("backward", "SqrtBackward")])
+def test_gradients_that_the_script_takes_and_sets_itself(alone, phase, op):
+    optimizer = torch.optim.SGD((net := Around()).parameters(), lr=0.01)
+    for step in range(4):
+        loss = net(batch(9)).square().mean() * (step != 2)
+        loss = loss.sqrt() if phase == "backward" else loss  # fault
+        gradients = torch.autograd.grad(loss, list(net.parameters()))
+        for parameter, gradient in zip(net.parameters(), gradients, strict=True):
+            parameter.grad = gradient / gradient.norm()  # fault
+        optimizer.step()
+    blames(alone.only_finding(), phase, op)
 
 
 class Lion(torch.optim.Optimizer):

@@ -10,6 +10,7 @@ from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Fault
 from gradaudit.detecting.steps import loss_was_bad, replaying_together, step_behind_gradient
 from gradaudit.detectors.nonfinite import wording
+from gradaudit.detectors.nonfinite.late_values import follows_the_gradients
 from gradaudit.detectors.nonfinite.weights import bad_weights_finding
 from gradaudit.guard import guard
 from gradaudit.host.barrier import StoreBarrier
@@ -136,6 +137,9 @@ class Diagnoser:
         if not real and diagnosis.origin is None:
             return False
         self.write_into(finding, diagnosis)
+        if isinstance(step, Step) and diagnosis.origin:
+            if follows_the_gradients(diagnosis.origin, step):
+                finding.cause.phase = "after_backward"
         if model.backend.values_cross_ranks and not (diagnosis.origin and diagnosis.origin.phase):
             finding.role = ROLE_SUSPECT
         elif diagnosis.origin is not None or diagnosis.verdict == "compiled_only":

@@ -1,6 +1,6 @@
 """A value that is born after a finite backward: in the script's own code, or in its optimizer."""
 
-from torch import Tensor
+import torch
 
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.findings import name_parameters
@@ -9,6 +9,8 @@ from gradaudit.detectors.nonfinite.from_peers import blame_only_if_shown
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins.earlier import Birth, Walk
 from gradaudit.origins.search import Diagnosis
+from gradaudit.origins.step import Step
+from gradaudit.origins.taint import Origin
 from gradaudit.sites import printable
 from gradaudit.torch_internals.tensors import local_part, storage_key
 from gradaudit.watch.model import AuditedModel
@@ -23,26 +25,37 @@ def spoilt_gradient_finding(context: Context, model: AuditedModel, names: list[s
     finding.evidence.fix = "Check the code that changes gradients between backward and the update."
     gradient = model.network.parameters[names[0]].grad
     if gradient is not None:
-        _follow(context, model, finding, gradient, names)
+        local = local_part(gradient)
+        birth = walk(context, model).birth_of(storage_key(local), values=local.numel())
+        _tell(context, finding, birth, names)
     blame_only_if_shown(finding, model)
     return finding
 
 
 def follow_weight(
-    context: Context, model: AuditedModel, finding: Finding, names: list[str]
+    context: Context, model: AuditedModel, finding: Finding, names: list[str], *, suspected: bool
 ) -> None:
-    """Name the line inside an optimizer of the script's own, if the trail has it."""
-    _follow(context, model, finding, model.network.parameters[names[0]], names)
+    """Name the script's line that wrote it, if the trail has it. If `suspected`, say why not."""
+    birth = walk(context, model).birth_of_weight(local_part(model.network.parameters[names[0]]))
+    if suspected or birth.origin is not None:
+        _tell(context, finding, birth, names)
 
 
-def _follow(
-    context: Context, model: AuditedModel, finding: Finding, tensor: Tensor, names: list[str]
-) -> None:
+def follows_the_gradients(origin: Origin, step: Step) -> bool:
+    """For a gradient that the script has set: whether it was spoilt after `torch.autograd.grad`."""
+    lines = [entry.stack[:1] for entry in step.entries]
+    calls = [at for at, entry in enumerate(step.entries) if entry.target is torch.autograd.grad]
+    if step.loss is None or not calls or origin.phase != "forward":
+        return False
+    line = origin.place.stack[:1]
+    return line in lines[calls[-1] + 1 :] and line not in lines[: calls[-1]]
+
+
+def _tell(context: Context, finding: Finding, birth: Birth, names: list[str]) -> None:
     name_parameters(finding, names)
     trail = context.recorder.trail
-    birth = walk(context, model).birth_of(storage_key(local_part(tensor)))
     if birth.origin is not None and birth.origin.op is not None:
-        del finding.evidence.operands[:]
+        del finding.evidence.operands[:], finding.evidence.notes[:]
         finding.evidence.ClearField("optimizer_state")
         wording.write_into(finding, diagnosis_of(birth, names[0]))
         finding.cause.tensor = printable(names[0])

@@ -52,15 +52,16 @@ def bad_weights_finding(
                 f"It may have been written up to {SCANNED_EVERY} updates earlier, if no step has"
                 " used it. Such code may also write the optimizer's state."
             )
+        follow_weight(context, model, finding, names, suspected=True)
     else:
         finding.cause.phase = "optimizer"
         finding.summary = f"the update wrote {what} into {name}, after a finite backward"
         set_place(finding, Place(update.stack))
         _explain_update(finding, update, model.network.parameters[names[0]])
-        if update.by_the_script:
-            if model.backend.reduces_later:  # Its state may hold what a peer has sent.
-                finding.verdict = "inconclusive"
-            follow_weight(context, model, finding, names)
+        if update.by_the_script and model.backend.reduces_later:
+            finding.verdict = "inconclusive"  # Its state may hold what a peer has sent.
+        if update.by_the_script or finding.verdict == "inconclusive":
+            follow_weight(context, model, finding, names, suspected=update.by_the_script)
     blame_only_if_shown(finding, model)
     return finding
 
