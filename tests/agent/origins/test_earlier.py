@@ -262,6 +262,18 @@ def test_weights_that_the_script_normalises_between_steps(either):
     assert (finding.cause.tensor, finding.evidence.weights_poisoned) == ("first.weight", True)
 
 
+def test_the_trial_move_of_sharpness_aware_training(alone):
+    optimizer = torch.optim.SGD((net := Around()).parameters(), lr=0.01)
+    for step in range(4):
+        optimizer.zero_grad()
+        (net(batch(9)).square().mean() * (step != 2)).backward()
+        with torch.no_grad():
+            for parameter in net.parameters():
+                parameter.add_(parameter.grad / parameter.grad.norm(), alpha=0.01)  # fault
+        train(net, steps=1, optimizer=optimizer)
+    blames(alone.only_finding(), "after_backward", "div")
+
+
 def test_a_teacher_that_the_script_averages(either):
     teacher = Around().requires_grad_(False)
 

@@ -50,6 +50,7 @@ class SingleProcess(Backend):
         # A weight's version after the latest backward, until an update has been heard.
         self._version: int | None = None
         self._hears_updates = False
+        self._unheard_updates = 0
 
     def is_dropped(self) -> bool:
         return self._had_roots and not self.network.roots
@@ -78,6 +79,7 @@ class SingleProcess(Backend):
             written = version_of(self._trained_weight()) != self._version
             if written or not self._is_optimized(live.optimized_ids()):
                 self.step, self._version = self.step + 1, None
+                self._unheard_updates += 1
 
     def _trained_weight(self) -> Tensor:
         return next((p for p in reversed(self._parameters) if p.requires_grad), self._parameters[0])
@@ -128,7 +130,9 @@ class SingleProcess(Backend):
     def note_update(self, optimizer: Optimizer) -> None:
         """Optimizers that share parameters share a model, whose step is the furthest one's."""
         shared = self._updated_in == self._rounds
-        count, at = self._updates.get(optimizer, (self.step - shared, 0))
+        # One write before the first update was a trial move, as sharpness-aware training makes.
+        trial, self._unheard_updates = self._unheard_updates == 1, 0
+        count, at = self._updates.get(optimizer, (self.step - shared - trial, 0))
         self._hears_updates, self._version = True, None
         if at != self._rounds:
             self._updates[optimizer], self._updated_in = (count + 1, self._rounds), self._rounds
