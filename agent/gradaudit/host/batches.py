@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from gradaudit.torch_internals.tensors import version_of
 # A tensor from a worker holds a file descriptor and shared memory, so few are kept.
 _KEPT_TENSORS = 64
 _KEPT_BYTES = 16 << 20
+# So many more batches are known for as long as the script itself keeps them.
+_FOLLOWED = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -53,13 +55,21 @@ class _Progress:
 class Batches:
     def __init__(self) -> None:
         self._latest: deque[Batch] = deque()
+        self._older: deque[tuple[Batch, list[weakref.ref[Tensor]]]] = deque(maxlen=_FOLLOWED)
         self._tensors = self._bytes = 0
         self._progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
         # A script may prefetch in a thread. Nobody waits for it: a forked child could for ever.
         self._lock = threading.Lock()
 
     def latest(self) -> list[Batch]:
-        return list(self._latest.copy())
+        """Copies, which a thread that prefetches leaves alone."""
+        copies = map(replace, self._latest.copy())
+        return [each for each in copies if each.tensors]
+
+    def kept_by_the_script(self) -> list[Batch]:
+        found = ((batch, [each() for each in weak]) for batch, weak in self._older.copy())
+        alive = ((batch, [each for each in own if each is not None]) for batch, own in found)
+        return [replace(b, tensors=own) for b, own in alive if len(own) == len(b.versions)]
 
     def install(self) -> None:
         if torch_internals.has(torch_internals.ROWS):
@@ -67,6 +77,7 @@ class Batches:
             wrap(loaders.FETCH_HERE, self._fetching)
             wrap(loaders.FETCH_FROM_WORKERS, self._fetching)
             wrap(loaders.WORKER_DELIVERED, self._worker_delivered)
+            on_uninstall(self._older.clear)
             on_uninstall(lambda: self._trim(0, 0))
 
     def _progress_of(self, iterator: Any) -> _Progress:
@@ -81,7 +92,9 @@ class Batches:
             number = loaders.batch_being_ordered(iterator)
             if number == 0 or loaders.batch_just_fetched(iterator) is None:
                 ordered.clear()
-            if type(indices) in (list, tuple, range):
+            if not loaders.makes_batches(iterator) and type(indices) is not list:
+                ordered[number] = [indices]
+            elif type(indices) in (list, tuple, range):
                 ordered[number] = list(indices)
             elif hasattr(indices, "tolist") and getattr(indices, "ndim", 0) == 1:
                 ordered[number] = indices.tolist()
@@ -96,8 +109,8 @@ class Batches:
         if (source := loaders.source_of(iterator)) is None or ROUTE.receiver.replaying:
             return None
         self._trim(_KEPT_TENSORS, _KEPT_BYTES)
-        stacked = source.collate is default_collate
-        if watched := not (stacked or source.workers):
+        stacked = source.collate is default_collate and source.makes_batches
+        if watched := source.makes_batches and not (stacked or source.workers):
             loaders.set_collate(iterator, functools.partial(_collate, source.collate, samples))
 
         def finish(batch: Any, error: BaseException | None) -> None:
@@ -147,6 +160,10 @@ class Batches:
                 oldest = self._latest.popleft()
                 self._tensors -= len(oldest.tensors)
                 self._bytes -= oldest.size
+                weak = list(map(weakref.ref, oldest.tensors))
+                oldest.tensors, oldest.samples = [], None
+                if weak[0]() is not None:
+                    self._older.append((oldest, weak))
             self._lock.release()
 
 

@@ -21,6 +21,13 @@ class OpFacts(NamedTuple):
     collective: bool
 
 
+def is_pointwise(name: str) -> bool:
+    """Whether this operation computes each value from the same place of its operands."""
+    kernels = getattr(torch.ops.aten, name, None) if name else None
+    overloads = kernels.overloads() if kernels is not None and hasattr(kernels, "overloads") else ()
+    return any(torch.Tag.pointwise in getattr(kernels, each).tags for each in overloads)
+
+
 @functools.cache
 def op_facts(op: Any) -> OpFacts:
     schema = op._schema

@@ -18,11 +18,17 @@ class Source(NamedTuple):
     collate: Callable[..., Any]
     is_stream: bool
     workers: int
+    makes_batches: bool
 
 
 def is_followed(iterator: Any) -> bool:
-    """False where the data set makes whole batches itself, and for another library's iterator."""
-    return type(iterator).__module__ == _FULL_NAME and bool(iterator._auto_collation)
+    """False for another library's iterator."""
+    return type(iterator).__module__ == _FULL_NAME
+
+
+def makes_batches(iterator: Any) -> bool:
+    """False with `batch_size=None`, where the data set makes whole batches itself."""
+    return bool(iterator._auto_collation)
 
 
 def source_of(iterator: Any) -> Source | None:
@@ -30,7 +36,9 @@ def source_of(iterator: Any) -> Source | None:
         return None
     dataset = iterator._dataset
     streams = isinstance(dataset, IterableDataset)
-    return Source(dataset, iterator._collate_fn, streams, iterator._num_workers)
+    return Source(
+        dataset, iterator._collate_fn, streams, iterator._num_workers, makes_batches(iterator)
+    )
 
 
 def batch_being_ordered(iterator: Any) -> int:

@@ -62,6 +62,8 @@ class ExternalTensor(Slot):
     node_name: str = ""
     version: int = 0
     storage: int = 0
+    # Its strides and its offset in that storage, if it is a view.
+    view: tuple[Sequence[int], int] | None = None
 
     @property
     def overwritten(self) -> bool:
@@ -191,6 +193,8 @@ class Tape:
                 external.value = _copy(tensor) if external.copied else tensor.detach()
             external.tensor = weakref.ref(tensor)
             external.storage = storage_key(tensor)
+            if external.storage and base_of(tensor) is not None and _has_strides(tensor):
+                external.view = tensor.stride(), int(tensor.storage_offset())
             if (node := tensor.grad_fn) is not None:
                 external.has_history, external.node_name = True, node.name()
                 number = node_number(node)
@@ -275,6 +279,10 @@ class Tape:
 
 def _copy(tensor: Tensor) -> Tensor:
     return (tensor.detach() if tensor.requires_grad else tensor).clone()
+
+
+def _has_strides(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _drop(entry: Entry) -> None:

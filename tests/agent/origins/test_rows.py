@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 NAN = float("nan")
 
@@ -76,9 +76,86 @@ def test_no_row_is_named_when_the_whole_batch_is_out_of_range(alone):
     assert (finding.cause.phase, finding.cause.rows) == ("input", [])
 
 
-def test_no_row_is_named_when_the_script_reorders_the_batch(alone):
-    finding = train(alone, DataLoader(table({301: NAN}), 8), lambda x: x.flip(0))
+BUFFER = torch.empty(8, 5, 4)
+PREPARATIONS = {
+    "reorders": lambda x: x.flip(0),
+    "sorts": lambda x: x[x[:, 0, 0].argsort()],
+    "normalises each column": lambda x: (x - torch.arange(4)) / torch.arange(1, 5),
+    "normalises in place": lambda x: x.sub_(0.5).div_(2),
+    "adds noise": lambda x: x + torch.randn_like(x),
+    "joins slices": lambda x: torch.cat([x[..., 2:], x[..., :2]], -1),
+    "takes a view": lambda x: x[:, 1:3],
+    "fills a buffer": lambda x: BUFFER.copy_(x),
+}
+
+
+def short(spoilt=NAN):
+    return table({21: spoilt}, size=24)
+
+
+@pytest.mark.parametrize("how", PREPARATIONS)
+def test_a_row_is_named_through_a_script_that(alone, how):
+    assert train(alone, DataLoader(short(), 8), PREPARATIONS[how]).cause.rows == [21]
+
+
+def cut_and_mixed(x):
+    x[:, :2] = x.roll(1, 0)[:, :2]
+    return x
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [lambda x: x + x.roll(1, 0), cut_and_mixed, lambda x: x - x.mean(0), lambda x: x.cumsum(0)],
+)
+def test_no_row_is_named_when_the_script_mixes_samples(alone, mix):
+    finding = train(alone, DataLoader(short(), 8), mix)
     assert (finding.cause.phase, finding.cause.rows) == ("input", [])
+
+
+def in_parts(loader):
+    for batch in loader:
+        for x, y in zip(batch["x"].chunk(2), batch["y"].chunk(2), strict=True):
+            yield {"x": x, "y": y}
+
+
+def without_the_unreadable(workers):
+    dataset = [None if row % 5 == 0 else each for row, each in enumerate(short())]
+    return DataLoader(
+        dataset, 8, collate_fn=lambda x: default_collate([*filter(None, x)]), num_workers=workers
+    )
+
+
+def joined(samples):
+    return {"x": torch.cat([each["x"] for each in samples]), "y": torch.tensor(3)}
+
+
+LOADERS = {
+    "leaves samples out": lambda: without_the_unreadable(0),
+    "leaves samples out in a worker": lambda: without_the_unreadable(1),
+    "joins samples end to end": lambda: DataLoader(short(), 8, collate_fn=joined),
+    "is cut into micro-batches": lambda: in_parts(DataLoader(short(), 8)),
+    "is read in advance": lambda: list(DataLoader(table({5: NAN}), 4))[:2],
+    "makes no batches": lambda: DataLoader(
+        [each | {"y": torch.tensor(3.0)} for each in short()], None
+    ),
+}
+
+
+@pytest.mark.parametrize("how", LOADERS)
+def test_a_row_is_named_through_a_loader_that(alone, how):
+    alone.wrap(None, on_nonfinite="skip", capsule_mb=0)
+    assert train(alone, LOADERS[how]()).cause.rows == [5 if "advance" in how else 21]
+
+
+def test_several_rows_are_named_although_none_stands_out(alone):
+    dataset = table(dict.fromkeys((297, 300, 301), 1e-6))
+    model = alone.wrap(nn.Linear(4, 1), capsule_mb=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for batch in DataLoader(dataset, 8):
+        optimizer.zero_grad()
+        (model(batch["x"]) / batch["x"][:, 1:2].sum(-1, keepdim=True)).mean().backward()
+        optimizer.step()
+    assert alone.only_finding().cause.rows == [297, 300, 301]
 
 
 class Stream(IterableDataset):

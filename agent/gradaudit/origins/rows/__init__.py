@@ -4,16 +4,14 @@ A row is named only if the step is sound with other samples of the batch in its 
 at fault with just that row put back.
 """
 
+import itertools
 import math
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-
-from gradaudit.host.batches import Batch
 from gradaudit.host.deadline import Deadline, ReplayStopped
-from gradaudit.origins.rows.layout import Layout, layout_of
+from gradaudit.origins.rows.layout import Layout, Sample, layout_of
 from gradaudit.origins.search import Diagnosis
 from gradaudit.origins.step import Step
 from gradaudit.origins.trials import TrialFailed, batch_of, gradient_norm, micro_batches
@@ -24,16 +22,19 @@ _STANDS_OUT = 5.0
 
 
 class Rows(NamedTuple):
+    # Indices into the data set, or for an iterable one the positions in a stream.
     rows: Sequence[int] = ()
+    # Where they lie in the step's batch.
     places: Sequence[int] = ()
-    # For an iterable data set, the batch in whose stream `rows` are positions.
-    streamed: Batch | None = None
+    samples: Sequence[Sample] = ()
 
     def write_into(self, finding: Finding) -> None:
         if self.places:
             finding.evidence.samples[:] = self.places
-        if (batch := self.streamed) is None:
+        if not self.samples or not (batch := self.samples[0].batch).is_stream:
             finding.cause.rows[:] = self.rows
+            return
+        if any(each.batch is not batch for each in self.samples):
             return
         stream, evidence = "the stream", finding.evidence
         if batch.worker is not None:
@@ -41,7 +42,7 @@ class Rows(NamedTuple):
         evidence.stream_positions[:] = self.rows
         where = f"at {', '.join(map(str, self.rows))}"
         if not self.rows:
-            in_order = ", ".join(str(batch.indices[each]) for each in self.places)
+            in_order = ", ".join(str(batch.indices[each.place]) for each in self.samples)
             where = (
                 f"among {batch.indices[0]} to {batch.indices[-1]}: at {in_order}, if the collate"
                 " function keeps their order"
@@ -62,18 +63,20 @@ def find_rows(
     try:
         if (layout := layout_of(step, deadline)) is None:
             return Rows()
-        digest = zlib.crc32(repr(layout.batch.indices).encode())
+        indices = [(mark, each.batch.indices[each.place]) for mark, each in layout.samples.items()]
+        digest = zlib.crc32(repr(indices).encode())
         if step.most(digest) != -step.most(-digest):  # Ranks that replay together try one batch.
             return Rows()
         if len(layout.samples) == 1:  # There is no other sample to try.
-            whole = len(layout.axes) == sum(each.value.ndim > 0 for each in batch_of(step.entries))
-            places = [0] if batch_is_to_blame and whole else []
+            given = sum(each.value.ndim > 0 for each in batch_of(step.entries))
+            marks = (
+                list(layout.samples) if batch_is_to_blame and len(layout.slices) == given else []
+            )
         else:
-            places = sorted(_Search(step, layout, bound, deadline).places(hints))
+            marks = sorted(_Search(step, layout, bound, deadline).guilty(hints))
     except (TrialFailed, ReplayStopped):
         return Rows()
-    streamed = layout.batch if places and layout.batch.is_stream else None
-    return Rows(layout.rows_at(places), places, streamed)
+    return Rows(layout.rows_of(marks), layout.places_of(marks), [layout.samples[n] for n in marks])
 
 
 def name_rows(finding: Finding, step: Step, diagnosis: Diagnosis, deadline: Deadline) -> None:
@@ -90,36 +93,65 @@ def name_rows(finding: Finding, step: Step, diagnosis: Diagnosis, deadline: Dead
 
 
 class _Search:
+    """It knows samples by their marks."""
+
     def __init__(self, step: Step, layout: Layout, bound: float, deadline: Deadline) -> None:
         self._step = step
         self._layout = layout
         self._bound = bound
         self._deadline = deadline
-        self._count = len(layout.samples)
+        self._all = list(layout.samples)
+        self._most = min(_MOST_ROWS, len(self._all) // 2)
 
-    def places(self, hints: Sequence[Sequence[int]]) -> Collection[int]:
+    def guilty(self, hints: Sequence[Sequence[int]]) -> set[int]:
         tried = []
-        for suspects in map(set, (*self._outliers(), *hints)):
-            few = 0 < len(suspects) <= min(_MOST_ROWS, self._count // 2)
-            if few and max(suspects) < self._count and suspects not in tried:
+        for suspects in self._suspects(hints):
+            if 0 < len(suspects) <= self._most and suspects not in tried:
                 tried.append(suspects)
                 if guilty := self._confirmed(suspects):
                     return guilty
-        return self._confirmed(self._bisect())
+        return set()
 
-    def _outliers(self) -> Iterator[list[int]]:
-        for slot, axis in self._layout.axes.items():
-            if slot.value.is_floating_point() and slot.value.numel():
-                values = slot.value.movedim(axis, 0).reshape(self._count, -1).float()
+    def _suspects(self, hints: Sequence[Sequence[int]]) -> Iterator[set[int]]:
+        """The guesses that cost least come first."""
+        yield from self._outliers()
+        for places in hints:
+            if max(places, default=0) < len(self._all):
+                yield {self._all[each] for each in places}
+        yield self._bisect()
+        worst: set[int] = set()
+        while len(worst) < self._most and (another := self._worst(worst)):
+            yield (worst := worst | another)
+
+    def _outliers(self) -> Iterator[set[int]]:
+        for slot, (axis, marks) in self._layout.slices.items():
+            if slot.value.is_floating_point():
+                values = slot.value.movedim(axis, 0).reshape(len(marks), -1).float()
                 sizes = values.abs().amax(1).nan_to_num(math.inf, math.inf)
-                yield (sizes > _STANDS_OUT * sizes.median()).nonzero().flatten().tolist()
+                far = sizes > _STANDS_OUT * sizes.median()
+                yield set(itertools.compress(marks, far.tolist())) & set(self._all)
 
     def _bisect(self) -> set[int]:
-        suspects = list(range(self._count))
+        suspects = self._all
         while len(suspects) > 1:
-            first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+            first, second = _halves(suspects)
             suspects = first if self._is_sound_without(set(first)) else second
         return set(suspects)
+
+    def _worst(self, known: set[int]) -> set[int]:
+        """Of the others, the one that gives the largest norm when the batch is filled with it."""
+        suspects = [each for each in self._all if each not in known]
+        while len(suspects) > 1:
+            norms = [(self._norm_with_only(each), each) for each in _halves(suspects)]
+            norm, suspects = max(norms)
+            if norm < self._bound:
+                return set()
+        return set(suspects)
+
+    def _norm_with_only(self, kept: list[int]) -> float:
+        others = sorted(set(self._all).difference(kept))
+        norm = self._norm(dict(zip(others, itertools.cycle(kept))))
+        return math.inf if math.isnan(norm) else norm
 
     def _confirmed(self, suspects: set[int]) -> set[int]:
         if not all(self._is_sound_without(suspects, backwards=each) for each in (False, True)):
@@ -128,15 +160,15 @@ class _Search:
         return guilty if guilty == suspects or self._is_sound_without(guilty) else set()
 
     def _is_sound_without(
-        self, places: set[int], *, backwards: bool = False, back: int | None = None
+        self, marks: set[int], *, backwards: bool = False, back: int | None = None
     ) -> bool:
         """`back` is left in after all, and stands in for no other."""
-        order = list(range(self._count))
-        donors = sorted(set(order) - places, reverse=backwards)
-        for number, place in enumerate(sorted(places - {back})):
-            order[place] = donors[number % len(donors)]
-        changes = {
-            slot: slot.value.index_select(axis, torch.tensor(order, device=slot.value.device))
-            for slot, axis in self._layout.axes.items()
-        }
-        return gradient_norm(self._step, self._deadline, changes) < self._bound
+        donors = itertools.cycle(sorted(set(self._all) - marks, reverse=backwards))
+        return self._norm(dict(zip(sorted(marks - {back}), donors, strict=False))) < self._bound
+
+    def _norm(self, donors: dict[int, int]) -> float:
+        return gradient_norm(self._step, self._deadline, self._layout.replacing(donors))
+
+
+def _halves(marks: list[int]) -> tuple[list[int], list[int]]:
+    return marks[: len(marks) // 2], marks[len(marks) // 2 :]

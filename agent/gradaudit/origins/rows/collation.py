@@ -15,9 +15,11 @@ from gradaudit import nested
 from gradaudit.host.batches import Batch, tensors_of
 from gradaudit.host.deadline import Deadline
 from gradaudit.host.events import ROUTE, Receiver
-from gradaudit.origins.rows.matching import corners, equal_values
+from gradaudit.origins.rows.matching import corners, equal_values, find_pieces
 
 _DEPTH = 4
+# Matching samples to places takes the square of this many comparisons.
+_MOST_SAMPLES = 256
 # Masking at random leaves more than this share of a sample's tokens, if it has this many.
 _UNMASKED, _FEWEST_TOKENS = 0.6, 8
 # Fewer samples keep their order by chance too easily.
@@ -29,9 +31,18 @@ class Placement(NamedTuple):
     axes: dict[int, int]
     # For each place along it, the samples that may lie there. Equal ones cannot be told apart.
     samples: list[set[int]]
+    # For a tensor that has no such axis: the place that each slice of its first belongs to.
+    pieces: Mapping[int, Sequence[int | None]]
 
     def is_complete(self, tensors: Mapping[int, Tensor]) -> bool:
-        return len(self.axes) == len(tensors) and all(len(each) == 1 for each in self.samples)
+        whole = len(self.axes) == len(tensors) and all(len(each) == 1 for each in self.samples)
+        return whole or bool(self.pieces)
+
+    def covered(self, tensors: Mapping[int, Tensor]) -> int:
+        return sum(tensors[number].numel() for number in (*self.axes, *self.pieces))
+
+
+_NOWHERE = Placement({}, [], {})
 
 
 class _Sample(NamedTuple):
@@ -43,23 +54,23 @@ class _Sample(NamedTuple):
 def find_placement(batch: Batch, tensors: dict[int, Tensor], deadline: Deadline) -> Placement:
     """It has no axes unless the values show a place for every sample."""
     tensors = {number: each.cpu() for number, each in tensors.items()}
-    found = Placement({}, [])
+    found = _NOWHERE
     if batch.is_stream and batch.samples is None:
         return _by_shape(tensors, len(batch.indices))
     if batch.samples is not None and len(batch.samples) == len(batch.indices):
         samples = [_Sample(list(_leaves(each, _DEPTH))) for each in batch.samples]
-        found = _match(tensors, samples, deadline)
-    if found.axes and found.is_complete(tensors):
+        found = _place(tensors, samples, deadline)
+    if found.samples and found.is_complete(tensors):
         return found
     tried = _try_in_worker(batch, tensors, deadline)
-    return tried if tried.axes and len(tried.axes) >= len(found.axes) else found
+    return tried if tried.covered(tensors) >= found.covered(tensors) else found
 
 
 def _by_shape(tensors: dict[int, Tensor], count: int) -> Placement:
     """A worker's stream cannot be read again, so any sample of the batch may lie anywhere."""
     fitting = {n: x.shape[:2] for n, x in tensors.items() if x.shape[:2].count(count) == 1}
     axes = {number: shape.index(count) for number, shape in fitting.items()}
-    return Placement(axes, [set(range(count)) for _ in range(count)])
+    return Placement(axes, [set(range(count)) for _ in range(count)], {})
 
 
 def _try_in_worker(batch: Batch, tensors: dict[int, Tensor], deadline: Deadline) -> Placement:
@@ -70,7 +81,7 @@ def _try_in_worker(batch: Batch, tensors: dict[int, Tensor], deadline: Deadline)
         dataset, indices = batch.samples, list(range(len(indices)))
     forks = multiprocessing.get_start_method(allow_none=True) in (None, "fork")
     if dataset is None or collate is None or not forks or deadline.left < 1:
-        return Placement({}, [])
+        return _NOWHERE
     seconds = min(deadline.left, 3600) / 2
     copies = {number: each.clone() for number, each in tensors.items()}  # Not in pinned memory.
     before, ROUTE.receiver = ROUTE.receiver, _Unheard()
@@ -87,7 +98,7 @@ def _try_in_worker(batch: Batch, tensors: dict[int, Tensor], deadline: Deadline)
         (placement,) = loader
         return Placement(*placement)
     except Exception:  # The user's code has run.
-        return Placement({}, [])
+        return _NOWHERE
     finally:
         ROUTE.receiver = before
 
@@ -109,7 +120,7 @@ def _try(
             made = nested.find(collate([copy.deepcopy(each)]))
             alone = [x.squeeze(axis) for x in made for axis in (0, 1) if x.shape[axis:][:1] == (1,)]
         samples.append(_Sample(list(_leaves(each, _DEPTH)), alone))
-    found = _match(tensors, samples, deadline)
+    found = _place(tensors, samples, deadline)
     count = len(loaded)
     in_order = [{number} for number in range(count)]
     contradicted = not all(map(set.issubset, in_order, found.samples))
@@ -126,7 +137,19 @@ def _try(
     return found
 
 
+def _place(tensors: dict[int, Tensor], samples: list[_Sample], deadline: Deadline) -> Placement:
+    found = _match(tensors, samples, deadline)
+    if found.samples and found.is_complete(tensors):
+        return found
+    own = [each.own for each in samples]
+    pieces = {n: places for n, x in tensors.items() if (places := find_pieces(x, own, deadline))}
+    in_pieces = Placement({}, [{each} for each in range(len(samples))], pieces)
+    return in_pieces if in_pieces.covered(tensors) > found.covered(tensors) else found
+
+
 def _match(tensors: dict[int, Tensor], samples: list[_Sample], deadline: Deadline) -> Placement:
+    if len(samples) > _MOST_SAMPLES:
+        return _NOWHERE
     everyone = set(range(len(samples)))
     axes, possible = {}, [set(everyone) for _ in samples]
     for number, tensor in tensors.items():
@@ -140,13 +163,13 @@ def _match(tensors: dict[int, Tensor], samples: list[_Sample], deadline: Deadlin
             axes[number] = whole[0]
             possible = [a & b for a, b in zip(possible, fits[whole[0]], strict=True)]
     if not axes or any(possible.count(each) != len(each) for each in possible):
-        return Placement({}, [])
+        return _NOWHERE
     # A mask or labels, which the function has made for the tensor whose shape they have.
     by_shape = {tensors[number].shape[:2]: axis for number, axis in axes.items()}
     for number, tensor in tensors.items():
         if tensor.ndim == 2 and not tensor.is_floating_point() and tensor.shape in by_shape:
             axes.setdefault(number, by_shape[tensor.shape])
-    return Placement(axes, possible)
+    return Placement(axes, possible, {})
 
 
 def _fitting(place: Tensor, samples: list[_Sample], deadline: Deadline) -> set[int]:
