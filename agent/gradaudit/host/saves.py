@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import sys
 import weakref
 from collections.abc import Callable
@@ -31,11 +32,19 @@ class Saved(NamedTuple):
     is_folder: bool = False
 
 
+class Copied(NamedTuple):
+    source: str
+    target: str
+
+
+Listener = Callable[[Saved | Copied], None]
+
+
 class Saves:
     def __init__(self) -> None:
-        self._listener: Callable[[], Callable[[Saved], None] | None] = lambda: None
+        self._listener: Callable[[], Listener | None] = lambda: None
 
-    def listen(self, method: Callable[[Saved], None]) -> None:
+    def listen(self, method: Listener) -> None:
         self._listener = weakref.WeakMethod(method)
 
     def install(self) -> None:
@@ -46,6 +55,8 @@ class Saves:
         self._wrap("torch.distributed.checkpoint.state_dict_saver", "save", ("state_dict",))
         for package in ("lightning.fabric", "lightning_fabric"):  # These save to memory first.
             self._wrap(f"{package}.utilities.cloud_io", "_atomic_save", ("checkpoint", "filepath"))
+        for name in ("copyfile", "copystat", "move"):  # All of its copies go through the first two.
+            replace(shutil, name, around(getattr(shutil, name), self._copying))
 
     def _wrap(self, module: str, name: str, arguments: tuple[str, ...]) -> None:
         def patch() -> None:
@@ -75,6 +86,18 @@ class Saves:
         file = os.path.join(file, ".metadata") if is_folder else file
         saved = Saved(given.get(arguments[0]), file, is_folder or _fills_a_folder())
         return lambda _result, error: None if error else listener(saved)
+
+    def _copying(self, args: Any, kwargs: Any) -> Reaction:
+        listener, given = self._listener(), dict(zip(("src", "dst"), args, strict=False)) | kwargs
+        if listener is None or is_diagnosing():
+            return None
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            paths = (given.get("src"), result or given.get("dst"))
+            if not error and all(isinstance(each, str | os.PathLike) for each in paths):
+                listener(Copied(*(os.path.abspath(os.fsdecode(each)) for each in paths)))
+
+        return finish
 
 
 def _fills_a_folder() -> bool:

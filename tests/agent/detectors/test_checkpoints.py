@@ -46,15 +46,46 @@ def through_an_open_file(net, path):
     return path
 
 
-def distributed(net, path):
+def distributed(net, path, state=None):
     from torch.distributed import checkpoint
 
-    checkpoint.save({"model": net.state_dict()}, checkpoint_id=path, no_dist=True)
+    checkpoint.save(state or {"model": net.state_dict()}, checkpoint_id=path, no_dist=True)
     return path
 
 
+class Application:
+    def __init__(self, net):
+        self.net = net
+
+    def state_dict(self):
+        return {"model": self.net.state_dict()}
+
+    def load_state_dict(self, state):
+        self.net.load_state_dict(state["model"])
+
+
+def through_a_stateful_object(net, path):
+    return distributed(net, path, {"app": Application(net)})
+
+
+def moved_far(net, path):
+    (scratch := path.parent / "a" / "b" / "c").mkdir(parents=True, exist_ok=True)
+    torch.save(net.state_dict(), scratch / "partial")
+    return shutil.move(scratch / "partial", path)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("save", [renamed, in_a_renamed_folder, through_an_open_file, distributed])
+@pytest.mark.parametrize(
+    "save",
+    [
+        renamed,
+        in_a_renamed_folder,
+        through_an_open_file,
+        distributed,
+        through_a_stateful_object,
+        moved_far,
+    ],
+)
 def test_the_newest_checkpoint_from_before_the_fault_is_named(alone, tmp_path, save):
     paths = {}
 
@@ -79,6 +110,25 @@ def test_a_checkpoint_that_is_later_overwritten_or_removed_is_not_named(either, 
     assert train(either, after_step).checkpoint.path == str(tmp_path / "first")
 
 
+@pytest.mark.parametrize("copy", ["copyfile", "copy2"])
+def test_a_copy_is_named_once_its_original_is_overwritten(alone, tmp_path, copy):
+    def after_step(done, net, optimizer):
+        torch.save(net.state_dict(), tmp_path / "last")
+        if done == 3:
+            getattr(shutil, copy)(tmp_path / "last", tmp_path / "best")
+
+    checkpoint = train(alone, after_step).checkpoint
+    assert (checkpoint.path, checkpoint.step) == (str(tmp_path / "best"), 3)
+
+
+def test_the_models_own_weights_come_before_others_of_the_same_names(alone, tmp_path):
+    def after_step(done, net, optimizer):
+        torch.save(net.state_dict(), tmp_path / f"model-{done}")
+        torch.save(network().state_dict(), tmp_path / f"teacher-{done}")
+
+    assert train(alone, after_step).checkpoint.path == str(tmp_path / "model-5")
+
+
 @pytest.mark.parametrize(
     ("growing", "module"), [("1", "1"), ("1.0", "1.0"), ("", None), (None,) * 2]
 )
@@ -96,6 +146,20 @@ def test_an_onset_is_the_layer_that_grew_alone(alone, tmp_path, growing, module)
     if module:
         onset = finding.onset
         assert (onset.module, onset.step, onset.checkpoint.step) == (module, 64, 50)
+
+
+@pytest.mark.parametrize(
+    ("growth", "steps"),
+    [(lambda done: 2e-5 * max(0, done - 30) ** 2, range(40, 70)), (lambda _: 0.03, range(10))],
+    ids=["gathers pace", "from the start"],
+)
+def test_a_gradual_onset_comes_before_a_larger_one_that_follows(alone, growth, steps):
+    def after_step(done, net, optimizer):
+        net[1][0].weight.data *= 1 + growth(done)
+        net[2][1].weight.data *= 2 if done > 80 else 1
+
+    onset = train(alone, after_step, fault_at=110, steps=111).onset
+    assert onset.module == "1.0" and onset.step in steps
 
 
 def test_weights_that_shrink_are_an_onset(alone):

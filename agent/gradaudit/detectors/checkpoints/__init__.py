@@ -1,15 +1,15 @@
 """The checkpoint to go back to. It makes no finding of its own, and adds to those of others."""
 
-import contextlib
-import json
+import os
 from collections import deque
 from pathlib import Path
 
 from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Detector
-from gradaudit.detectors.checkpoints.contents import holds_weights
+from gradaudit.detectors.checkpoints.contents import CURRENT, likeness
 from gradaudit.detectors.checkpoints.files import Written, stamp_of
-from gradaudit.host.saves import SAVES, Saved
+from gradaudit.detectors.checkpoints.sharing import Sharing
+from gradaudit.host.saves import SAVES, Copied, Saved
 from gradaudit.sites import printable
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Checkpoint, Finding
 
@@ -26,6 +26,7 @@ class Checkpoints(Detector):
         super().__init__(context)
         self._written: deque[Written] = deque(maxlen=_REMEMBERED)
         self._followed: list[Finding] = []
+        self._sharing = Sharing()
         SAVES.listen(self._saved)
         self.findings.annotators.append(lambda finding: self.guarded(self._annotate, finding))
 
@@ -37,43 +38,51 @@ class Checkpoints(Detector):
             if finding.revision and finding.SerializeToString() != before:
                 self.findings.publish(finding, at_once=False)
 
-    def _saved(self, saved: Saved) -> None:
-        self.guarded(self._note, saved)
+    def _saved(self, saved: Saved | Copied) -> None:
+        self.guarded(self._note if isinstance(saved, Saved) else self._follow, saved)
 
     def _note(self, saved: Saved) -> None:
-        models = [
-            each for each in self.context.models if holds_weights(saved.contents, each.network)
-        ]
-        if not models or (stamp := stamp_of(Path(saved.file))) is None:
-            return
-        steps = {each.key: each.step for each in models}
-        self._written.append(Written(saved.file, saved.is_folder, stamp, steps))
-        if (launch := self.context.link.launch) is not None:  # For the node's other ranks.
-            file = (
-                launch.folder / f"checkpoints-{self._attempt()}-{self.context.reporter.rank.rank}"
-            )
-            with contextlib.suppress(OSError):
-                file.with_suffix(".partial").write_text(json.dumps(list(self._written)))
-                file.with_suffix(".partial").replace(file.with_suffix(".json"))
+        alike = {each: likeness(saved.contents, each.network) for each in self.context.models}
+        steps = {model.key: model.step for model, each in alike.items() if each}
+        current = [model.key for model, each in alike.items() if each == CURRENT]
+        if steps and (stamp := stamp_of(Path(saved.file))):
+            self._add(Written(saved.file, saved.is_folder, stamp, steps, current))
 
-    def _attempt(self) -> str:
-        return "".join(filter(str.isalnum, self.context.reporter.rank.attempt_id))
+    def _follow(self, copied: Copied) -> None:
+        """A file or a folder has been copied or moved."""
+        if not self._written:
+            return
+        source, target = stamp_of(Path(copied.source)), Path(copied.target)
+        for each in reversed(self._written.copy()):
+            moved = copied.source in (each.file, os.path.dirname(each.file)) and source is None
+            if moved or source == each.stamp:
+                file = target / Path(each.file).name if target.is_dir() else target
+                stamp = stamp_of(file)
+                if stamp and not (moved and stamp[1:] != each.stamp[1:]):
+                    # One file of a folder, copied under another name, is no such folder.
+                    is_folder = each.is_folder and file.name == Path(each.file).name
+                    copy = each._replace(file=str(file), is_folder=is_folder, stamp=stamp)
+                    self._add(copy._replace(is_copy=each.is_copy or not moved))
+                return
+
+    def _add(self, written: Written) -> None:
+        self._written.append(written)
+        self._sharing.tell(
+            list(self._written), self.context.reporter.rank, self.context.link.launch
+        )
 
     def _known(self, model: str) -> list[Written]:
         """Oldest first."""
-        written = list(self._written)
-        if (launch := self.context.link.launch) is not None:
-            with contextlib.suppress(OSError, ValueError, TypeError):
-                for file in launch.folder.glob(f"checkpoints-{self._attempt()}-*.json"):
-                    written += (Written(*each) for each in json.loads(file.read_text()))
-        distinct = {tuple(each.stamp): each for each in written if model in each.steps}
-        return sorted(distinct.values(), key=lambda each: each.stamp[2])
+        heard = self._sharing.heard(self.context.reporter.rank, self.context.link.launch)
+        distinct = {(x.file, *x.stamp): x for x in (*self._written, *heard) if model in x.steps}
+        return sorted(distinct.values(), key=lambda each: each.order(model))
 
     def _annotate(self, finding: Finding) -> None:
         if finding.kind not in _KINDS or (finding.role == ROLE_RECEIVED and not self._written):
             return
         if all(each is not finding for each in self._followed):
             self._followed = [*self._followed[: _FOLLOWED_FINDINGS - 1], finding]
+            self._sharing.ask_rank_0(self.context.reporter.rank)
         model, evidence, step = finding.model, finding.evidence, finding.step
         if evidence.HasField("last_clean_step"):
             step = min(step, evidence.last_clean_step + 1)
@@ -93,5 +102,6 @@ def _still_there(written: list[Written], model: str, most: int) -> list[Checkpoi
     found: list[Checkpoint] = []
     for each in written[:_TRIED]:
         if len(found) < most and (path := each.path_now()):
-            found.append(Checkpoint(path=printable(path), step=each.steps[model]))
+            checkpoint = Checkpoint(path=printable(path), step=each.steps[model])
+            found += [] if checkpoint in found else [checkpoint]
     return found

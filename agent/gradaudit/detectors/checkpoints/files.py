@@ -17,6 +17,13 @@ class Written(NamedTuple):
     stamp: list[int]
     # By model key: the steps that each model in it had completed.
     steps: dict[str, int]
+    # The models whose very values it had. It may else hold an average, a teacher or gradients.
+    current: list[str]
+    is_copy: bool = False
+
+    def order(self, model: str) -> tuple[int, ...]:
+        """The greatest is the one to go back to."""
+        return self.steps[model], model in self.current, not self.is_copy, self.stamp[2]
 
     def path_now(self) -> str | None:
         for file in _places(Path(self.file)):

@@ -17,6 +17,8 @@ _STIRRED, _GROWN = math.log(1.2), math.log(3)
 # What the first sample out must show, so that rounding in a resting layer is no onset.
 _FIRST_MOVE = 0.005
 _SHARE_OF_THE_LEAD = 0.25
+# Of a gradual growth: a layer that has come no further is still on its trend.
+_STILL_IN = 0.03
 # Of the logarithm: by how much a layer's updates must jump, and stay.
 _LARGER = math.log(5)
 # Of the average pace since a departure. Weights that grow in a straight line fall below it.
@@ -37,6 +39,8 @@ def find_onset(series: Series, before: int) -> Onset | None:
             points = [(s, sign * x) for s, x in _logs(series, number, "weight_norm") if s <= before]
             if departure := _departure(layer, points):
                 found.append(departure)
+        if sign > 0:
+            found += _gradual(series, before, {each.layer for each in found})
         if max((each.growth for each in found), default=0.0) >= _GROWN:
             return _first_of(found, series, "weight_norm")
     found = list(_larger_updates(series, before))
@@ -63,7 +67,7 @@ def _logs(series: Series, layer: int, measure: str) -> list[tuple[int, float]]:
 
 def _first_of(found: list[_Departure], series: Series, measure: str) -> Onset | None:
     lead = max(each.growth for each in found)
-    notable = [each for each in found if each.growth > _SHARE_OF_THE_LEAD * lead]
+    notable = [each for each in found if each.growth > min(_GROWN, _SHARE_OF_THE_LEAD * lead)]
     first = min(each.step for each in notable)
     paths = [each.layer.split(".") for each in notable if each.step == first]
     shared = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))
@@ -74,14 +78,39 @@ def _first_of(found: list[_Departure], series: Series, measure: str) -> Onset | 
     return Onset(module=module, step=first, measure=measure)
 
 
-def _larger_updates(series: Series, before: int) -> Iterator[_Departure]:
-    """Against the median layer's, so that a schedule which moves them all is no onset."""
-    logs = [dict(_logs(series, number, "update_ratio")) for number in range(len(series.layers))]
+def _against_the_median(
+    series: Series, before: int, logs: list[dict[int, float]]
+) -> Iterator[tuple[str, dict[int, float], list[int], list[float]]]:
+    """Each layer with its own values, their steps, and by how much they exceed the median's."""
     known = {s: [each[s] for each in logs if s in each] for s in series.steps if s <= before}
     common = {step: statistics.median_low(each) for step, each in known.items() if each}
     for layer, own in zip(series.layers, logs, strict=True):
         steps = [step for step in common if step in own]
-        values = [own[step] - common[step] for step in steps]
+        yield layer, own, steps, [own[step] - common[step] for step in steps]
+
+
+def _gradual(series: Series, before: int, sudden: set[str]) -> Iterator[_Departure]:
+    """Weights that outgrow the others' and do not slow down, with no one step at which it began."""
+    logs = [_logs(series, number, "weight_norm") for number in range(len(series.layers))]
+    grown = [{step: size - each[0][1] for step, size in each} for each in logs]
+    for layer, own, steps, lead in _against_the_median(series, before, grown):
+        if layer in sudden or len(steps) <= _FEWEST or (growth := lead[-1] - min(lead)) < _GROWN:
+            continue
+        start = max(at for at, each in enumerate(lead) if each <= min(lead) + _STILL_IN * growth)
+        if start < len(steps) - _FEWEST and own[steps[-1]] - own[steps[start]] > _GROWN:
+            middle = (start + len(steps) - 1) // 2
+            early, late = (
+                (lead[b] - lead[a]) / max(1, steps[b] - steps[a])
+                for a, b in ((start, middle), (middle, -1))
+            )
+            if late > _KEPT_PACE * early:
+                yield _Departure(steps[start + 1], layer, growth)
+
+
+def _larger_updates(series: Series, before: int) -> Iterator[_Departure]:
+    """Against the median layer's, so that a schedule which moves them all is no onset."""
+    logs = [dict(_logs(series, number, "update_ratio")) for number in range(len(series.layers))]
+    for layer, own, steps, values in _against_the_median(series, before, logs):
         lowest_after = list(itertools.accumulate(reversed(values), min))[::-1]
         for at in range(_FEWEST + 2, len(values) - 2):
             recent = slice(max(0, at - _TREND_SAMPLES), at)
