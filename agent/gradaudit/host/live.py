@@ -35,3 +35,14 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 def optimized_ids() -> set[int]:
     return {id(each) for optimizer in optimizers() for each in parameters_of(optimizer)}
+
+
+def repeats_an_older_one(optimizer: Optimizer) -> bool:
+    """A wrapper, such as Lookahead, shares the groups of the optimizer inside it."""
+    for other in optimizers():
+        if other is optimizer:
+            break
+        if type(other) is type(optimizer) and other.param_groups is not optimizer.param_groups:
+            if list(map(id, parameters_of(other))) == list(map(id, parameters_of(optimizer))):
+                return True
+    return False

@@ -139,3 +139,45 @@ def test_master_weights_are_fine(solo, audit):
 
     train(model, steps=40, after=update)
     assert solo.findings() == []
+
+
+@pytest.mark.parametrize("handed_over", [False, True])
+def test_a_layer_that_is_unfrozen_after_the_optimizer_was_built(alone, handed_over):
+    net = network()
+    net[0].requires_grad_(False)
+    optimizer = torch.optim.Adam(each for each in net.parameters() if each.requires_grad)
+    train(net, optimizer)
+    net.requires_grad_(True)
+    if handed_over:
+        optimizer.add_param_group({"params": net[0].parameters()})
+    train(net, optimizer, steps=20)
+    found = [(each.cause.tensor, "unfrozen" in each.summary) for each in alone.findings()]
+    assert found == ([] if handed_over else [("0.weight", True)])
+
+
+def test_rounding_is_judged_after_a_warm_up_whose_peak_no_look_has_seen(alone):
+    net = network().bfloat16()
+    optimizer = torch.optim.Adam(net.parameters(), lr=2e-4)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(n / 40, 1.25 - n / 160))
+    train(net, optimizer, steps=130, after=schedule.step)
+    assert "1.weight" in alone.only_finding().evidence.parameters
+
+
+def test_a_bias_that_a_normalisation_cancels_and_a_clamped_weight_are_fine(alone):
+    net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16, affine=False), nn.Linear(16, 1))
+    net.bfloat16()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.05)
+    train(net, optimizer, steps=40, after=lambda: net[2].bias.data.fill_(2))
+    assert alone.findings() == []
+
+
+def test_a_critics_optimizer_that_holds_the_generator_is_one_fault(alone):
+    alone.set_options(deep_every=1000)
+    generator, critic = nn.Linear(8, 8), network()
+    make, judge = (torch.optim.Adam(generator.parameters()) for _ in range(2))
+    for _ in range(12):
+        for optimizer, cut in ((judge, torch.detach), (make, torch.clone)):
+            optimizer.zero_grad()
+            critic(cut(generator(torch.randn(16, 8)))).square().mean().backward()
+            optimizer.step()
+    assert "another model" in alone.only_finding().summary

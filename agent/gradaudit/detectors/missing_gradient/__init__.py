@@ -12,6 +12,7 @@ from gradaudit.detecting.detector import Backward, OptimizerStep
 from gradaudit.detecting.findings import name_parameters, set_place
 from gradaudit.detectors.missing_gradient.cuts import Cut, Cuts
 from gradaudit.detectors.missing_gradient.unfinished import UnfinishedReductions
+from gradaudit.host import live
 from gradaudit.sites import printable
 from gradaudit.torch_internals.compiler import is_compiled
 from gradaudit.torch_internals.tensors import local_part
@@ -88,9 +89,18 @@ class MissingGradient(DeepDetector):
             self.before_forward(model)
 
     def after_update(self, update: OptimizerStep) -> None:
-        self._report_cuts(each for _, stepped in update.models for each in stepped)
+        if self._cuts is not None and not self._was_meant_for_another_model(update):
+            self._report_cuts(each for _, stepped in update.models for each in stepped)
 
     update_left_out = after_update
+
+    def _was_meant_for_another_model(self, update: OptimizerStep) -> bool:
+        """A critic's optimizer that was given the generator does not make a `detach` wrong."""
+        if not live.repeats_an_older_one(update.optimizer):
+            return False
+        held = live.optimized_ids()
+        others = (each.network for each in self.context.models)
+        return any(held.isdisjoint(each.names) and each.gradients() for each in others)
 
     def _heard_cuts(self, parameters: list[Tensor]) -> list[Cut] | None:
         if self._audit is None or self._cuts is None:

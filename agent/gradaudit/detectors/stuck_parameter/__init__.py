@@ -5,6 +5,7 @@ import weakref
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit import sites
@@ -34,6 +35,8 @@ class _Watch:
     prompts: int = 0
     next_prompt: int = left_out.UPDATES
     left_out: dict[AuditedModel, Suspects] = field(default_factory=dict)
+    # What was frozen and left out once training had got under way.
+    frozen: dict[AuditedModel, dict[str, Tensor]] = field(default_factory=dict)
     # Only those that have not moved since the optimizer's first update are ever suspected.
     rounded: dict[AuditedModel, Suspects] = field(default_factory=dict)
     rates: rounding.Rates = field(default_factory=rounding.Rates)
@@ -61,6 +64,8 @@ class StuckParameter(Detector):
                 watch.next_look = min(watch.next_look, watch.updates + watch.pause)
         if watch.updates == watch.next_look:
             if not self.context.options.ignores(KIND):
+                if watch.updates == left_out.UPDATES:
+                    watch.frozen = left_out.frozen(model for model, _ in update.models)
                 self._look_for_rounding(update, watch)
                 self._look_for_left_out(update.optimizer, watch)
             watch.next_look += watch.pause
@@ -70,6 +75,7 @@ class StuckParameter(Detector):
     def model_removed(self, model: AuditedModel) -> None:
         for watch in list(self._watches.values()):
             watch.left_out.pop(model, None)
+            watch.frozen.pop(model, None)
             if watch not in self._open[model]:
                 watch.rounded.pop(model, None)
         for watch in self._open.pop(model, ()):
@@ -80,7 +86,7 @@ class StuckParameter(Detector):
     def _look_for_left_out(self, optimizer: Optimizer, watch: _Watch) -> None:
         known, watch.left_out = watch.left_out, {}
         found = left_out.find(optimizer, self.context.models, model_changed=watch.prompts > 0)
-        for model, parameters, reason in found:
+        for model, parameters, reason in list(found) or left_out.unfrozen(watch.frozen):
             if (suspects := known.get(model)) is None:
                 suspects = Suspects(model, parameters, reason, _line(optimizer), watch.updates)
                 watch.pause = 1 if watch.updates > left_out.UPDATES else watch.pause
@@ -112,7 +118,7 @@ class StuckParameter(Detector):
         if not names:
             return
         suspects.keep({})
-        place = (suspects.line, suspects.model.key)
+        place = (suspects.line, id(suspects.model.network.named_tensors().get(names[0])))
         if (finding := self.findings.once(KIND, suspects.model, place)) is None:
             return
         suspects.born.stamp(finding)

@@ -34,6 +34,11 @@ ANOTHER_MODEL = Reason(
     "No optimizer has these parameters, and nothing that this one steps gets a gradient.",
     "Give the optimizer the `parameters()` of the model that is trained.",
 )
+UNFROZEN = Reason(
+    "the optimizer was built before the layer was unfrozen",
+    "It was given only what trained at the time. Setting `requires_grad` adds nothing to it.",
+    "Hand the layer over with `optimizer.add_param_group`, or build a new optimizer.",
+)
 TWICE = Reason(
     "the optimizer holds another model, which has an optimizer already",
     "Two optimizers step the same parameters, and none has this model's.",
@@ -45,7 +50,7 @@ def find(
     optimizer: Optimizer, models: Iterable[AuditedModel], *, model_changed: bool
 ) -> Iterator[tuple[AuditedModel, dict[str, Tensor], Reason]]:
     own = live.parameters_of(optimizer)
-    second = _repeats_an_older_one(optimizer, own)
+    second = live.repeats_an_older_one(optimizer)
     if not (second or model_changed) and all(each.grad is not None for each in own):
         return
     held = live.optimized_ids()
@@ -67,7 +72,31 @@ def find(
         gone = {id(p) for n, p in model.network.parameters.items() if registered.get(n, p) is not p}
         idle = [p for p in own if (p.grad is None or id(p) in gone) and id(p) not in inside]
         if found := _judge(optimizer, unheld, idle, trained):
-            yield model, *found
+            # The rest of the model is frozen, and is still the optimizer's.
+            in_part = found[1] is COPIED and not inside.isdisjoint(map(id, own))
+            yield model, found[0], REPLACED if in_part else found[1]
+
+
+def frozen(models: Iterable[AuditedModel]) -> dict[AuditedModel, dict[str, Tensor]]:
+    """The frozen parameters that no optimizer holds."""
+    held, found = live.optimized_ids(), dict[AuditedModel, dict[str, Tensor]]()
+    for model in models:
+        tensors = model.network.named_tensors().items()
+        parameters = ((name, each) for name, each in tensors if isinstance(each, nn.Parameter))
+        if left := {n: p for n, p in parameters if not (p.requires_grad or id(p) in held)}:
+            found[model] = dict(left)
+    return found
+
+
+def unfrozen(
+    were_frozen: dict[AuditedModel, dict[str, Tensor]],
+) -> Iterator[tuple[AuditedModel, dict[str, Tensor], Reason]]:
+    """Nobody unfreezes a parameter in order to leave it out."""
+    for model, parameters in were_frozen.items():
+        if thawed := {name: each for name, each in parameters.items() if _trains(each)}:
+            held = live.optimized_ids()
+            if unheld := {name: each for name, each in thawed.items() if id(each) not in held}:
+                yield model, unheld, UNFROZEN
 
 
 def _judge(
@@ -111,14 +140,3 @@ def _dropped(parameters: list[Tensor]) -> list[Tensor]:
     modules = [m for m in live.modules() if "_parameters" in vars(m)] if parameters else []
     kept = {id(each) for module in modules for each in module.parameters(recurse=False)}
     return [each for each in parameters if id(each) not in kept]
-
-
-def _repeats_an_older_one(optimizer: Optimizer, own: list[Tensor]) -> bool:
-    """A wrapper, such as Lookahead, shares the groups of the optimizer inside it."""
-    for other in live.optimizers():
-        if other is optimizer:
-            break
-        if type(other) is type(optimizer) and other.param_groups is not optimizer.param_groups:
-            if list(map(id, live.parameters_of(other))) == list(map(id, own)):
-                return True
-    return False

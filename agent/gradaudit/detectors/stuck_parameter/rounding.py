@@ -18,6 +18,7 @@ UPDATES_OF_A_SHORT_RUN = 32
 _NEGLIGIBLE = 1e-6
 # A few values of a shard may stand still while the parameter moves on other ranks.
 _SMALLEST_SHARD = 8
+_NOISE_IN_GAPS = 4
 
 Group = dict[str, Any]
 
@@ -34,7 +35,8 @@ class Rates:
             rate, planned = _number(group.get("lr")), _number(group.get("initial_lr"))
             highest = self._highest.get(index, 0.0)
             self._highest[index] = max(highest, rate)
-            if 0 < rate <= highest and highest >= 0.9 * planned:
+            # A warm-up may have reached its peak between two looks.
+            if 0 < rate < highest or (0 < rate == highest and highest >= 0.9 * planned):
                 settled.append(group)
         return settled
 
@@ -56,16 +58,29 @@ def candidates(
 
 
 def lost_updates(suspects: Suspects, groups: Sequence[Group]) -> dict[str, Tensor]:
-    """For each suspect, a number that is positive if float32 would keep the coming update."""
+    """For each suspect, a number that is positive if only its dtype loses the coming update."""
     group_of = {id(each): group for group in groups for each in group["params"]}
     lost = {}
     for name, parameter in suspects.parameters.items():
         if (group := group_of.get(id(parameter))) and parameter.grad is not None:
             size = suspects.gradient_size(name)
+            size = size * (size > _noise(name, suspects.model))
             if eps := _number(group.get("eps")):  # Adam and its kin divide the gradient's size out.
                 size = size / (size + eps)
-            lost[name] = _number(group["lr"]) * size - _NEGLIGIBLE * largest(parameter)
+            move, weight = _number(group["lr"]) * size, largest(parameter)
+            # One that a larger update leaves in place is held there, as by a clamp.
+            limits = torch.finfo(parameter.dtype)
+            gap = limits.eps * weight.clamp(min=limits.tiny)
+            lost[name] = torch.minimum(move - _NEGLIGIBLE * weight, gap - move)
     return lost
+
+
+def _noise(name: str, model: AuditedModel) -> Tensor | float:
+    """A normalisation cancels the bias before it, whose gradient is then only rounding errors."""
+    weight = model.network.parameters.get(f"{name.removesuffix('bias')}weight")
+    if weight is None or weight.grad is None:
+        return 0.0
+    return _NOISE_IN_GAPS * torch.finfo(weight.dtype).eps * largest(weight.grad)
 
 
 def reason(parameter: Tensor) -> Reason:
