@@ -130,6 +130,71 @@ def test_a_large_batch_under_a_summed_loss_is_no_spike(either):
     assert either.findings() == []
 
 
+@pytest.mark.parametrize(
+    ("reduction", "usual", "once"), [("sum", 4, 400), ("mean", 400, 1)], ids=["long", "short"]
+)
+def test_a_sequence_of_rare_length_in_padded_batches_is_no_spike(either, reduction, usual, once):
+    model = either.wrap(nn.Embedding(64, 64))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for step in range(AT + 1):
+        tokens = torch.randint(2 if reduction == "sum" else 64, (1, 400))
+        labels = tokens.masked_fill(torch.arange(400) >= (once if step == AT else usual), -100)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(tokens).mT, labels, reduction=reduction).backward()
+        optimizer.step()
+    assert either.findings() == []
+
+
+@pytest.mark.parametrize(("scale", "found"), [(-1, []), (-1e3, [("input", 99)])])
+def test_a_hard_batch_in_a_converged_run_is_no_spike(either, scale, found):
+    model = either.wrap(nn.Linear(8, 1), capsule_mb=0)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.3)
+    for step in range(100):
+        y = torch.randn(32, 1).sign()
+        x = y + 0.3 * torch.randn(32, 8)
+        x[3] *= scale if step == 99 else 1
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(x), (y + 1) / 2).backward()
+        optimizer.step()
+    assert [(each.cause.phase, each.step) for each in either.findings()] == found
+
+
+def test_a_level_that_the_script_has_moved_for_good_is_taken_back(alone):
+    train(alone.wrap(Net()), lambda step, *_: 25 if step >= AT else 1, steps=AT + 9)
+    assert [(each.step, each.severity) for each in alone.findings()] == [(AT, "info")]
+
+
+@pytest.mark.parametrize(("value", "op"), [(1e-6, "div"), (1.0, "")])
+def test_an_operation_before_the_model_is_told_from_the_data(either, value, op):
+    model = either.wrap(nn.Linear(4, 1), capsule_mb=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    for step in range(AT + 1):
+        x, y = data(step)
+        if step == AT:
+            x[3, 0], y[3] = 1e6 * value, value
+        x = x / y  # The scaling.
+        optimizer.zero_grad()
+        (model(x + 1) - 3).square().mean().backward()
+        optimizer.step()
+    cause = either.only_finding().cause
+    assert (cause.phase, cause.op) == ("forward" if op else "input", op)
+    assert not op or "The scaling" in source_of(cause.site)
+
+
+def test_a_normalisation_of_equal_values_is_named(alone):
+    net = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8, eps=1e-12), nn.Linear(8, 1))
+    nn.init.zeros_(net[0].bias)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0)
+    for step in range(AT + 1):
+        x, y = data(step)
+        x[3] *= step != AT
+        optimizer.zero_grad()
+        (net(x) - y).square().mean().backward()
+        optimizer.step()
+    cause = alone.only_finding().cause
+    assert (cause.op, cause.module) == ("NativeLayerNormBackward0", "1")
+
+
 def test_a_rare_task_is_taken_back_once_it_recurs(alone):
     train(alone.wrap(Net()), lambda step, *_: 25 if step % 40 == 39 else 1, steps=170)
     assert [(each.step, each.severity) for each in alone.findings()] == [

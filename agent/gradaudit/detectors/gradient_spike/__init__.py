@@ -8,7 +8,7 @@ from gradaudit.detecting.context import Context
 from gradaudit.detecting.detector import Backward, Detector, Fault, OptimizerStep
 from gradaudit.detecting.token_bucket import TokenBucket
 from gradaudit.detectors.gradient_spike.diagnosing import Diagnoser, Suspect
-from gradaudit.detectors.gradient_spike.faint import FaintSpikes
+from gradaudit.detectors.gradient_spike.faint import Faint, FaintSpikes
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps, code_path
 from gradaudit.detectors.gradient_spike.recurrence import Recurrence, Spike
 from gradaudit.detectors.gradient_spike.spread import WINDOW, Spread
@@ -66,15 +66,19 @@ class GradientSpike(Detector):
         if step.number != history.step:
             if history.step is not None and not history.spiked:
                 history.spread.add(history.peak)
+            if history.recurrence.spikes and history.step is not None:
+                if first := history.recurrence.new_level(history.step, history.peak):
+                    self._take_back(first.finding, "The norm has stayed at this level, so it is")
             history.faint.end_step(ordinary=not history.spiked)
             history.step, history.peak, history.spiked = step.number, 0.0, False
         history.peak = max(history.peak, norm)
         if history.spiked:
             return None
         raised = history.faint.note(step.measured, loss if math.isfinite(loss) else 0.0)
-        if history.spread.is_spike(norm):
+        whole = history.spread.is_spike(norm)
+        if whole and not _may_be_a_hard_batch(step, history):
             return self._judge(step, history)
-        if raised and (suspect := self._faint_spike(step, history)):
+        if (whole or raised) and (suspect := self._in_doubt(step, history, whole)):
             self._unexplained.append(suspect)
             if self.context.reporter.rank.world_size == 1 or step.model.backend.borrows_weights:
                 self._explain()  # No peer waits for the policy, or all wait as lenders.
@@ -125,6 +129,17 @@ class GradientSpike(Detector):
     def _latest_backward(self, model: AuditedModel) -> list[Entry]:
         return (self._backwards(model) or [[]])[-1]
 
+    def _size_factor(self, model: AuditedModel, history: _History) -> float:
+        entries, first = (
+            self.context.recorder.tape.entries,
+            self.context.recorder.unreduced.get(model),
+        )
+        ends = [
+            e for e in entries if e.kind == BACKWARD and first is not None and e.number >= first
+        ]
+        backwards = [needed_for(entries, [each]) for each in ends]
+        return history.ordinary.size_factor(backwards or self._backwards(model))
+
     def _is_left_alone(self, step: MeasuredStep, history: _History) -> bool:
         ignored = self.context.options.ignores("gradient_spike")
         return ignored or history.recurrence.level_has_moved(step.number)
@@ -136,7 +151,7 @@ class GradientSpike(Detector):
 
     def _judge(self, step: MeasuredStep, history: _History) -> Fault | None:
         entries, spread, model = self._latest_backward(step.model), history.spread, step.model
-        size_factor = history.ordinary.size_factor(entries)
+        size_factor = self._size_factor(model, history)
         if self._is_left_alone(step, history) or not spread.is_spike(step.norm / size_factor):
             return None
         history.spiked, spiked, last = True, Spiked(step.norm, spread.level()), history.finding
@@ -146,7 +161,6 @@ class GradientSpike(Detector):
             history.recurrence.spikes.append(Spike(step.number, spiked, last))
             return Fault(True, False, last)
         finding = history.finding = self._new_finding(step, spiked)
-        finding.evidence.norm, finding.evidence.usual_norm = spiked.value, spiked.usual
         if (faint := history.faint.furthest(size_factor)) and faint.spiked.parameters:
             finding.evidence.notes.append(printable(f"Of the layers, {_summary(faint.spiked)}."))
         own_path = None if history.ordinary.knows(entries) else code_path(entries)
@@ -156,26 +170,34 @@ class GradientSpike(Detector):
             self._explain()
         return Fault(True, False, finding)
 
-    def _faint_spike(self, step: MeasuredStep, history: _History) -> Suspect | None:
-        if step.number < history.next_faint or history.faint.furthest(1.0) is None:
+    def _in_doubt(self, step: MeasuredStep, history: _History, whole: bool) -> Suspect | None:
+        """It is a spike only if a replay bears it out."""
+        if step.number < history.next_faint or not (whole or history.faint.furthest(1.0)):
             return None
-        entries = self._latest_backward(step.model)
+        entries, spread = self._latest_backward(step.model), history.spread
         # Other lines compute another loss, which the layers' spread says nothing about.
-        if not history.ordinary.knows(entries) or history.spread.is_a_task(step.norm):
+        if not history.ordinary.knows(entries) or spread.is_a_task(step.norm):
             return None
         if self._is_left_alone(step, history) or self._is_an_effect(step, history):
             return None
-        faint = history.faint.furthest(history.ordinary.size_factor(entries))
+        size_factor = self._size_factor(step.model, history)
+        whole &= spread.is_spike(step.norm / size_factor)
+        faint = Faint(Spiked(step.norm, spread.level()), False) if whole else None
+        faint = faint or history.faint.furthest(size_factor)
         if faint is None or not history.allowance.take(step.model.round):
             return None
-        finding = self._new_finding(step, faint.spiked)
-        note = f"It is {faint.spiked.value:.3g}, and usually {faint.spiked.usual:.3g}."
-        finding.evidence.notes.append(f"{note} The whole model's norm does not stand out.")
-        return Suspect(step.model, finding, *faint)
+        spiked, finding = faint.spiked, self._new_finding(step, faint.spiked)
+        if not whole:
+            note = f"It is {spiked.value:.3g}, and usually {spiked.usual:.3g}."
+            finding.evidence.notes.append(f"{note} The whole model's norm does not stand out.")
+        hard = not faint.beyond_doubt and _may_be_a_hard_batch(step, history)
+        return Suspect(step.model, finding, *faint, hard)
 
     def _new_finding(self, step: MeasuredStep, spiked: Spiked) -> Finding:
         finding = self.findings.new("gradient_spike", step.model, step.number)
         finding.summary, finding.evidence.action = printable(_summary(spiked)), "report"
+        if spiked.is_whole:
+            finding.evidence.norm, finding.evidence.usual_norm = spiked.value, spiked.usual
         if step.model.backend.values_cross_ranks:  # Until its own replay shows otherwise.
             finding.role = ROLE_RECEIVED
         return finding
@@ -185,7 +207,7 @@ class GradientSpike(Detector):
             suspect = self._unexplained.pop(0)
             history, finding = self._histories[suspect.model], suspect.finding
             stands = guard(self._diagnoser.explain, suspect, history.ordinary, history.updates)
-            if suspect.spiked.is_whole:
+            if suspect.spiked.is_whole and suspect.beyond_doubt:
                 self._unpublished.append(suspect)
             elif stands:
                 history.spiked, history.finding = True, finding
@@ -206,14 +228,21 @@ class GradientSpike(Detector):
                     history.spread.allow(spike.spiked.value)
                 else:
                     history.faint.allow(spike.spiked)
-                self._take_back(spike.finding)
+                self._take_back(spike.finding, "Steps like it recur, so they are")
             self.findings.publish(suspect.finding)
 
-    def _take_back(self, finding: Finding | None) -> None:
+    def _take_back(self, finding: Finding | None, reason: str) -> None:
         if finding and finding.severity != "info" and finding.evidence.action != "skip":
             finding.severity = "info"
-            finding.evidence.notes.append("Steps like it recur, so they are taken to be by design.")
+            finding.evidence.notes.append(f"{reason} taken to be by design.")
             self.findings.publish(finding)
+
+
+def _may_be_a_hard_batch(step: MeasuredStep, history: _History) -> bool:
+    """In a run that has converged, one that brings back the loss and the norm that it once had."""
+    if step.model.backend.values_cross_ranks or not history.spread.norms:
+        return False
+    return history.faint.loss_has_converged() and history.spread.has_converged_from(step.norm)
 
 
 def _summary(spiked: Spiked) -> str:

@@ -5,12 +5,13 @@ innocent. The ranks of a mesh search together, each trial with the changes of th
 """
 
 import math
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from gradaudit.detectors.gradient_spike.amplifiers import LEAST_RATIO, amplifies
+from gradaudit.detectors.gradient_spike.before_the_model import find_maker
 from gradaudit.detectors.gradient_spike.magnitudes import Magnitudes, Range, Traced, range_of
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps
 from gradaudit.host.deadline import Deadline, ReplayStopped
@@ -20,15 +21,7 @@ from gradaudit.replay.argument_names import argument_name
 from gradaudit.sites import Place
 from gradaudit.watch.tape import ExternalTensor
 
-_LEAST_RATIO = 3.0
 _CANDIDATES = 3
-# These grow where many ordinary terms point the same way, and amplify nothing.
-_SUMS = frozenset(
-    "mm bmm addmm baddbmm mv addmv dot sum mean add add_ sub index_add index_add_ index_put"
-    " index_put_ scatter_add scatter_add_ convolution convolution_backward"
-    " embedding_dense_backward nll_loss_forward nll_loss2d_forward".split()
-)
-_SUMS_IN_BACKWARD = re.compile("attention|embedding|rnn|lstm|gru|prelu|upsample")
 
 
 @dataclass(slots=True)
@@ -87,7 +80,7 @@ class _Search:
         # It may have come from another of this rank's stages, by way of other ranks.
         stages = [at for at in range(len(parts)) if model.micro_batch_of(at) == micro_batch]
         for at in sorted(stages, key=lambda each: each != worst):
-            if at == worst or (cause.received and norms[at] > _LEAST_RATIO * usual):
+            if at == worst or (cause.received and norms[at] > LEAST_RATIO * usual):
                 self._search(parts[at], norms[at], usual, len(parts), ordinary)
 
     def _search(
@@ -161,7 +154,19 @@ class _Search:
             cause.ranges.append((argument_name(slot, entry), now, usual))
         if far:
             cause.phase, cause.argument = "input", cause.ranges[0][0]
+            self._blame_maker(step, *max(far.items(), key=lambda each: Range.times(*each[1])))
         return True
+
+    def _blame_maker(self, step: Step, slot: ExternalTensor, ranges: tuple[Range, Range]) -> None:
+        cause, moment = self._cause, next(e.moment for e in step.entries if slot in e.inputs)
+        if step.trail is None or not (
+            maker := find_maker(step.trail, slot.storage, moment, *ranges)
+        ):
+            return
+        cause.phase, cause.op, cause.place = "forward" if maker.op else "", maker.op, maker.place
+        cause.ranges += maker.ranges
+        if not maker.op:
+            cause.notes.append(f"{cause.argument} is out of range, and the script has computed it.")
 
     def _blame_operation(self, step: Step, before: Magnitudes, ratio: float) -> None:
         cause, now = self._cause, Magnitudes(self._deadline)
@@ -171,7 +176,7 @@ class _Search:
             raise TrialFailed("an ordinary batch runs other operations")
         suspects: dict[Place, int] = {}
         for order, pair in enumerate(pairs):
-            if _amplifies(*pair, ratio):
+            if amplifies(*pair, ratio):
                 suspects.setdefault(pair[0].place, order)
         lines = {key: each for key, each in before.traced.items() if each.place in suspects}
         suspected = step.most(len(suspects))
@@ -197,7 +202,7 @@ class _Search:
         """The line's first gain may fall just short, where later operations multiply it."""
         cause = self._cause
         for traced, usual in on_the_line:
-            if _amplifies(traced, usual, math.sqrt(ratio)):
+            if amplifies(traced, usual, math.sqrt(ratio)):
                 cause.phase = "backward" if traced.node else "forward"
                 cause.op, cause.place = traced.node or traced.kernel, traced.place
                 both = zip(traced.operands, usual.operands, strict=False)
@@ -207,7 +212,7 @@ class _Search:
 
 def _least_ratio(ratio: float) -> float:
     """A squared error's gradient grows with the square of an input, and no faster."""
-    return float(max(_LEAST_RATIO, ratio**0.4))
+    return float(max(LEAST_RATIO, ratio**0.4))
 
 
 def _far_inputs(
@@ -216,14 +221,3 @@ def _far_inputs(
     ranges = {s: (range_of(s.value), range_of(o)) for s, o in others.items() if not s.has_history}
     least = _least_ratio(ratio)
     return {slot: (now, usual) for slot, (now, usual) in ranges.items() if now.times(usual) > least}
-
-
-def _amplifies(now: Traced, usual: Traced, ratio: float) -> bool:
-    # A normalisation's other results are the gradients of its weights, which are sums.
-    outputs = now.outputs[:1] if now.kernel.endswith("norm_backward") else now.outputs
-    made = max(map(Range.times, outputs, usual.outputs), default=1.0)
-    operands = zip(now.operands, usual.operands, strict=False)
-    given = max((ours.times(theirs) for (_, ours), (_, theirs) in operands), default=1.0)
-    far = made > max(_LEAST_RATIO, math.sqrt(ratio))
-    sums = now.kernel in _SUMS or (now.node and _SUMS_IN_BACKWARD.search(now.kernel))
-    return far and made > _LEAST_RATIO * given and not sums

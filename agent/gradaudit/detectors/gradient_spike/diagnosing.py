@@ -32,6 +32,8 @@ class Suspect(NamedTuple):
     spiked: Spiked
     # Otherwise it is a spike only if a replay finds its cause.
     beyond_doubt: bool = True
+    # The run has converged, so any hard sample stands out. Rows alone are then no cause.
+    may_be_a_hard_batch: bool = False
 
 
 class Diagnoser:
@@ -82,7 +84,7 @@ class Diagnoser:
         deadline: Deadline,
         peers: Exchange | None,
     ) -> bool:
-        model, finding, spiked, beyond_doubt = suspect
+        model, finding, spiked, beyond_doubt, may_be_a_hard_batch = suspect
         context, evidence = self._context, finding.evidence
         step = step_behind_gradient(context, model, follows_a_fault=False)
         if isinstance(step, str):
@@ -98,9 +100,9 @@ class Diagnoser:
             return _without_replay(suspect, "It may have come from another rank.", updates)
         finding.role, change = ROLE_ORIGIN, updates.change()
         rows.write_into(finding)
-        pinned = bool(cause.op or cause.argument or evidence.samples)
+        pinned = bool(cause.op or cause.argument or (rows.samples and not may_be_a_hard_batch))
         if cause.any_batch:  # With no update to blame, the script may have meant it.
-            stands = spiked.is_whole or change is not None
+            stands = (spiked.is_whole and beyond_doubt) or change is not None
         else:
             stands = pinned or beyond_doubt
         if not stands:

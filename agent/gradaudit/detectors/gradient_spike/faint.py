@@ -5,6 +5,7 @@ A model has many layers, and a healthy step runs no Python code for any of them.
 
 import math
 import operator
+import statistics
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradaudit.detectors.gradient_spike.spread import ABOVE_RECENT, SETTLED, WINDOW, Spread
+from gradaudit.detectors.gradient_spike.spread import (
+    ABOVE_RECENT,
+    CONVERGED,
+    SETTLED,
+    WINDOW,
+    Spread,
+)
 from gradaudit.origins.step import Spiked
 from gradaudit.watch.measurement import Measurement
 from gradaudit.watch.network import Network
@@ -82,6 +89,14 @@ class FaintSpikes:
             self._rows.clear()
             self._count, self._largest, self._ceilings, self._peaks = 0, [], [], []
         return list(map(norms.get, self._keys, repeat(0.0)))
+
+    def loss_has_converged(self) -> bool:
+        """It has fallen to near 0, and this step's is not far beyond what it has been."""
+        if not (self._largest and self._peaks):
+            return False
+        level = statistics.median(row[-1] for row in list(self._rows)[-SETTLED:])
+        largest = self._largest[-1]
+        return 0 <= CONVERGED * level < largest and self._peaks[-1] < CONVERGED * largest
 
     def allow(self, spiked: Spiked) -> None:
         self._recurring[spiked.what] = max(self._recurring[spiked.what], spiked.value)

@@ -4,9 +4,12 @@ import statistics
 from collections import deque
 from collections.abc import Hashable, Sequence
 
+import torch
 from torch import Tensor
 
+from gradaudit.origins.rows.matching import IGNORED
 from gradaudit.origins.trials import batch_of
+from gradaudit.watch.held_values import is_plain
 from gradaudit.watch.tape import COPIED_BYTES, Entry
 
 _CODE_PATHS = 4
@@ -47,11 +50,29 @@ class OrdinarySteps:
     def batch_for(self, entries: Sequence[Entry]) -> list[Tensor] | None:
         return self._batches.get(code_path(entries))
 
-    def size_factor(self, entries: Sequence[Entry]) -> float:
-        """What a batch's size alone can do to a norm: a sum grows with it, and a mean's noise
-        grows as it shrinks."""
+    def size_factor(self, backwards: Sequence[Sequence[Entry]]) -> float:
+        """What the size of a step's batches alone can do to a norm: a sum grows with it, and a
+        mean's noise grows as it shrinks."""
+        return statistics.fmean([*map(self._size_factor, backwards)] or [1.0])
+
+    def _size_factor(self, entries: Sequence[Entry]) -> float:
         size, usual = _size(entries), statistics.median(self._sizes or [0])
-        return max(size / usual, usual / size) if size and usual else 1.0
+        whole = max(size / usual, usual / size) if size and usual else 1.0
+        pairs = zip(batch_of(entries), self.batch_for(entries) or (), strict=False)
+        return max([whole, *(_filled_factor(slot.value, other) for slot, other in pairs)])
+
+
+def _filled_factor(now: Tensor, usual: Tensor) -> float:
+    """The same for the part that is no padding, where every batch is padded to one length."""
+    plain = is_plain(now) and is_plain(usual) and now.dtype == usual.dtype
+    if not plain or usual.ndim < 2 or not usual.numel() or usual.is_complex():
+        return 1.0
+    if usual.dtype == torch.int64 and min(now.min() if now.numel() else 0, usual.min()) == IGNORED:
+        labels = sorted(int((each != IGNORED).sum()) for each in (now, usual))
+        return labels[1] / max(1, labels[0])
+    padding = (usual if usual.dtype == torch.int64 else usual.float()).median()
+    filled = int((usual != padding).sum())
+    return int((now != padding).sum()) / filled if 0 < filled < usual.numel() / 2 else 1.0
 
 
 def _size(entries: Sequence[Entry]) -> int:

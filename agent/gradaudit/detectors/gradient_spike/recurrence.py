@@ -1,9 +1,11 @@
 """Telling spikes that are faults from those that the run has by design."""
 
+import statistics
 from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from gradaudit.detectors.gradient_spike.wording import blames_no_batch
 from gradaudit.origins.step import Spiked
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
@@ -15,6 +17,8 @@ _LATELY = 100
 _NEVER_BY_DESIGN = 1000.0
 _SAME_SCALE = 4.0
 _AT_RANDOM = 4
+# A level that has lasted so many steps has come to stay.
+_STAYS = 8
 
 
 class Spike(NamedTuple):
@@ -33,6 +37,7 @@ class Spike(NamedTuple):
 class Recurrence:
     def __init__(self) -> None:
         self.spikes: deque[Spike] = deque(maxlen=_FREQUENT)
+        self._norms: deque[float] = deque(maxlen=_STAYS)
 
     def follows(self, step: int) -> bool:
         return bool(self.spikes) and self.spikes[-1].step == step - 1
@@ -42,6 +47,19 @@ class Recurrence:
         ago = [step - each.step for each in self.spikes]
         in_a_row = len(ago) >= _IN_A_ROW and ago[-_IN_A_ROW] == _IN_A_ROW
         return in_a_row or (len(ago) == _FREQUENT and ago[0] <= _LATELY)
+
+    def new_level(self, step: int, norm: float) -> Spike | None:
+        """Hear each step's norm. Return a spike that has turned out to be only the first step at a
+        new level, to which the script's own change led."""
+        recent = (each for each in self.spikes if 0 <= step - each.step < _STAYS)
+        if (first := next(recent, None)) is None:
+            return None
+        self._norms.append(norm)
+        if step - first.step < _STAYS - 1 or not (first.spiked.is_whole and first.may_be_a_task()):
+            return None
+        meant = first.own_path or (first.finding is not None and blames_no_batch(first.finding))
+        steady = 1 / _SAME_SCALE < statistics.median(self._norms) / first.spiked.value < _SAME_SCALE
+        return first if meant and steady else None
 
     def task(self) -> list[Spike]:
         """The latest spike and its like, if together they look like a task at another scale."""

@@ -25,6 +25,9 @@ _ABOVE_ALL = 30.0
 # many, or else to be this many times its largest norm of the run.
 _DEVIATIONS_OF_A_LAYER = 24.0
 _ABOVE_ALL_OF_A_LAYER = 10.0
+# A run has converged when its loss and its norm are this many times smaller than they have been.
+CONVERGED = 30.0
+_AS_BEFORE = 5.0
 _SMALLEST = 1e-30
 
 
@@ -73,6 +76,11 @@ class Spread:
     @staticmethod
     def is_beyond_doubt(times_the_largest: float) -> bool:
         return times_the_largest > _ABOVE_ALL
+
+    def has_converged_from(self, norm: float) -> bool:
+        """Whether the level has fallen to near 0, from norms of about this size."""
+        largest = max(self._largest)
+        return norm < _AS_BEFORE * largest and CONVERGED * self.level() < largest
 
     def is_a_task(self, norm: float) -> bool:
         """Whether the norm is raised, to no more than a task that recurs raises it."""

@@ -6,6 +6,13 @@ from gradaudit.detectors.gradient_spike.updates import Change
 from gradaudit.sites import Place, printable
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
+_NO_BATCH = "The weights or a setting did it, and not this step's batch."
+
+
+def blames_no_batch(finding: Finding) -> bool:
+    """Nor any update."""
+    return finding.evidence.why == _NO_BATCH
+
 
 def write_cause(finding: Finding, cause: Cause) -> None:
     evidence = finding.evidence
@@ -13,7 +20,7 @@ def write_cause(finding: Finding, cause: Cause) -> None:
     if cause.micro_batch is not None and not cause.any_batch:
         evidence.micro_batch = cause.micro_batch
     if cause.any_batch:
-        evidence.why = "The weights or a setting did it, and not this step's batch."
+        evidence.why = _NO_BATCH
         evidence.fix = "Check what the script changed just before this step."
     if not cause.phase:
         return
