@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import multiprocessing.util
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ from gradaudit.torch_internals.distributed import rank_and_world_size
 if TYPE_CHECKING:
     from gradaudit.host.identity import RunIdentity
     from gradaudit.loop.agent import Agent
+    from gradaudit.report.link import Link
     from gradaudit.watch.backend import Backend
     from gradaudit.watch.model import AuditedModel
     from gradaudit.watch.model_keys import ModelKeys
@@ -42,7 +44,10 @@ class Attachment:
         self._keys: ModelKeys | None = None
         self._left_alone: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._asleep = Receiver()
-        self._parents_agents: list[Agent] = []
+        self._inherited: list[object] = []
+        # It may open before the agent starts, and from another thread.
+        self._link: Link | None = None
+        self._linking = threading.Lock()
 
     def audit_everything(self, until_awake: Receiver) -> None:
         self.automatic, self._asleep = True, until_awake
@@ -65,19 +70,30 @@ class Attachment:
             self.agent.adopt(options, named.keys())
 
     def start(self) -> Agent | None:
-        if self.agent is None and (prepared := self._prepare()):
+        if self.agent is None and (prepared := self._prepare()) and (link := self.link()):
             from gradaudit.loop.agent import Agent
             from gradaudit.watch.model_keys import ModelKeys
 
             for feature in torch_internals.missing_features():
                 decline(f"torch {torch.__version__} lacks what {feature} needs; the rest works")
             self._keys = self._keys or ModelKeys()
-            self.agent = Agent(*prepared, self._keys)
+            self.agent = Agent(prepared[0], link, self._keys)
             ROUTE.receiver = self.agent.receiver
-            atexit.register(self.close)
-            # A forked `multiprocessing` child skips `atexit`.
-            multiprocessing.util.Finalize(None, self.close, exitpriority=0)
         return self.agent
+
+    def link(self) -> Link | None:
+        with self._linking:
+            if self._link is None and (prepared := self._prepare()):
+                from gradaudit.report.link import Link
+
+                self._link = Link(*prepared)
+                atexit.register(self.close)
+                # A forked `multiprocessing` child skips `atexit`.
+                multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+            return self._link
+
+    def is_reporting(self) -> bool:
+        return (link := self._link) is not None and link.opened is not None
 
     def _prepare(self) -> tuple[Options, RunIdentity] | None:
         from gradaudit.host.identity import RunIdentity
@@ -161,18 +177,22 @@ class Attachment:
             self.agent.remove(model)
 
     def close(self) -> None:
-        agent, self.agent = self.agent, None
+        agent, link, self.agent, self._link = self.agent, self._link, None, None
         if agent is not None:
             ROUTE.receiver = Receiver()
             handle(agent.close)
+        elif link is not None:
+            guard(link.close)
 
     def forked(self) -> None:
         """A DataLoader worker must not touch the channel, not even by freeing it."""
-        agent, self.agent = self.agent, None
-        if agent is not None:
-            self._parents_agents.append(agent)
-            guard(agent.abandon)
-            self.automatic &= agent.link.opened is None
+        agent, link, self.agent, self._link = self.agent, self._link, None, None
+        self._linking = threading.Lock()
+        if link is not None:
+            self._inherited += (agent, link)
+            if agent is not None:
+                guard(agent.abandon)
+            self.automatic &= link.opened is None
             self._identity = self._keys = None
             ROUTE.receiver = self._asleep if self.automatic else Receiver()
 

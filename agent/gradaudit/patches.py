@@ -7,9 +7,10 @@ import torch
 from gradaudit import torch_internals
 from gradaudit.attachment import ATTACHMENT
 from gradaudit.backends import WRAPPER_BACKENDS
-from gradaudit.host import loop_patches, patching
+from gradaudit.host import loop_patches, meetings, patching
 from gradaudit.host.collectives import COLLECTIVES
 from gradaudit.host.notices import decline
+from gradaudit.start_up import START_UP
 from gradaudit.waking import WakeOnTraining
 
 _installed: list[bool] = []
@@ -41,6 +42,8 @@ def _patch() -> None:
     patching.on_uninstall(_installed.clear)
     if torch.distributed.is_available() and torch_internals.has(torch_internals.DISTRIBUTED):
         COLLECTIVES.patch()
+        meetings.patch()
+        START_UP.patch()
         for backend in WRAPPER_BACKENDS:
             backend.patch(ATTACHMENT)
 

@@ -62,6 +62,19 @@ def test_a_rank_that_is_late_for_any_collective(tmp_path):
     assert all(each["resolved"] for each in query(tmp_path, "incidents"))
 
 
+def test_a_rank_that_is_late_before_any_model_exists(tmp_path):
+    os.mkfifo(tmp_path / "release")
+    command = [GRADAUDIT, "run", "--stall-seconds", 2, *THREE_RANKS, "late_at_start_up"]
+    with background(tmp_path, command) as job:
+        job.wait_for("rank_stall")
+        (tmp_path / "release").write_text("")
+        assert job.finish() == 0
+    (stall,) = query(tmp_path, "incidents")
+    assert blame(stall) == ("rank_stall", 0, [1], line_with("# absent"))
+    assert stall["resolved"]
+    assert [(run["ranks"], run["step"]) for run in query(tmp_path, "runs")] == [(3, 6)]
+
+
 def test_a_stall_is_named_before_a_timeout_that_is_shorter_than_the_limit(tmp_path):
     os.mkfifo(tmp_path / "release")
     (incident,) = incidents_of(tmp_path, "gives_up", fails=True, TIMEOUT="15")

@@ -11,7 +11,6 @@ from gradaudit.detecting.findings import Findings
 from gradaudit.detectors import DETECTORS
 from gradaudit.guard import guard
 from gradaudit.host.events import combined
-from gradaudit.host.identity import RunIdentity
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.calls import Calls
 from gradaudit.loop.deep_audits import DeepAudits
@@ -35,9 +34,9 @@ _FIXED = frozenset({"auditor", "name", "run_id", "dir", "stall_seconds"})
 
 
 class Agent:
-    def __init__(self, options: Options, identity: RunIdentity, keys: ModelKeys) -> None:
+    def __init__(self, options: Options, link: Link, keys: ModelKeys) -> None:
         self.models = Models()
-        self.link = Link(options, identity)
+        self.link = link
         self.recorder = Recorder(self.models)
         self._keys = keys
         self._context = Context(options, self.link, Findings(self.link), self.models, self.recorder)

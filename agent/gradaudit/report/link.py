@@ -28,6 +28,7 @@ class Link:
         self.opened: Reporter | None = None
         self._options = options
         self._identity = identity
+        self._opening = threading.Lock()
         self._followed: dict[str, ModelProgress] = {}
 
     @property
@@ -35,6 +36,10 @@ class Link:
         return self.opened or self._open(torch.device("cpu"))
 
     def _open(self, device: torch.device) -> Reporter:
+        with self._opening:
+            return self._open_once(device)
+
+    def _open_once(self, device: torch.device) -> Reporter:
         if self.opened is None:
             # gRPC reads this as it is imported. With fork support on, a forked DataLoader worker
             # hangs; unset, gRPC logs at every fork.
@@ -53,11 +58,17 @@ class Link:
 
     def follow(self, progress: ModelProgress, device: torch.device) -> None:
         """From now on the auditor hears of this model. Call it from the thread that trains."""
-        reporter = self._open(device)
+        reporter = self.opened or self._open(device)
         reporter.training_thread = threading.get_ident()
         if self._followed.get(progress.model.key) is not progress:
             self._followed[progress.model.key] = progress
             reporter.follow(progress)
+
+    def follow_for(self, thread: int, progress: ModelProgress) -> None:
+        """From another thread than the one that is to train."""
+        reporter = self.reporter
+        reporter.training_thread = thread
+        reporter.follow(progress)
 
     def note_error(self, progress: ModelProgress, error: BaseException | None) -> None:
         """A call that may have been waiting for peers has ended, perhaps because one is gone."""

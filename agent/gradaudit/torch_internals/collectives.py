@@ -23,6 +23,8 @@ COLLECTIVES = {
     ),
     **dict.fromkeys(("alltoall", "all_to_all_single", "alltoall_base"), "all_to_all"),
 }
+# Functions of `torch.distributed` that issue collectives from C++, and wait for them there.
+WAITING_FUNCTIONS = ("_verify_params_across_processes", "_broadcast_coalesced")
 LAUNCHER = "torch.distributed.elastic.multiprocessing.api"
 
 

@@ -14,6 +14,7 @@ _torch: Any = torch
 _C: Any = torch._C
 
 # Private functions that the agent wraps, as paths below `torch`.
+INIT = "distributed.init_process_group"
 DDP = "nn.parallel.DistributedDataParallel"
 REGISTER_HOOK = "distributed._register_comm_hook"
 REGISTER_BUILTIN_HOOK = "distributed._register_builtin_comm_hook"

@@ -1,10 +1,14 @@
 """Real architectures raise no false alarm under deep audits."""
 
+import os
+
 import pytest
 import torch
 
 pytestmark = pytest.mark.slow
 
+# A stuck parameter shows after 8 updates, and a spike after 24.
+STEPS = int(os.environ.get("ARCHITECTURE_STEPS", "3"))
 SMALL = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -108,7 +112,7 @@ def test_no_false_alarm_and_the_same_weights(solo, name, checkpointing):
             net.gradient_checkpointing_enable({"use_reentrant": False})
         model = attach(torch.nn.parallel.DistributedDataParallel(net, find_unused_parameters=True))
         optimizer = torch.optim.AdamW(model.parameters())
-        for _ in range(3):
+        for _ in range(STEPS):
             optimizer.zero_grad()
             model(**make_batch()).loss.backward()
             optimizer.step()

@@ -108,6 +108,13 @@ def dies(how):
     train(before=die)
 
 
+def late_at_start_up():
+    if dist.get_rank() == 1:
+        until_released("release")
+    dist.new_group()
+    train()
+
+
 def gives_up():
     def talk(step):
         if (dist.get_rank(), step) == (1, 3):
