@@ -80,3 +80,14 @@ def test_a_conflict_gets_both_lines(incidents_of, stack):
     (incident,) = incidents_of(["conflict"], [stack], status=1)
     assert blame(incident) == ("version_conflict", [1], None, "writes")
     assert (incident["step"], comment_at(incident["cause"]["saved_site"])) == (22, "saves")
+
+
+def test_a_rank_that_only_receives_a_nan_is_not_blamed(request, tmp_path):
+    script = Path(__file__).parent / "jobs/scripts_on_two_ranks.py"
+    request.getfixturevalue("torchrun")(script)
+    incidents = json.loads((tmp_path / "report.json").read_text())
+    assert {each["global_step"]: blame(each) for each in incidents} == {
+        step: ("nonfinite", [origin], "forward", "fault")
+        for step, origin in ((3, 1), (103, 0), (203, 1), (303, 0))
+    }
+    assert len(incidents) == 4

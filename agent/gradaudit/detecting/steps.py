@@ -9,8 +9,12 @@ from gradaudit.detecting.context import Context
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins.step import Step
 from gradaudit.replay.exchange import Exchange
+from gradaudit.watch.backend import Backend
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.tape import BACKWARD, SCALE, Entry, ExternalTensor, needed_for
+
+# A mesh's ranks have just met. One that has not joined a replay by then has seen no fault.
+PEERS_SECONDS = 3.0
 
 
 def step_behind_gradient(
@@ -91,6 +95,11 @@ def can_replay_alone(entries: Sequence[Entry], *, made_up_weights: bool = False)
     backends = {model.backend for entry in entries for model in entry.models}
     alone = all(each.replays_alone(made_up_weights=made_up_weights) for each in backends)
     return bool(entries) and alone and _is_whole(entries)
+
+
+def can_replay_together(backend: Backend) -> bool:
+    has_weights = backend.can_borrow() or not backend.borrows_weights
+    return backend.replay_group is not None and has_weights
 
 
 def why_no_replay(context: Context, entries: Sequence[Entry]) -> str:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
@@ -19,9 +19,11 @@ from gradaudit.host.patching import around, replace, when_loaded
 from gradaudit.launch import Launch
 from gradaudit.torch_internals import collectives as internals
 from gradaudit.torch_internals.compiler import never_compile
+from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key
 
 # In these, the first argument or the second has one size and dtype on all ranks.
 _MATCHING_ARGUMENT = {"all_reduce": 0, "broadcast": 0, "reduce": 0, "all_gather": 1}
+_REMEMBERED_STORAGES = 1024
 
 
 class Transfer(NamedTuple):
@@ -43,6 +45,8 @@ class Collectives:
         self.blocked: dict[int, tuple[Transfer, float]] = {}
         self._transfers: weakref.WeakKeyDictionary[Any, Transfer] = weakref.WeakKeyDictionary()
         self._any_transfer = False
+        # The latest storages that a `recv` has filled, each with what keeps that key its own.
+        self.received: dict[int, object] = {}
         # By group: how many of its numbers went to transfers, which only two ranks count.
         self._numbers_taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
@@ -83,9 +87,19 @@ class Collectives:
     def _transfer(self, method: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before = guard(self._count, args[0])
         work = call(*args, **kwargs)
+        if method != "send":
+            guard(self._note_received, args[1] if len(args) > 1 else kwargs["tensors"])
         if before is not None:
             guard(self._note_transfer, method, args, work, before)
         return work
+
+    def _note_received(self, tensors: Iterable[Tensor]) -> None:
+        for each in tensors:
+            if each.is_floating_point():
+                self.received.pop(key := storage_key(each), None)
+                self.received[key] = reserve_storage_key(each)
+        while len(self.received) > _REMEMBERED_STORAGES:
+            del self.received[next(iter(self.received))]
 
     def _note_transfer(self, method: str, args: Any, work: Any, before: int) -> None:
         group, self._any_transfer = args[0], True

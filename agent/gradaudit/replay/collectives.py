@@ -41,7 +41,7 @@ def answer_locally(
         only_work = name in ("alltoall_base_", "gather_")
         work = finished_work(first)
         return Answer(work if only_work else (args[0], work), first, sent)
-    if name in ("barrier", "allreduce_coalesced_", "reduce_"):
+    if name in ("barrier", "allreduce_coalesced_", "reduce_", "recv_", "recv_any_source_"):
         return Answer(finished_work(first), first)
     if name in ("all_reduce", "broadcast", "all_to_all_single"):
         return Answer(result := args[0].clone(), [result], first)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradaudit.host.collectives import COLLECTIVES
 from gradaudit.host.peers import PeerState
 from gradaudit.torch_internals.tensors import local_part
 from gradaudit.watch.measurement import NotFinite, Scan
@@ -201,8 +202,8 @@ class Backend:
         raise NotImplementedError
 
     def was_received(self, storage: int) -> bool:
-        """Whether another rank has filled it in this step."""
-        return False
+        """Whether another rank has filled it."""
+        return storage in COLLECTIVES.received
 
     def micro_batch_of(self, backward: int) -> int | None:
         """Of the step's backward with this number."""

@@ -14,6 +14,7 @@ _SETTERS = {"data": SET_DATA, "grad": SET_GRAD, "requires_grad": "requires_grad_
 READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
 INSPECTIONS = READS | {"isnan", "isinf", "isfinite", "ne", "__ne__", "__bool__"}
 WITHOUT_GRADIENT = INSPECTIONS | {"data", "detach", "requires_grad_", SET_DATA}
+RECEIVES = frozenset({"recv", "irecv"})
 _WRITING_OPERATORS = frozenset(
     f"__i{name}__"
     for name in "add sub mul div truediv floordiv pow mod and or xor lshift rshift".split()

@@ -178,6 +178,12 @@ class Recorder:
         if self.early and not has_gradients((args, kwargs)):
             self.note_write(written)
             return lambda result: None
+        if written and name in calls.RECEIVES:
+            # No replay can fill them, so their next use takes them in as the step's inputs.
+            for slot in filter(None, map(self.tape.slot_of, written)):
+                slot.recorded = False
+            self.note_write(written)
+            return lambda result: None
         if written or calls.is_random(name) or name == "register_hook":
             # What the call starts from is gone after it.
             entry = self._entry(OP, function, args, kwargs)

@@ -1,17 +1,16 @@
-"""The checks that cannot work on each stack. `docs/stacks.md` and `docs/sharded.md` say why."""
+"""The checks that cannot work on each stack. `docs/meshes.md` and `docs/sharded.md` say why."""
 
 _DEEP = "deep audits"
 _CAPSULE = "capsules of a whole step"
 _UPDATES = "stuck parameters and stale gradients"
-_LOST_LOSS = "the line of a loss that never reaches backward"
 _DUPLICATES = "duplicate data"
 
 STACK_LIMITS = {
-    "no wrapper": ["--on-spike skip", _DUPLICATES],
-    "FSDP2": [_LOST_LOSS],
-    "FSDP1": [_DEEP, _CAPSULE, _LOST_LOSS],
+    "ranks, no wrapper": [_DUPLICATES, "--on-spike skip"],
+    "FSDP2": ["capsules of a whole step, with weights over 64 MB"],
+    "FSDP1": [_DEEP, _CAPSULE],
     "ZeRO 0 to 2": [_CAPSULE, _UPDATES],
-    "ZeRO 3": [_DEEP, _CAPSULE, _UPDATES, _LOST_LOSS],
-    "tensor parallelism": [_DEEP, _CAPSULE, _LOST_LOSS, "a NaN's rows"],
-    "pipelines": [_DEEP, _DUPLICATES],
+    "ZeRO 3": [_DEEP, _CAPSULE, _UPDATES],
+    "tensor parallelism": [_DEEP, _CAPSULE, "a NaN's rows"],
+    "pipelines": [_DEEP, _DUPLICATES, "rows"],
 }

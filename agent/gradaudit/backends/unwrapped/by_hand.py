@@ -6,6 +6,7 @@ Nothing says that the ranks are in step, so the agent makes no collective.
 import torch.distributed as dist
 
 from gradaudit.backends.unwrapped.single import SingleProcess
+from gradaudit.host.collectives import COLLECTIVES
 from gradaudit.torch_internals.collectives import collectives_in_all_groups
 from gradaudit.watch.measurement import Scan
 from gradaudit.watch.network import Network
@@ -23,4 +24,5 @@ class ReducedByHand(SingleProcess):
 
     def take_scans(self) -> list[Scan]:
         self.collectives_made = collectives_in_all_groups()
+        self.receives_activations = bool(COLLECTIVES.received)  # The script may be a pipeline.
         return super().take_scans()

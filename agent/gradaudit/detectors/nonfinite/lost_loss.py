@@ -10,7 +10,14 @@ from torch import Tensor
 from gradaudit import sites, torch_internals
 from gradaudit.capsule import saving
 from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import can_replay_alone, step_of, why_no_replay
+from gradaudit.detecting.steps import (
+    PEERS_SECONDS,
+    can_replay_alone,
+    can_replay_together,
+    replaying_together,
+    step_of,
+    why_no_replay,
+)
 from gradaudit.detecting.token_bucket import TokenBucket
 from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
 from gradaudit.detectors.nonfinite.fatal_errors import is_about_nan
@@ -142,6 +149,11 @@ class LostLoss:
         step.loss, step.raised = loss, loss is None
         if can_replay_alone(entries, made_up_weights=model.backend.can_borrow()):
             diagnosis = search.diagnose(step, deadline, judge_clean=False)
+        elif loss is not None and can_replay_together(model.backend):
+            fault = f"loss-{self._forwards}"
+            with replaying_together(context, model, deadline, fault, PEERS_SECONDS) as peers:
+                step.exchange = peers
+                diagnosis = search.diagnose(step, deadline, judge_clean=False)
         else:
             diagnosis = Diagnosis(notes=[why_no_replay(context, entries)])
         shared = diagnosis.met_collective or any(
@@ -150,12 +162,16 @@ class LostLoss:
             for entry in entries
         )
         shared |= model.backend.values_cross_ranks
-        if diagnosis.origin is None and (shared or loss is None):
+        # No rank of such a mesh can replay now, so none would report it.
+        unclaimed = model.backend.replay_group is not None and step.exchange is None
+        if diagnosis.origin is None and ((shared and not unclaimed) or loss is None):
             return  # It may be a peer's value, or an error about something else.
         if diagnosis.origin is not None and diagnosis.origin.deliberate:
             return
         finding = context.findings.new("nonfinite", model)
         finding.evidence.weights_poisoned = False
+        if unclaimed:
+            finding.role = ROLE_SUSPECT
         add_last_clean(finding, model.updates.last, model)
         finding.summary = "the loss was not finite"
         self._diagnoser.write_into(finding, diagnosis)
