@@ -95,7 +95,7 @@ def test_other_loops_than_the_plain_one(launch, tmp_path, stack):
     launch(JOBS / "sharded_loops.py", stack, plain=True)
     peer, origin = (read(tmp_path, f"results-{rank}") for rank in range(2))
     loaded = peer.pop("loaded_nan") + origin.pop("loaded_nan")
-    assert loaded and all("2.down.weight" in each["tensor"] for each in loaded)
+    assert {each["tensor"] for each in loaded} == {"2.down.weight"}
     assert not any(peer.values()), peer
     for loop, findings in origin.items():
         steps = [2, 102 if loop == "resumed" else 2]

@@ -19,15 +19,18 @@ from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
 
 def spoilt_gradient_finding(context: Context, model: AuditedModel, names: list[str]) -> Finding:
     finding = context.findings.new("nonfinite", model, model.measured_step)
-    name = printable(names[0])
-    finding.summary = f"the gradient of {name} was finite after backward, and not at the update"
+    gradient, name = model.network.parameters[names[0]].grad, names[0]
+    if gradient is not None:
+        name = model.backend.name_where_not_finite(name, local_part(gradient))
+    finding.summary = (
+        f"the gradient of {printable(name)} was finite after backward, and not at the update"
+    )
     finding.verdict, finding.cause.phase = "inconclusive", "after_backward"
     finding.evidence.fix = "Check the code that changes gradients between backward and the update."
-    gradient = model.network.parameters[names[0]].grad
     if gradient is not None:
         local = local_part(gradient)
         birth = walk(context, model).birth_of(storage_key(local), values=local.numel())
-        _tell(context, finding, birth, names)
+        _tell(context, finding, birth, [name, *names[1:]])
     blame_only_if_shown(finding, model)
     return finding
 
@@ -36,9 +39,11 @@ def follow_weight(
     context: Context, model: AuditedModel, finding: Finding, names: list[str], *, suspected: bool
 ) -> None:
     """Name the script's line that wrote it, if the trail has it. If `suspected`, say why not."""
-    birth = walk(context, model).birth_of_weight(local_part(model.network.parameters[names[0]]))
+    local = local_part(model.network.parameters[names[0]])
+    birth = walk(context, model).birth_of_weight(local)
     if suspected or birth.origin is not None:
-        _tell(context, finding, birth, names)
+        name = model.backend.name_where_not_finite(names[0], local)
+        _tell(context, finding, birth, [name, *names[1:]])
 
 
 def follows_the_gradients(origin: Origin, step: Step) -> bool:

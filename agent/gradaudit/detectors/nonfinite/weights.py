@@ -22,7 +22,8 @@ def bad_weights_finding(
     context: Context, model: AuditedModel, names: list[str], *, seen_after_update: bool, felt: bool
 ) -> Finding:
     """With `felt`, they have just spoilt a loss or a gradient for the first time."""
-    update, name = model.updates.last, printable(names[0])
+    update, own = model.updates.last, model.backend.own_part(model.network.parameters[names[0]])
+    name = printable(model.backend.name_where_not_finite(names[0], own))
     harmless = model.finiteness.update_was_harmless
     if harmless:
         state = _state_of(update, model.network.parameters[names[0]])
@@ -30,7 +31,7 @@ def bad_weights_finding(
     born = update.step if update is not None and seen_after_update else model.step
     finding = context.findings.new("nonfinite", model, max(0, born))
     name_parameters(finding, names)
-    weight = describe(model.backend.own_part(model.network.parameters[names[0]]), name)
+    weight = describe(own, name)
     what = "NaN" if weight.nans else "Inf"
     evidence = finding.evidence
     finding.cause.tensor = name
