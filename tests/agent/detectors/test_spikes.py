@@ -145,6 +145,35 @@ def test_a_sequence_of_rare_length_in_padded_batches_is_no_spike(either, reducti
     assert either.findings() == []
 
 
+def in_a_loop(model, length):
+    yield sum(model(torch.ones(4)) for _ in range(length)).sum()
+
+
+def in_the_first_micro_batch(model, length):
+    yield from (model(torch.ones(each, 4)).sum() for each in (length, 2))
+
+
+def masked_by_its_length(model, length):
+    yield (model(torch.ones(1, 80, 4))[..., 0] * (torch.arange(80) < length[:, None])).sum()
+
+
+@pytest.mark.parametrize("losses", [in_a_loop, in_the_first_micro_batch, masked_by_its_length])
+def test_a_long_sequence_under_a_summed_loss_is_no_spike(alone, losses):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for step in range(AT + 1):
+        optimizer.zero_grad()
+        for loss in losses(model, torch.tensor([80 if step == AT else 2])):
+            loss.backward()
+        optimizer.step()
+    assert alone.findings() == []
+
+
+def test_a_task_with_a_weight_of_its_own_is_taken_back_the_second_time(alone):
+    train(alone.wrap(Net()), lambda step, *_: 25 if step in (AT, AT + 17) else 1, steps=AT + 19)
+    assert [each.severity for each in alone.findings()] == ["info", "info"]
+
+
 @pytest.mark.parametrize(("scale", "found"), [(-1, []), (-1e3, [("input", 99)])])
 def test_a_hard_batch_in_a_converged_run_is_no_spike(either, scale, found):
     model = either.wrap(nn.Linear(8, 1), capsule_mb=0)

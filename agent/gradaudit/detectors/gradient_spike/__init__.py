@@ -36,6 +36,7 @@ class _History:
     step: int | None = None
     peak: float = 0.0
     spiked: bool = False
+    size_factor: float = 1.0
     # Of the micro-batches that came before the one that is measured.
     losses: list[float] = field(default_factory=list)
     next_noted: int = 0
@@ -71,6 +72,7 @@ class GradientSpike(Detector):
                     self._take_back(first.finding, "The norm has stayed at this level, so it is")
             history.faint.end_step(ordinary=not history.spiked)
             history.step, history.peak, history.spiked = step.number, 0.0, False
+            history.size_factor = 1.0
         history.peak = max(history.peak, norm)
         if history.spiked:
             return None
@@ -138,7 +140,9 @@ class GradientSpike(Detector):
             e for e in entries if e.kind == BACKWARD and first is not None and e.number >= first
         ]
         backwards = [needed_for(entries, [each]) for each in ends]
-        return history.ordinary.size_factor(backwards or self._backwards(model))
+        factor = history.ordinary.size_factor(backwards or self._backwards(model))
+        history.size_factor = max(history.size_factor, factor)
+        return history.size_factor
 
     def _is_left_alone(self, step: MeasuredStep, history: _History) -> bool:
         ignored = self.context.options.ignores("gradient_spike")
@@ -163,7 +167,9 @@ class GradientSpike(Detector):
         finding = history.finding = self._new_finding(step, spiked)
         if (faint := history.faint.furthest(size_factor)) and faint.spiked.parameters:
             finding.evidence.notes.append(printable(f"Of the layers, {_summary(faint.spiked)}."))
-        own_path = None if history.ordinary.knows(entries) else code_path(entries)
+        usual_lines = history.ordinary.knows(entries)
+        usual_lines = usual_lines and not history.ordinary.has_other_settings(entries)
+        own_path = None if usual_lines else code_path(entries)
         history.recurrence.spikes.append(Spike(step.number, spiked, finding, own_path))
         self._unexplained.append(Suspect(model, finding, spiked))
         if model.backend.borrows_weights:

@@ -10,10 +10,11 @@ from torch import Tensor
 from gradaudit.origins.rows.matching import IGNORED
 from gradaudit.origins.trials import batch_of
 from gradaudit.watch.held_values import is_plain
-from gradaudit.watch.tape import COPIED_BYTES, Entry
+from gradaudit.watch.tape import COPIED_BYTES, OP, Entry
 
 _CODE_PATHS = 4
 _SIZES = 9
+_OTHER_SETTING = 3.0
 
 
 def code_path(entries: Sequence[Entry]) -> Hashable:
@@ -31,11 +32,14 @@ class OrdinarySteps:
     def __init__(self) -> None:
         # The latest batch on each path, or None if it was too large to keep.
         self._batches: dict[Hashable, list[Tensor] | None] = {}
+        self._constants: dict[Hashable, list[float]] = {}
         self._sizes: deque[int] = deque(maxlen=_SIZES)
+        self._calls: deque[int] = deque(maxlen=_SIZES)
 
     def note(self, entries: Sequence[Entry]) -> None:
         slots, path = batch_of(entries), code_path(entries)
         self._sizes.append(_size(entries))
+        self._calls.append(len(entries))
         self._batches.pop(path, None)
         if len(self._batches) >= _CODE_PATHS:
             del self._batches[next(iter(self._batches))]
@@ -43,9 +47,18 @@ class OrdinarySteps:
             self._batches = dict.fromkeys(self._batches)
         own = all(each.copied for each in slots)
         self._batches[path] = [each.value for each in slots] if own else None
+        self._constants = {
+            key: each for key, each in self._constants.items() if key in self._batches
+        }
+        self._constants[path] = _constants(entries)
 
     def knows(self, entries: Sequence[Entry]) -> bool:
         return code_path(entries) in self._batches
+
+    def has_other_settings(self, entries: Sequence[Entry]) -> bool:
+        """Whether a number in these lines, such as a task's weight, is far from what it was."""
+        pairs = zip(_constants(entries), self._constants.get(code_path(entries), ()), strict=False)
+        return any(max(pair) > _OTHER_SETTING * min(pair) for pair in pairs)
 
     def batch_for(self, entries: Sequence[Entry]) -> list[Tensor] | None:
         return self._batches.get(code_path(entries))
@@ -58,16 +71,28 @@ class OrdinarySteps:
     def _size_factor(self, entries: Sequence[Entry]) -> float:
         size, usual = _size(entries), statistics.median(self._sizes or [0])
         whole = max(size / usual, usual / size) if size and usual else 1.0
+        # A loop over a sequence or an episode makes a call for each of its parts.
+        calls = len(entries) / statistics.median(self._calls or [len(entries) or 1])
+        now = [each.value for each in batch_of(entries) if is_plain(each.value)]
+        longest = max((length for each in now if each.ndim > 1 for length in each.shape), default=0)
         pairs = zip(batch_of(entries), self.batch_for(entries) or (), strict=False)
-        return max([whole, *(_filled_factor(slot.value, other) for slot, other in pairs)])
+        return max([whole, calls, *(_filled_factor(s.value, other, longest) for s, other in pairs)])
 
 
-def _filled_factor(now: Tensor, usual: Tensor) -> float:
+def _constants(entries: Sequence[Entry]) -> list[float]:
+    arguments = (each for entry in entries if entry.kind == OP for each in entry.args)
+    return [abs(each) for each in arguments if type(each) in (int, float)]
+
+
+def _filled_factor(now: Tensor, usual: Tensor, longest: int) -> float:
     """The same for the part that is no padding, where every batch is padded to one length."""
     plain = is_plain(now) and is_plain(usual) and now.dtype == usual.dtype
-    if not plain or usual.ndim < 2 or not usual.numel() or usual.is_complex():
+    if not (plain and now.numel() and usual.numel() and usual.ndim) or usual.is_complex():
         return 1.0
-    if usual.dtype == torch.int64 and min(now.min() if now.numel() else 0, usual.min()) == IGNORED:
+    if usual.ndim == 1:
+        lengths = usual.dtype == torch.int64 and usual.min() > 0 and now.max() <= longest
+        return int(now.sum()) / int(usual.sum()) if lengths else 1.0
+    if usual.dtype == torch.int64 and min(now.min(), usual.min()) == IGNORED:
         labels = sorted(int((each != IGNORED).sum()) for each in (now, usual))
         return labels[1] / max(1, labels[0])
     padding = (usual if usual.dtype == torch.int64 else usual.float()).median()

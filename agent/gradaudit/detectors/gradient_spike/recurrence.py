@@ -25,7 +25,7 @@ class Spike(NamedTuple):
     step: int
     spiked: Spiked
     finding: Finding | None
-    # The lines that led to it, where no ordinary step is known to run them.
+    # The lines that led to it, where no ordinary step is known to run them with these settings.
     own_path: Hashable = None
 
     def may_be_a_task(self) -> bool:
