@@ -225,7 +225,10 @@ def test_a_normalisation_of_equal_values_is_named(alone):
 
 
 def test_a_rare_task_is_taken_back_once_it_recurs(alone):
-    train(alone.wrap(Net()), lambda step, *_: 25 if step % 40 == 39 else 1, steps=170)
+    def weight(step, *_):
+        return torch.tensor(25.0 if step % 40 == 39 else 1.0)
+
+    train(alone.wrap(Net()), weight, steps=170)
     assert [(each.step, each.severity) for each in alone.findings()] == [
         (step, "info") for step in (39, 79, 119)
     ]
