@@ -73,6 +73,9 @@ class Receiver:
     def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
         """A call that must find no function mode of the agent's."""
 
+    def clipping(self, args: Any, kwargs: Any) -> Reaction:
+        """`clip_grad_norm_` or `clip_grad_value_`."""
+
     def setup_call(self, args: Any, kwargs: Any) -> Reaction:
         """It may call a model, on tensors that are no part of any step."""
 
@@ -111,6 +114,9 @@ class Receiver:
 
     def after_step_hooks(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """The optimizer's own hooks have run too. Reported only where it has been asked for."""
+
+    def before_later_hooks(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """The step itself is over, and the optimizer's own hooks come next. Likewise asked for."""
 
     def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         """It is not reported if `step` raises."""

@@ -71,13 +71,10 @@ def _patch_optimizers() -> None:
     wrap("nn.Module.zero_grad", routed("zero_grad"))
     wrap("amp.GradScaler.scale", routed("scale_loss"))
     wrap("amp.GradScaler.step", routed("scaler_step"))
-    # These leave finite gradients finite, so they need neither a record nor a second look.
-    for path in (
-        "amp.GradScaler.unscale_",
-        "nn.utils.clip_grad_norm_",
-        "nn.utils.clip_grad_value_",
-    ):
-        wrap(path, routed("unheard_call"))
+    # It leaves finite gradients finite, so it needs neither a record nor a second look.
+    wrap("amp.GradScaler.unscale_", routed("unheard_call"))
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        wrap(f"nn.utils.{name}", routed("clipping"))
     on_uninstall(register_optimizer_step_pre_hook(_step_hook("before_update")).remove)
     on_uninstall(register_optimizer_step_post_hook(_step_hook("after_update")).remove)
 
@@ -137,6 +134,7 @@ def _step_hook(event: str) -> Callable[[Any, Any, Any], Any]:
 
 # For an optimizer that has hooks of its own.
 AFTER_HOOKS = _step_hook("after_step_hooks")
+BEFORE_LATER_HOOKS = _step_hook("before_later_hooks")
 
 
 def _noting_module(original: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,8 @@
 """The optimizer's step, and the clearing of gradients."""
 
 import functools
+import math
+from numbers import Real
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -10,12 +12,17 @@ from gradaudit import sites, torch_internals
 from gradaudit.detecting.detector import Detector, OptimizerStep
 from gradaudit.guard import guard
 from gradaudit.host.events import Finish, Reaction, Receiver
-from gradaudit.host.loop_patches import AFTER_HOOKS
+from gradaudit.host.loop_patches import AFTER_HOOKS, BEFORE_LATER_HOOKS
 from gradaudit.host.patching import around
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.parts import Parts
 from gradaudit.torch_internals.modes import in_graph_capture
-from gradaudit.torch_internals.optimizers import has_later_step_hooks, put_step_hook_last
+from gradaudit.torch_internals.optimizers import (
+    has_hooks_after_step,
+    has_later_step_hooks,
+    put_first_after_step,
+    put_step_hook_last,
+)
 from gradaudit.watch.model import AuditedModel
 from gradaudit.watch.trail import AFTER_BACKWARD, BEFORE_MODEL, OPTIMIZER
 from gradaudit.watch.updates import is_the_scripts_own
@@ -51,6 +58,16 @@ class Updates(Receiver):
             self._recorder.discard_accumulated(model)
             self._policy.gradients_cleared(model)
             self._tell(Detector.gradients_cleared, model)
+        return self._listening.unheard()
+
+    def clipping(self, args: Any, kwargs: Any) -> Reaction:
+        """It needs a record and a second look only if its limit can spoil finite gradients."""
+        limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+        if not isinstance(limit, Real) or math.isnan(limit):
+            return None
+        # Scripts pass infinity to learn the norm. That is NaN if the norm overflows too.
+        if math.isinf(limit) and not all(model.measured_modest for model in self._models):
+            return None
         return self._listening.unheard()
 
     def scaler_step(self, args: Any, kwargs: Any) -> Reaction:
@@ -135,8 +152,17 @@ class Updates(Receiver):
             if model.backend.reduces_later:
                 self._check_reduced_by_hand(model, own)
         if own:
-            self._recorder.begin_stretch(OPTIMIZER, self._models)
-            self._listening.refresh()
+            self._hear_update()
+        elif has_hooks_after_step(optimizer):
+            put_first_after_step(optimizer, BEFORE_LATER_HOOKS)
+
+    def before_later_hooks(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._follows():
+            self._hear_update()
+
+    def _hear_update(self) -> None:
+        self._recorder.begin_stretch(OPTIMIZER, self._models)
+        self._listening.refresh()
 
     def _check_gradients(self, models: list[AuditedModel]) -> None:
         for model in models:
@@ -189,7 +215,7 @@ class Updates(Receiver):
         return self._listening.until_return(quiet=True, then=finish)
 
     def _updated(self, update: OptimizerStep) -> None:
-        own = self._recorder.trail.stretch.name == OPTIMIZER
+        heard = self._recorder.trail.stretch.name == OPTIMIZER
         resume = self._listening.until_return(quiet=True)
         try:
             self._updates += 1
@@ -204,7 +230,7 @@ class Updates(Receiver):
                 modest = model.measured_modest and model in untouched
                 model.finiteness.after_update(parameters, optimizer, modest_gradient=modest)
                 model.update_progress(with_global_step=True)
-            if own:
+            if heard and is_the_scripts_own(optimizer):
                 self._check_weights(update)
             self._policy.update_ended(update)
             self._tell(Detector.after_update, update)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradaudit import nested
+from gradaudit import nested, sites
 from gradaudit.host.deadline import Deadline
 from gradaudit.origins.step import Step
 from gradaudit.replay.rerun import Replay
 from gradaudit.replay.tracer import Tracer
 from gradaudit.torch_internals.compiler import has_compiled
+from gradaudit.torch_internals.tensors import hooks_after_accumulation
 from gradaudit.watch.buffers import ALWAYS_COPIED
 from gradaudit.watch.tape import CALL, MODEL
 
@@ -73,9 +74,24 @@ def _doubts_about(step: Step, replay: Replay, tracer: Tracer) -> list[str]:
         )
     if any(each.has_history for each in step.external_tensors):
         doubts.append("part of the graph was built outside the recorded step")
+    if hook := _scripts_hook(step):
+        doubts.append(f"it leaves out {hook}, which may change a gradient once that is accumulated")
     if missed := [name for name in step.bad_parameters if name not in replay.reached]:
         doubts.append(f"it gave {missed[0]} no gradient at all")
     return doubts
+
+
+def _scripts_hook(step: Step) -> str:
+    """Such a hook may step an optimizer or talk to peers, so no replay runs it."""
+    for parameter in step.model.network.parameters.values():
+        for hook in hooks_after_accumulation(parameter):
+            code = getattr(getattr(hook, "func", hook), "__code__", None)
+            if code is None:
+                return "a hook"
+            if sites.owner_of(code.co_filename) != "hidden":
+                line = sites.Line(code.co_filename, code.co_firstlineno, code.co_name, False)
+                return f"the hook at {sites.short(line)}"
+    return ""
 
 
 def _agree(live: Tensor, replayed: Tensor) -> bool | None:

@@ -1,4 +1,4 @@
-"""The hooks that run before an optimizer's step."""
+"""The hooks that run before and after an optimizer's step."""
 
 import sys
 from collections.abc import Callable
@@ -25,3 +25,9 @@ def put_step_hook_last(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
 
 def has_hooks_after_step(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_post_hooks)
+
+
+def put_first_after_step(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    if hook not in hooks.values():
+        hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)

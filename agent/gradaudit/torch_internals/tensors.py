@@ -72,6 +72,10 @@ def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def hooks_after_accumulation(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
 def scale_of(scaler: Any) -> Tensor | None:
     """The scale as a device tensor. `get_scale` would wait for the device."""
     scale: Tensor | None = getattr(scaler, "_scale", None)

@@ -243,6 +243,40 @@ def test_after_backward(either, change, where):
     assert (finding.cause.tensor, finding.evidence.weights_poisoned) == ("first.weight", True)
 
 
+def test_clipping_to_a_limit_that_is_nan_does_not_blame_the_optimizer(either):
+    def clip(model):
+        limit = 1.0 if next(model.parameters()).grad.any() else math.nan
+        nn.utils.clip_grad_norm_(model.parameters(), limit)
+
+    train_with(model := either.wrap(Around()), torch.optim.Adam(model.parameters()), clip)
+    finding = either.only_finding()
+    assert (finding.step, finding.cause.phase) == (2, "after_backward")
+
+
+def test_in_a_hook_after_the_update(either):
+    optimizer = torch.optim.Adam((model := either.wrap(net := Around())).parameters())
+
+    def rescale(*_):
+        weight = net.first.weight
+        weight.data.mul_(weight.grad.norm() / weight.grad.norm())  # fault
+
+    optimizer.register_step_post_hook(rescale)
+    train_with(model, optimizer)
+    blames(either.only_finding(), "optimizer", "div")
+
+
+def test_a_hook_that_no_replay_runs_is_named_and_no_host_is_accused(either):
+    def normalise(parameter):
+        parameter.grad /= parameter.grad.norm()
+
+    model = either.wrap(net := Around())
+    net.first.weight.register_post_accumulate_grad_hook(normalise)
+    train_with(model, torch.optim.Adam(model.parameters()))
+    finding = either.only_finding()
+    assert (finding.step, finding.verdict) == (2, "inconclusive")
+    assert f"test_earlier.py:{normalise.__code__.co_firstlineno}" in finding.evidence.notes[0]
+
+
 def test_a_gradient_too_large_to_copy_is_still_followed(either):
     model = either.wrap(nn.Sequential(nn.Linear(4, 300_000, bias=False)))
     train_with(model, torch.optim.SGD(model.parameters(), lr=0.01), through_data)
