@@ -158,14 +158,14 @@ def test_an_address_that_is_mistyped_gets_the_reason(auditor, read):
     auditor.stream(Job(2).batch(0, origin(3), report)).ack()
     wait_for(lambda: auditor.queries.history("run"))
     for address, status, words in (
-        ("run?from=soon", 400, "`from` must be a whole number"),
+        ("run?from=soon", 400, "from must be a whole number"),
         ("run?from=9&to=3", 400, "must come after the first"),
         ("run?from=1,000,000", 200, "No finite value is known in these steps"),
-        ("run?measure=mood", 400, "`measure` takes one of"),
+        ("run?measure=mood", 400, "measure takes one of"),
         ("run?rank=2", 404, "this run's last is 1"),
         ("run?run=other", 404, "other"),
         ("layer?module=head", 404, "no history of a layer 'head'"),
-        ("?only=some", 400, "`only` takes one of"),
+        ("?only=some", 400, "only takes one of"),
         ("incidents?page=x", 400, "page"),
         ("incidents/a/b", 404, "no such page"),
     ):

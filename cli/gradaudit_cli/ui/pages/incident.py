@@ -24,7 +24,10 @@ from gradaudit_cli.ui.visit import Page, Visit
 # Which of `show`'s rows go where, in this order. Any other goes under `details`.
 _SECTIONS = {
     "advice": ("seen to", "why", "fix", "note"),
-    "way": ("rows", "batch", "cause", "operands", "path", "parameters", "ranks", "position"),
+    "way": (
+        *("rows", "batch", "cause", "operands", "version", "path", "parameters"),
+        *("ranks", "position", "waited"),
+    ),
     "next": ("verdict", "weights", "onset", "checkpoint", "restarts", "replay"),
 }
 _TOKEN_STYLES = {Keyword: "keyword", String: "string", Number: "number", Comment: "comment"}
