@@ -119,6 +119,10 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
         # Batches are small, and probing the bandwidth would cost a ping for each.
         ("grpc.http2.bdp_probe", 0),
+        # Each of these saves some kilobytes of buffers and records for every rank.
+        ("grpc.tsi.max_frame_size", 1024),
+        ("grpc.experimental.tcp_read_chunk_size", 512),
+        ("grpc.enable_channelz", 0),
         # By default, calls beyond the first thousand of a reconnecting world are cancelled.
         ("grpc.server.max_pending_requests", 2 * limits.ranks + 1000),
         ("grpc.server.max_pending_requests_hard_limit", 2 * limits.ranks + 3000),

@@ -11,11 +11,9 @@ from pathlib import Path
 
 import psutil
 from archive import fill
+from from_tests import auditor, chromium, pages
 from large_run import GROWING, LOUD, store_large_run
 from selenium import webdriver
-
-from cli.harness import auditor
-from ui.browser import chromium, pages
 
 INCIDENTS = 100_000
 TARGET_SECONDS = 1.0

@@ -5,12 +5,16 @@ import contextlib
 import gc
 import random
 import time
+from dataclasses import dataclass
+from functools import cached_property
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import grpc
 import numpy as np
 
+from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1.ingest_pb2 import (
     ROLE_ORIGIN,
     ROLE_RECEIVED,
@@ -34,6 +38,8 @@ LAYERS = [f"layers.{n // 10}.part{n % 10}" for n in range(1000)]
 # A rank's first batch has this many rounds, so that the auditor's window of rounds is full.
 HISTORY = 300
 MODEL = "model"
+# The first rank sends the layers' history this often.
+LAYERS_SECONDS = 30
 
 _OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 
@@ -100,16 +106,34 @@ def fault(round: int, line: int, *, diagnosed: bool = True) -> Finding:
     return finding
 
 
+@dataclass(frozen=True)
+class Job:
+    world_size: int
+    address: str
+    credentials: Credentials
+    # When it began to train.
+    epoch: float
+
+    @cached_property
+    def _tls(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(Path(self.credentials.tls_ca).read_bytes())
+
+    def channel(self) -> grpc.aio.Channel:
+        if self.credentials.tls_ca:
+            return grpc.aio.secure_channel(self.address, self._tls, _OPTIONS)
+        return grpc.aio.insecure_channel(self.address, _OPTIONS)
+
+
 class SimulatedRank:
     warned = False
 
-    def __init__(self, number: int, world_size: int, address: str, epoch: float) -> None:
+    def __init__(self, number: int, job: Job) -> None:
         self.number = number
         self.waiting: list[Finding] = []
         self.unacknowledged: dict[str, int] = {}
-        self._world_size = world_size
-        self._address = address
-        self._epoch = epoch
+        self._job = job
+        self._world_size = job.world_size
+        self._layers_due = 0.0
         self._sent = 0
         self._lock = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
@@ -124,10 +148,10 @@ class SimulatedRank:
                 await asyncio.sleep(random.uniform(0.1, report_seconds(self._world_size)))
 
     async def _open(self) -> None:
-        self._channel = grpc.aio.insecure_channel(self._address, _OPTIONS)
+        self._channel = self._job.channel()
         self._call: Any = self._channel.stream_stream(
             "/gradaudit.v1.Ingest/Report", Batch.SerializeToString, Ack.FromString
-        )(wait_for_ready=True)
+        )(wait_for_ready=True, metadata=self._job.credentials.metadata())
         rank = identity(self.number, self._world_size)
         names = PARAMETERS if self.number % 8 == 0 else []
         model = Model(key=MODEL, class_name="Net", parameter_names=names)
@@ -168,11 +192,15 @@ class SimulatedRank:
         await self.connect(random.uniform(0.1, report_seconds(self._world_size)))
 
     def _progress(self) -> Progress:
-        reached = HISTORY + int((time.time() - self._epoch) / STEP_SECONDS)
+        reached = HISTORY + int((time.time() - self._job.epoch) / STEP_SECONDS)
         rounds = range(self._sent, reached)
         self._sent = reached
+        layers = None
+        if self.number == 0 and time.monotonic() >= self._layers_due:
+            layers, self._layers_due = layer_history(reached), time.monotonic() + LAYERS_SECONDS
         return Progress(
             model=MODEL,
+            layers=layers,
             step=reached,
             round=reached,
             global_step=reached,
@@ -191,8 +219,8 @@ class SimulatedRank:
 class Crowd:
     """The ranks of one process. The benchmark calls these methods through a pipe."""
 
-    def __init__(self, numbers: range, world_size: int, address: str, epoch: float) -> None:
-        self._ranks = {n: SimulatedRank(n, world_size, address, epoch) for n in numbers}
+    def __init__(self, numbers: range, job: Job) -> None:
+        self._ranks = {n: SimulatedRank(n, job) for n in numbers}
 
     async def connect(self, spread: float) -> None:
         ranks = self._ranks.values()
@@ -222,9 +250,9 @@ class Crowd:
                 await asyncio.sleep(0.02)
 
 
-def simulate(pipe: Connection, numbers: range, world_size: int, address: str, epoch: float) -> None:
+def simulate(pipe: Connection, numbers: range, job: Job) -> None:
     async def obey() -> None:
-        crowd = Crowd(numbers, world_size, address, epoch)
+        crowd = Crowd(numbers, job)
         while True:
             method, arguments = await asyncio.to_thread(pipe.recv)
             pipe.send(await getattr(crowd, method)(*arguments))

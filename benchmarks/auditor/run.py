@@ -9,6 +9,7 @@ import json
 import math
 import multiprocessing
 import os
+import queue
 import random
 import resource
 import signal
@@ -19,24 +20,30 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
 from archive import time_queries
-from ranks import report_seconds, simulate
+from from_tests import Postgres, find_binaries, self_signed
+from ranks import LAYERS, LAYERS_SECONDS, Job, fault, identity, report_seconds, simulate
 
 from gradaudit_auditor.queries import open_auditor
 from gradaudit_protos.connect import Credentials
+from gradaudit_protos.v1.ingest_pb2 import Batch
+from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub
 
 GRADAUDIT = [str(Path(sys.executable).with_name("gradaudit"))]
 RANKS_PER_PROCESS = 4096
 FAULTS = 200
 PATIENCE_SECONDS = 180
+_BYSTANDER_PAUSE_SECONDS = 0.25
 TARGETS = {
     "cores": 0.5,
     "rss_mb": 1024,
     "incident_p99_s": 1,
     "storm_s": 15,
+    "bystander_s": 2,
     "reconnect_s": 60,
     "scrape_s": 0.2,
     "scrape_kb": 200,
@@ -53,7 +60,7 @@ def wait_for(what: str, condition: Callable[[], object], pause: float) -> None:
 
 
 class Auditor:
-    def __init__(self, folder: Path, db: str) -> None:
+    def __init__(self, folder: Path, db: str, *, tls: bool) -> None:
         with (
             socket.create_server(("127.0.0.1", 0)) as one,
             socket.create_server(("127.0.0.1", 0)) as two,
@@ -61,6 +68,14 @@ class Auditor:
             self.address, self._metrics = (f"127.0.0.1:{s.getsockname()[1]}" for s in (one, two))
         self._ready = folder / "address"
         self._db = db
+        self._secrets: dict[str, str] = {}
+        self.reporting = self.reading = Credentials()
+        if tls:
+            cert, key = self_signed(folder)
+            secrets = {"TLS_CERT": cert, "TLS_KEY": key, "TOKEN": "report", "READ_TOKEN": "read"}
+            self._secrets = {f"GRADAUDIT_{name}": value for name, value in secrets.items()}
+            self.reporting = Credentials(token="report", tls_ca=cert)
+            self.reading = Credentials(token="read", tls_ca=cert)
         self.start()
 
     def start(self) -> None:
@@ -69,6 +84,7 @@ class Auditor:
         self.process = psutil.Popen(
             [*GRADAUDIT, "serve", *options, "--address-file", self._ready],
             stdout=subprocess.DEVNULL,
+            env=os.environ | self._secrets,
             # Linux shares the CPU by session, and the auditor is not one of the simulated ranks.
             start_new_session=True,
         )
@@ -99,13 +115,13 @@ class Auditor:
 class World:
     """The processes that simulate the ranks."""
 
-    def __init__(self, size: int, address: str) -> None:
-        context, epoch = multiprocessing.get_context("spawn"), time.time()
+    def __init__(self, job: Job) -> None:
+        context, size = multiprocessing.get_context("spawn"), job.world_size
         self._pipes, self._processes = [], []
         for first in range(0, size, RANKS_PER_PROCESS):
             numbers = range(first, min(size, first + RANKS_PER_PROCESS))
             ours, theirs = context.Pipe()
-            process = context.Process(target=simulate, args=(theirs, numbers, size, address, epoch))
+            process = context.Process(target=simulate, args=(theirs, numbers, job))
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -130,12 +146,46 @@ class World:
             process.join()
 
 
+class Bystander:
+    """Another run on the same auditor, of one rank that has one fault after another."""
+
+    def __init__(self, auditor: Auditor) -> None:
+        self._auditor = auditor
+        self._queries = open_auditor(auditor.address, auditor.reading, timeout=PATIENCE_SECONDS)
+        self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._channel = auditor.reporting.open_channel(auditor.address)
+        self._call = IngestStub(self._channel).Report(
+            iter(self._batches.get, None), metadata=auditor.reporting.metadata()
+        )
+        self._batches.put(Batch(rank=identity(0, 1, "bystander")))
+        self._round = 0
+        self.time_a_fault()
+
+    def time_a_fault(self) -> tuple[float, float]:
+        """Until a query gives it: the seconds on the clock, and those of the auditor's CPU."""
+
+        def shows() -> bool:
+            found = self._queries.incidents(run_id="bystander", limit=1).incidents
+            return any(each["step"] == self._round for each in found)
+
+        self._round += 10
+        started, spent = time.monotonic(), self._auditor.cpu_seconds()
+        self._batches.put(Batch(findings=[fault(self._round, line=self._round)]))
+        wait_for("the other run's incident", shows, 0.05)
+        return time.monotonic() - started, self._auditor.cpu_seconds() - spent
+
+    def close(self) -> None:
+        self._batches.put(None)
+        self._channel.close()
+        self._queries.close()
+
+
 class Trial:
     """One size, through every phase."""
 
     def __init__(self, size: int, auditor: Auditor, world: World) -> None:
         self._size, self._auditor, self._world = size, auditor, world
-        self._queries = open_auditor(auditor.address, Credentials(), timeout=PATIENCE_SECONDS)
+        self._queries = open_auditor(auditor.address, auditor.reading, timeout=PATIENCE_SECONDS)
 
     def run(self) -> dict[str, float]:
         figures: dict[str, float] = {"ranks": self._size}
@@ -152,11 +202,14 @@ class Trial:
         wait_for("all ranks", lambda: auditor.has_connected(self._size), 0.5)
         time.sleep(2)
         started, spent = time.monotonic(), auditor.cpu_seconds()
-        time.sleep(max(15, 2 * interval))
+        time.sleep(max(LAYERS_SECONDS, 2 * interval))
         cores = (auditor.cpu_seconds() - spent) / (time.monotonic() - started)
         if self._queries.incidents().incidents:
             raise RuntimeError("a healthy run has an incident")
-        return {"cores": cores, "rss_mb": auditor.rss_mb()}
+        rss_mb = auditor.rss_mb()
+        if self._queries.history("bench")[0]["layers"]["modules"] != LAYERS:
+            raise RuntimeError("the layers' history was not stored")
+        return {"cores": cores, "rss_mb": rss_mb}
 
     def _single_faults(self) -> dict[str, float]:
         latencies = []
@@ -185,13 +238,33 @@ class Trial:
         return {"scrape_s": max(seconds), "scrape_kb": size / 1000}
 
     def _storm(self) -> dict[str, float]:
-        started, spent = time.monotonic(), self._auditor.cpu_seconds()
-        self._world.all("storm", 100_000)
-        self._world.all("acknowledged")
-        wait_for("the whole incident", lambda: self._newest(100_000, self._size), 0.05)
-        seconds, spent = time.monotonic() - started, self._auditor.cpu_seconds() - spent
+        auditor = self._auditor
+
+        def until_it_is_over() -> None:
+            self._world.all("acknowledged")
+            wait_for("the whole incident", lambda: self._newest(100_000, self._size), 0.05)
+
+        with contextlib.closing(Bystander(auditor)) as bystander, ThreadPoolExecutor() as threads:
+            # Simulated ranks take turns to send. This way the auditor finds all reports waiting.
+            auditor.process.suspend()
+            self._world.all("storm", 100_000)
+            started, spent = time.monotonic(), auditor.cpu_seconds()
+            auditor.process.resume()
+            over, waits = threads.submit(until_it_is_over), [bystander.time_a_fault()]
+            while wait([over], _BYSTANDER_PAUSE_SECONDS).not_done:
+                waits.append(bystander.time_a_fault())
+            over.result()
+            seconds, spent = time.monotonic() - started, auditor.cpu_seconds() - spent
         self._check_count()
-        return {"storm_s": seconds, "storm_cpu_s": spent, "storm_rss_mb": self._auditor.rss_mb()}
+        return {
+            "storm_s": seconds,
+            "storm_cpu_s": spent,
+            "storm_rss_mb": auditor.rss_mb(),
+            "bystander_faults": len(waits),
+            "bystander_first_s": waits[0][0],
+            "bystander_s": max(seconds for seconds, _ in waits),
+            "bystander_cpu_s": max(spent for _, spent in waits),
+        }
 
     def _restart(self) -> dict[str, float]:
         self._auditor.process.suspend()
@@ -215,27 +288,33 @@ class Trial:
     def _newest(self, step: int, origins: int) -> bool:
         return any(
             (one["step"], len(one["origin_ranks"]), one["diagnosing"]) == (step, origins, False)
-            for one in self._queries.incidents(limit=1).incidents
+            for one in self._queries.incidents(run_id="bench", limit=1).incidents
         )
 
     def _check_count(self) -> None:
-        incidents = list(self._queries.all_incidents())
+        incidents = list(self._queries.all_incidents(run_id="bench"))
         if len(incidents) != FAULTS + 1 or incidents[-1]["received_count"] != self._size - 1:
             raise RuntimeError(f"{len(incidents)} incidents, or findings lost")
 
 
-def measure(size: int) -> dict[str, float]:
+def measure(size: int, *, postgresql: bool, tls: bool) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        auditor = Auditor(Path(name), f"{name}/auditor.db")
+        db = f"{name}/auditor.db"
+        if postgresql:
+            binaries = find_binaries() or sys.exit("--postgresql needs PostgreSQL's initdb")
+            db = stack.enter_context(contextlib.closing(Postgres(binaries))).new_database()
+        auditor = Auditor(Path(name), db, tls=tls)
         stack.callback(auditor.kill)
-        world = stack.enter_context(contextlib.closing(World(size, auditor.address)))
-        return Trial(size, auditor, world).run()
+        job = Job(size, auditor.address, auditor.reporting, epoch=time.time())
+        return Trial(size, auditor, stack.enter_context(contextlib.closing(World(job)))).run()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="*", default=[1638, 16384])
     parser.add_argument("--stored", type=int, default=1_000_000, help="incidents; 0 skips queries")
+    parser.add_argument("--postgresql", action="store_true", help="a throwaway one, not SQLite")
+    parser.add_argument("--tls", action="store_true", help="with both tokens")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     for name in [name for name in os.environ if name.startswith("GRADAUDIT_")]:
@@ -247,7 +326,7 @@ def main() -> int:
 
     figures: dict[str, float] = {}
     for size in sorted(options.ranks):
-        figures = measure(size)
+        figures = measure(size, postgresql=options.postgresql, tls=options.tls)
     if options.stored:
         with tempfile.TemporaryDirectory() as name:
             medians = time_queries(GRADAUDIT, Path(name) / "archive.db", options.stored)

@@ -40,7 +40,7 @@ _RETRY_SECONDS = 0.5
 _FROZEN_SECONDS = 30
 # An attempt is correlated again after this many times what its last correlation took.
 _REST_RATIO = 12
-# A longer gap between ticks means that the auditor, and not the ranks, went quiet.
+# A longer gap between ticks, or wait for a turn, means that the auditor went quiet, not the ranks.
 _PAUSE_SECONDS = 1.75
 
 
@@ -369,9 +369,10 @@ class Auditor:
 
     def _notice_pause(self) -> None:
         now = self.clock()
-        if abs(now - self._awake) > _PAUSE_SECONDS:
+        if paused := abs(now - self._awake) > _PAUSE_SECONDS:
             self._awake = now
-            for run in self.runs.values():
+        for run in self.runs.values():
+            if paused or run.turns.delay > _PAUSE_SECONDS:
                 for attempt in run.attempts.values():
                     attempt.listening_since = now
 

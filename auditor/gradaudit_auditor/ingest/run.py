@@ -8,6 +8,7 @@ from gradaudit_auditor.correlate.facts import Ending
 from gradaudit_auditor.errors import LimitError
 from gradaudit_auditor.history import Outline
 from gradaudit_auditor.ingest.attempt import Attempt
+from gradaudit_auditor.ingest.turns import Turns
 from gradaudit_auditor.store.records import StoredRun, Summary
 
 _BYTES_PER_BATCH = 4096
@@ -25,6 +26,7 @@ class Run:
         # For an attempt whose only reports come from a spool, after the job ended.
         self.ending: Ending | None = None
         self.streams = 0
+        self.turns = Turns()
         # By incident id.
         self.acknowledgements: dict[str, Acknowledgement] = {}
         self._limits = limits

@@ -15,6 +15,7 @@ from gradaudit_auditor.errors import AuditorError, BadRequestError, LimitError
 from gradaudit_auditor.ingest.attempt import Attempt
 from gradaudit_auditor.ingest.auditor import Auditor
 from gradaudit_auditor.ingest.checks import check_id, check_rank
+from gradaudit_auditor.ingest.turns import Turns
 from gradaudit_protos.v1.ingest_pb2 import Ack, Batch, Rank, RunEnd
 
 log = logging.getLogger(__name__)
@@ -91,12 +92,14 @@ class IngestService:
         auditor.check_room(rank.run_id)
         run, attempt = await auditor.attempt_of(rank)
         auditor.connect(run, attempt, rank)
-        answers = _Answers(auditor, attempt, context)
+        answers = _Answers(auditor, attempt, run.turns, context)
         try:
             while isinstance(data, bytes):
-                now = auditor.clock()
-                run.charge(len(data), now)
-                answers.take(rank, _parse(Batch, data), now)
+                run.charge(len(data), auditor.clock())
+                try:
+                    await run.turns.wait()
+                finally:  # Also if the rank has left meanwhile: these are its last words.
+                    answers.take(rank, _parse(Batch, data), auditor.clock())
                 del data
                 if len(answers.waiting) >= MAX_UNANSWERED:
                     await answers.sent()
@@ -141,12 +144,13 @@ class _Answers:
     Otherwise a slow database would make ranks look silent.
     """
 
-    __slots__ = ("_attempt", "_auditor", "_context", "_sender", "waiting")
+    __slots__ = ("_attempt", "_auditor", "_context", "_sender", "_turns", "waiting")
 
-    def __init__(self, auditor: Auditor, attempt: Attempt, context: Context) -> None:
+    def __init__(self, auditor: Auditor, attempt: Attempt, turns: Turns, context: Context) -> None:
         self.waiting: deque[tuple[asyncio.Future[str | None], dict[str, int], bool]] = deque()
         self._auditor = auditor
         self._attempt = attempt
+        self._turns = turns
         self._context = context
         self._sender: asyncio.Task[None] | None = None
 
@@ -174,6 +178,7 @@ class _Answers:
                 commit = self.waiting[0][0]
                 while await commit and self.waiting:
                     commit = self._auditor.next_commit(self._attempt)
+                await self._turns.wait()
                 if self.waiting:
                     await self._context.write(self._next_ack())
         except (grpc.aio.BaseError, asyncio.InvalidStateError):

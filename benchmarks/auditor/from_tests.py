@@ -1,0 +1,13 @@
+"""The benchmarks start their servers as the tests do."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+
+from auditor.certificates import self_signed
+from auditor.postgres import Postgres, find_binaries
+from cli.harness import auditor
+from ui.browser import chromium, pages
+
+__all__ = ["Postgres", "auditor", "chromium", "find_binaries", "pages", "self_signed"]
