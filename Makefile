@@ -7,7 +7,7 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check -c
 DEMO := "$(BIN)/gradaudit" exec -- "$(BIN)/python" examples/one_device.py
 BENCH := "$(BIN)/python" benchmarks/overhead/run.py
 
-.PHONY: demo test test-slow test-gpu lint bench bench-quick bench-gpu bench-auditor
+.PHONY: demo test test-slow test-gpu lint bench bench-quick bench-gpu bench-auditor bench-pages
 .PHONY: picture reference dashboard bytecode
 
 demo: $(VENV)/.with-torch
@@ -49,9 +49,13 @@ bench-gpu: bytecode
 bench-auditor: $(VENV)/.with-dev
 	"$(BIN)/python" benchmarks/auditor/run.py
 
-picture: $(VENV)/.with-torch
+bench-pages: $(VENV)/.with-dev
+	"$(BIN)/python" benchmarks/auditor/pages.py
+
+picture: $(VENV)/.with-dev
 	$(DEMO)
 	"$(BIN)/python" scripts/draw_incident.py docs/incident.svg
+	PYTHONPATH=tests "$(BIN)/python" scripts/draw_heat_map.py docs/heat-map.png
 
 reference: $(VENV)/.with-dev
 	"$(BIN)/python" scripts/write_reference.py docs/reference.md

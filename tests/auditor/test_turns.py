@@ -2,6 +2,7 @@
 
 import asyncio
 
+from auditor.reports import Job, origin, undiagnosed
 from gradaudit_auditor.ingest.turns import Turns
 
 
@@ -25,3 +26,14 @@ def test_a_crowd_is_served_in_order_and_other_work_goes_on_meanwhile():
 
     asyncio.run(storm())
     assert served == [number for number in range(5000) if number != 3000]
+
+
+def test_batches_that_wait_their_turn_are_all_stored_and_acknowledged(start, sqlite, monkeypatch):
+    monkeypatch.setattr("gradaudit_auditor.ingest.turns._FREE", 0)
+    auditor, job = start(sqlite), Job(24)
+    streams = [auditor.stream(job.batch(rank, undiagnosed(3))) for rank in range(24)]
+    for rank, stream in enumerate(streams):
+        stream.send(job.batch(rank, origin(3)))
+    assert [stream.finish()[-1].committed["nonfinite-3"] for stream in streams] == [2] * 24
+    (incident,) = auditor.incidents()
+    assert (incident["origin_ranks"], incident["diagnosing"]) == (list(range(24)), False)
