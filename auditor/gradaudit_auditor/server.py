@@ -126,7 +126,9 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         # By default, calls beyond the first thousand of a reconnecting world are cancelled.
         ("grpc.server.max_pending_requests", 2 * limits.ranks + 1000),
         ("grpc.server.max_pending_requests_hard_limit", 2 * limits.ranks + 3000),
-        ("grpc.server_max_unrequested_time_in_server", 120),
+        # A call that has waited this long is dropped, and its rank is never told. On a busy host a
+        # whole world takes minutes to accept.
+        ("grpc.server_max_unrequested_time_in_server", 86_400),
     ]
 
 
