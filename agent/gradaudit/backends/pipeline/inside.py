@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import fx, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.backends.ddp_variants import DDPVariants
@@ -45,5 +45,7 @@ def look_inside(root: nn.Module) -> Inside | str:
         return "a pipeline whose parameters are of a tensor subclass is not supported"
     if isinstance(backend, str):
         return backend
+    if any(isinstance(getattr(each, "graph", None), fx.Graph) for each in modules):
+        backend.fits_in_a_capsule = False  # The nodes of a traced stage cannot be rebuilt.
     own = backend.groups if isinstance(backend, Agreeing) else ()
     return Inside(backend, [*own, *replicas])
