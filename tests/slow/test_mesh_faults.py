@@ -88,6 +88,6 @@ def test_a_rank_that_only_receives_a_nan_is_not_blamed(request, tmp_path):
     incidents = json.loads((tmp_path / "report.json").read_text())
     assert {each["global_step"]: blame(each) for each in incidents} == {
         step: ("nonfinite", [origin], "forward", "fault")
-        for step, origin in ((3, 1), (103, 0), (203, 1), (303, 0))
-    }
-    assert len(incidents) == 4
+        for step, origin in ((3, 1), (103, 0), (303, 1), (403, 0))
+    } | {203: ("nonfinite", [], "reduce", None)}
+    assert len(incidents) == 5

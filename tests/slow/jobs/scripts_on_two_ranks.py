@@ -70,6 +70,18 @@ def stages_by_hand():
         optimizer.step()
 
 
+def reduced_in_fp16():
+    model = nn.Linear(4, 1, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    for step, x in enumerate(batches(faulty_rank=None)):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        narrow = (model.weight.grad.abs().sign() * (4e4 if step == 3 else 1)).half()
+        dist.all_reduce(narrow)
+        model.weight.grad.copy_(narrow)
+        optimizer.step()
+
+
 def loss_left_out_on_a_mesh():
     model = nn.Sequential(Block())
     plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
@@ -97,7 +109,8 @@ def traced_stages():
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-SCRIPTS = (two_sharded_optimizers, stages_by_hand, loss_left_out_on_a_mesh, traced_stages)
+SCRIPTS = [two_sharded_optimizers, stages_by_hand, reduced_in_fp16, loss_left_out_on_a_mesh]
+SCRIPTS += [traced_stages]  # Once it has a pipeline, a process audits no model with no wrapper.
 for number, script in enumerate(SCRIPTS):  # noqa: B007
     torch.manual_seed(0)
     script()

@@ -5,7 +5,12 @@ from typing import NamedTuple
 
 from gradaudit.capsule import saving
 from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import replaying_together, step_behind_gradient
+from gradaudit.detecting.steps import (
+    PEERS_SECONDS,
+    can_replay_together,
+    replaying_together,
+    step_behind_gradient,
+)
 from gradaudit.detectors.gradient_spike import wording
 from gradaudit.detectors.gradient_spike.cause import find_cause
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps
@@ -22,8 +27,6 @@ from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Finding
 _SHARE = 0.01
 # So many are diagnosed however young the run is, if together they fit in one deadline.
 _IN_ADVANCE = 8
-# The ranks of a mesh have just met, so one that does not come by then has seen no spike.
-_PEERS_SECONDS = 3.0
 
 
 class Suspect(NamedTuple):
@@ -69,11 +72,10 @@ class Diagnoser:
     ) -> bool:
         model, backend = suspect.model, suspect.model.backend
         alone = backend.ask_for_weights(deadline.left)
-        has_weights = backend.can_borrow() or not backend.borrows_weights
-        if not (alone or (backend.replay_group and has_weights and suspect.spiked.is_whole)):
+        if not (alone or (can_replay_together(backend) and suspect.spiked.is_whole)):
             reason = "No replay ran: this rank holds only a part of the model."
             return _without_replay(suspect, reason, updates)
-        with replaying_together(self._context, model, deadline, "spike", _PEERS_SECONDS) as peers:
+        with replaying_together(self._context, model, deadline, "spike", PEERS_SECONDS) as peers:
             return self._search(suspect, ordinary, updates, deadline, peers)
 
     def _search(

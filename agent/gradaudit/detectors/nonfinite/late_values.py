@@ -31,6 +31,10 @@ def spoilt_gradient_finding(context: Context, model: AuditedModel, names: list[s
         local = local_part(gradient)
         birth = walk(context, model).birth_of(storage_key(local), values=local.numel())
         _tell(context, finding, birth, [name, *names[1:]])
+        if birth.largest_sent is not None:  # If all ranks say so, the sum has overflowed.
+            finding.evidence.local_max = birth.largest_sent
+    if model.backend.replay_group is not None and finding.verdict != "reproduced":
+        finding.role = ROLE_SUSPECT  # Operations on DTensors, as in clipping, spread it unheard.
     blame_only_if_shown(finding, model)
     return finding
 
