@@ -126,8 +126,8 @@ class Attachment:
         models = self.agent.models if self.agent else None
         if not self.automatic or wrapper in self._left_alone:
             return False
-        if models and models.wrapped_in(wrapper):
-            return False
+        if models and (known := models.wrapped_in(wrapper)):
+            return self._is_outdated(known)
         wrapped = (model for model in models or () if model.backend.wrapper_name)
         if any(id(wrapper) in model.network.module_paths() for model in wrapped):
             self._left_alone.add(wrapper)
@@ -135,8 +135,12 @@ class Attachment:
 
     def audit(self, wrapper: nn.Module) -> AuditedModel | None:
         self.note_wrapper()
+        step = 0
         if self.agent and (known := self.agent.models.wrapped_in(wrapper)):
-            return known
+            if not self._is_outdated(known):
+                return known
+            step = known.step
+            self.agent.remove(known)
         self._left_alone.add(wrapper)
         kind = next(each for each in WRAPPER_BACKENDS if each.claims(wrapper))
         if not any(parameter.requires_grad for parameter in wrapper.parameters()):
@@ -151,7 +155,13 @@ class Attachment:
             decline(backend)
             return None
         self._left_alone.discard(wrapper)
+        backend.step = step
         return self.adopt(backend)
+
+    def _is_outdated(self, model: AuditedModel) -> bool:
+        """It is audited afresh, but not in the middle of a step."""
+        between_steps = self.agent is not None and model not in self.agent.recorder.unreduced
+        return between_steps and model.backend.is_outdated()
 
     def leave_alone(self, root: nn.Module) -> None:
         for module in root.modules():

@@ -4,12 +4,15 @@ import math
 
 from torch import Tensor
 
+from gradaudit.torch_internals.tensors import is_freed
 from gradaudit.values import is_finite, real_values
 from gradaudit_protos.v1.ingest_pb2 import Operand
 
 
 def describe(tensor: Tensor, name: str) -> Operand:
     operand = Operand(name=name, shape=tensor.shape, dtype=str(tensor.dtype).removeprefix("torch."))
+    if is_freed(tensor):
+        return operand
     values = real_values(tensor)
     operand.zeros = values.numel() - int(values.count_nonzero())
     if not is_finite(values):

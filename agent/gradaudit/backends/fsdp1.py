@@ -13,7 +13,7 @@ from gradaudit import nested, torch_internals
 from gradaudit.host.events import Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import routed, when_loaded, wrap
-from gradaudit.replay.fsdp import FSDP, network_of
+from gradaudit.replay.fsdp import FSDP
 from gradaudit.torch_internals import fsdp1 as internals
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.values import is_finite
@@ -54,7 +54,7 @@ class FSDP1(FSDP):
         groups = internals.groups_of(root)
         whole_world = size_of(groups) == dist.get_world_size()
         ranks = dist.get_process_group_ranks(None if whole_world else groups[0])
-        super().__init__(network_of(root, self.claims), ranks, root, root.compute_device)
+        super().__init__(root, ranks, root.compute_device)
         self.groups = [None] if whole_world else groups
         # By the id of each flat parameter: what the script's optimizer has of it.
         self.parameters_in: dict[int, list[Tensor]] = {}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from types import MethodType
 from typing import Any
 
@@ -13,7 +14,7 @@ from gradaudit import nested, torch_internals
 from gradaudit.host.events import ROUTE, Instead, Reaction
 from gradaudit.host.notices import decline
 from gradaudit.host.patching import around, replace, when_loaded, wrap
-from gradaudit.replay.fsdp import FSDP, network_of
+from gradaudit.replay.fsdp import FSDP
 from gradaudit.torch_internals import fsdp as internals
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import in_graph_capture
@@ -54,7 +55,7 @@ class FSDP2(FSDP):
         widest: Any = internals.sharded_parameter(records[split or 0])
         mesh = widest.device_mesh
         ranks = sorted(mesh.mesh.flatten().tolist())
-        super().__init__(network_of(root, self.claims), ranks, root, torch.device(mesh.device_type))
+        super().__init__(root, ranks, torch.device(mesh.device_type))
         self.groups = [None] if len(self.ranks) == dist.get_world_size() else mesh.get_all_groups()
         replicas = internals.replica_ranks(records[split or 0])
         part = None if split is None else layouts[split].mesh.get_local_rank()
@@ -64,13 +65,21 @@ class FSDP2(FSDP):
         self._compared = {id(internals.sharded_parameter(each)) for each in alike}
         # By the id of each whole parameter that forward uses, which it makes in its first call.
         self._shards: dict[int, Tensor] = {}
-        self._not_yet_whole = [
-            each for each in records if internals.sharded_parameter(each).requires_grad
-        ]
+        # A record refers to its module, and a frozen model's back end must not keep that alive.
+        self._not_yet_whole = self._records = records if self.network.parameters else []
+        self._shards_at_first = list(map(internals.sharded_parameter, self._records))
         if split is not None:
             self.replay_group = layouts[split].mesh.get_group()
             self.values_cross_ranks = self.replays_on_every_rank = True
             self.fits_in_a_capsule = False
+
+    def is_outdated(self) -> bool:
+        """Loading a state with `assign` makes new parameters."""
+        now = list(map(internals.sharded_parameter, self._records))
+        if not (any(map(operator.is_not, now, self._shards_at_first)) or super().is_outdated()):
+            return False
+        # After an evaluation the root still has whole parameters in the place of its shards.
+        return set(map(id, now)) <= set(map(id, self.network.named_tensors().values()))
 
     def compared_parameters(self) -> list[str]:
         """Ignored parameters are not reduced, and experts may lie on a mesh of their own."""

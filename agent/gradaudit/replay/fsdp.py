@@ -1,8 +1,10 @@
 """What FSDP1 and FSDP2 have in common: they reduce each unit's gradients as backward leaves it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from gradaudit import nested, sites
@@ -18,6 +20,19 @@ class FSDP(Sharded):
     wrapper_name = "FSDP"
     # How many ranks have each shard.
     replicas = 1
+    # By root, the names of the parameters that have trained. A script may train them in turns.
+    _trained: ClassVar["WeakKeyDictionary[nn.Module, set[str]]"] = WeakKeyDictionary()
+
+    def __init__(self, root: nn.Module, ranks: Sequence[int], device: torch.device) -> None:
+        named, trained = dict(root.named_parameters()), self._trained.setdefault(root, set())
+        trained.update(name for name, each in named.items() if each.requires_grad)
+        audited = [each for name, each in named.items() if name in trained]
+        network = Network([root], audited, _path_in_caller(root, self.claims))
+        super().__init__(network, ranks, root, device)
+        self._not_trained = [each for name, each in named.items() if name not in trained]
+
+    def is_outdated(self) -> bool:
+        return any(each.requires_grad for each in self._not_trained)
 
     def before_reduction(
         self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]
@@ -43,7 +58,7 @@ class FSDP(Sharded):
         return super().call_locally(*self.on_device((args, kwargs)))
 
 
-def network_of(wrapper: nn.Module, is_wrapper: Callable[[nn.Module], bool]) -> Network:
+def _path_in_caller(wrapper: nn.Module, is_wrapper: Callable[[nn.Module], bool]) -> str:
     """Of blocks that are wrapped one by one, each is named by its path in their plain caller."""
     inside, path = set(wrapper.modules()), ""
     for frame in sites.frames():
@@ -52,4 +67,4 @@ def network_of(wrapper: nn.Module, is_wrapper: Callable[[nn.Module], bool]) -> N
             paths = {module: name for name, module in caller.named_modules()}
             if any(is_wrapper(each) and trainable(each) for each in paths.keys() - inside):
                 path = paths.get(wrapper, path)
-    return Network([wrapper], trainable(wrapper), plain_name(path))
+    return plain_name(path)

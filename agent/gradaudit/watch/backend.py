@@ -98,6 +98,10 @@ class Backend:
         """Whether the script has let go of the model."""
         return self.wrapper() is None
 
+    def is_outdated(self) -> bool:
+        """Whether the wrapper now trains parameters that were not there, or frozen, at first."""
+        return False
+
     def trains(self, parameter: Tensor) -> bool:
         """Whether a parameter that the model uses is one that the script has accounted for."""
         return id(parameter) in self.network.names

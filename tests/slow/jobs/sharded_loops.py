@@ -25,7 +25,7 @@ STACK = sys.argv[1]
 CPU = torch.device("cpu")
 
 
-def shard(net):
+def shard(net, **of_fsdp1):
     """Return the model, and what takes a loss through backward and the update."""
     trains = any(each.requires_grad for each in net.parameters())
     if STACK.startswith("zero"):
@@ -36,7 +36,7 @@ def shard(net):
         return engine, lambda loss: (engine.backward(loss), engine.step())
     if STACK == "fsdp1":
         policy = ModuleWrapPolicy({stacks.Block})
-        net = fsdp.FullyShardedDataParallel(net, auto_wrap_policy=policy, device_id=CPU)
+        net = fsdp.FullyShardedDataParallel(net, auto_wrap_policy=policy, device_id=CPU, **of_fsdp1)
     else:
         for each in (net[1], net[2], net):
             fsdp.fully_shard(each, mesh=stacks.mesh_of((2,)))
@@ -111,6 +111,25 @@ def blocks_with_no_root(net, faulty):
         update(optimizer, stacks.loss_of(net, x))
 
 
+def unfrozen_later(net, faulty):
+    net[:3].requires_grad_(False)
+    model, learn = shard(net, use_orig_params=True)
+    for x in batches(faulty):
+        learn(stacks.loss_of(model, x))
+        model.requires_grad_(True)
+
+
+def loaded_after_a_trial(net, faulty):
+    model, _ = shard(net)
+    with torch.no_grad():
+        model(stacks.batch(0, 0))
+    model.reshard()
+    model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    for x in batches(faulty):
+        update(optimizer, stacks.loss_of(model, x))
+
+
 def registered_method(net, faulty):
     model, learn = shard(net)
     fsdp.register_fsdp_forward_method(model, "forward")
@@ -142,8 +161,8 @@ def loaded_nan(net, faulty):
 
 LOOPS = [checkpointed, skipped_by_the_script, logged_before_backward]
 LOOPS += [teacher_first, teacher_last, loaded_nan]
-LOOPS += [engine_bypassed, resumed] if "zero" in STACK else [blocks_with_no_root]
-LOOPS += [registered_method] * (STACK == "fsdp2")
+LOOPS += [engine_bypassed, resumed] if "zero" in STACK else [blocks_with_no_root, unfrozen_later]
+LOOPS += [registered_method, loaded_after_a_trial] * (STACK == "fsdp2")
 
 
 def run(loop):
