@@ -1,6 +1,7 @@
 """What the pages say of stores that are empty, away, old or large."""
 
 import contextlib
+import re
 import shutil
 import socket
 
@@ -10,13 +11,14 @@ import pytest
 from auditor.harness import ThreadAuditor, wait_for
 from auditor.reports import Job, cause, finding, origin, progress, received
 from cli.harness import ROOT, in_process, query
-from gradaudit_protos.v1.ingest_pb2 import LayerHistory, NearLimit
+from gradaudit_protos.v1.ingest_pb2 import LayerHistory, NearLimit, Topology
 from ui.reading import Reader, unsaid
 
 
 @pytest.fixture
 def auditor(tmp_path):
-    with contextlib.closing(ThreadAuditor(str(tmp_path / "auditor.db"))) as auditor:
+    db = str(tmp_path / "auditor.db")
+    with contextlib.closing(ThreadAuditor(db, ui_url="https://pages.invalid/")) as auditor:
         yield auditor
 
 
@@ -102,6 +104,24 @@ def test_sick_runs_come_gravest_first_and_a_filter_finds_runs(auditor, read):
     assert listed("?name=SWEEP-&only=errors") == [["Sweep-ill", "sweep-odd"], ["Sweep-ill"]]
     assert listed("?name=p[0]") == [[], ["sweep[0]"]]
     assert listed("?name=*-odd") == [["sweep-odd"], ["sweep-odd"]]
+
+
+def test_an_alert_links_to_a_page_with_the_rows_the_ranks_place_and_the_note(
+    auditor, read, tmp_path
+):
+    job, source = Job(4), ("--auditor", auditor.addresses.listen)
+    job.model.topology.CopyFrom(Topology(replica=1, stages=[2]))
+    fault = origin(3, cause=cause(rows=[17, 4242]), checkpoint={"path": "step-2.pt", "step": 2})
+    auditor.stream(job.batch(3, fault)).ack()
+    (address,) = re.findall(r'url="https://pages.invalid/(incidents/\w+)"', auditor.scrape())
+    assert (
+        in_process(tmp_path, "acknowledge", "latest", "--note", "<drained>", *source).returncode
+        == 0
+    )
+    text = read(address).text
+    for words in ("dataset[4242]", "rank 3 is replica 1, stage 2", "step-2.pt", ": <drained>"):
+        assert words in text
+    assert not unsaid(in_process(tmp_path, "show", "latest", *source).stdout, text)
 
 
 def test_later_warnings_do_not_hide_an_error(auditor, read):
