@@ -86,8 +86,11 @@ def test_a_rank_that_only_receives_a_nan_is_not_blamed(request, tmp_path):
     script = Path(__file__).parent / "jobs/scripts_on_two_ranks.py"
     request.getfixturevalue("torchrun")(script)
     incidents = json.loads((tmp_path / "report.json").read_text())
-    assert {each["global_step"]: blame(each) for each in incidents} == {
-        step: ("nonfinite", [origin], "forward", "fault")
-        for step, origin in ((3, 1), (103, 0), (303, 1), (403, 0))
-    } | {203: ("nonfinite", [], "reduce", None)}
-    assert len(incidents) == 5
+    assert sorted((each["global_step"], *blame(each)) for each in incidents) == [
+        (3, "nonfinite", [1], "forward", "fault"),
+        (103, "nonfinite", [0], "forward", "fault"),
+        (203, "nonfinite", [], "reduce", None),
+        (303, "nonfinite", [1], "forward", "fault"),
+        (403, "nonfinite", [1], "after_backward", "fault"),
+        (503, "nonfinite", [0], "forward", "fault"),
+    ]

@@ -82,11 +82,28 @@ def reduced_in_fp16():
         optimizer.step()
 
 
-def loss_left_out_on_a_mesh():
+def on_a_mesh():
     model = nn.Sequential(Block())
     plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
     parallel.parallelize_module(model[0], init_device_mesh("cpu", (2,)), plan)
-    optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+    return model, torch.optim.Adam(model.parameters(), foreach=False)
+
+
+def rows_normalized_on_a_mesh():
+    """Rank 1 holds the row whose gradient is dropped."""
+    model, optimizer = on_a_mesh()
+    for step, x in enumerate(batches(faulty_rank=None)):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        gradient = model[0].up.weight.grad
+        gradient.to_local()[0] *= (step, rank) != (3, 1)
+        gradient.div_(gradient.abs().sum(1, keepdim=True))  # fault
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+def loss_left_out_on_a_mesh():
+    model, optimizer = on_a_mesh()
     for x in batches(faulty_rank=1):
         optimizer.zero_grad()
         loss = model(x).square().mean()
@@ -110,7 +127,8 @@ def traced_stages():
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 SCRIPTS = [two_sharded_optimizers, stages_by_hand, reduced_in_fp16, loss_left_out_on_a_mesh]
-SCRIPTS += [traced_stages]  # Once it has a pipeline, a process audits no model with no wrapper.
+# Once it has a pipeline, a process audits no model that has no wrapper.
+SCRIPTS += [rows_normalized_on_a_mesh, traced_stages]
 for number, script in enumerate(SCRIPTS):  # noqa: B007
     torch.manual_seed(0)
     script()
