@@ -1,4 +1,4 @@
-"""Faults other than a NaN, with no wrapper and on meshes. Each lies on rank 1, in step 22."""
+"""Each kind of fault, with no wrapper and on meshes."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from agent.conftest import torchrun  # noqa: F401
 
 pytestmark = pytest.mark.timeout(0)  # Each job has a limit of its own.
-FAULTS = ("healthy", "spike", "outlier", "drift", "stall")
+FAULTS = "spike:22,outlier:36,drift:38,stall:41"
 # By the number of ranks and the stack: where rank 1 sits, the ranks that are handed the first
 # replica's batch, and whether another rank ought to hold rank 1's weights.
 STACKS = {
@@ -34,9 +34,9 @@ STACKS = {
 @pytest.fixture
 def incidents_of(request, tmp_path):
     def launch(faults, stacks, **more):
-        options = ("--on-incident", "cat >> announced.txt")
+        options = ("--stall-seconds", 5, "--on-incident", "cat >> announced.txt")
         run = request.getfixturevalue("torchrun")
-        run("mesh_faults.py", ",".join(faults), *stacks, options=options, patience=6, **more)
+        run("mesh_faults.py", faults, *stacks, options=options, patience=6, **more)
         return json.loads((tmp_path / "report.json").read_text())
 
     return launch
@@ -57,29 +57,25 @@ def blame(incident):
 
 
 @pytest.mark.parametrize("ranks", STACKS)
-def test_spikes_drift_and_stalls_are_named_and_health_is_left_alone(incidents_of, ranks):
+def test_spikes_drift_and_stalls_are_named_and_nothing_else(incidents_of, ranks):
     incidents = incidents_of(FAULTS, STACKS[ranks], ranks=ranks)
     for number, (stack, (place, given_the_batch, has_an_equal)) in enumerate(STACKS[ranks].items()):
-        found = {
-            fault: [each for each in incidents if each["global_step"] // 100 == training]
-            for training, fault in enumerate(FAULTS, number * len(FAULTS))
-        }
-        assert {fault: list(map(blame, each)) for fault, each in found.items()} == {
-            "healthy": [],
-            "spike": [("gradient_spike", [1], "backward", "amplifies")],
-            "outlier": [("gradient_spike", given_the_batch, "input", None)],
-            "drift": [("replica_drift", [], None, None)] * has_an_equal,
-            "stall": [("rank_stall", [1], None, "lingers")],
-        }, stack
-        assert position(found["stall"][0]) == place, stack
-    assert {each["step"] for each in incidents} == {22}
+        own = [each for each in incidents if each["attempt_number"] == number + 1]
+        own.sort(key=lambda each: each["step"])
+        assert [(each["step"], *blame(each)) for each in own] == [
+            (22, "gradient_spike", [1], "backward", "amplifies"),
+            (36, "gradient_spike", given_the_batch, "input", None),
+            *[(38, "replica_drift", [], None, None)] * has_an_equal,
+            (41, "rank_stall", [1], None, "lingers"),
+        ], stack
+        assert position(own[-1]) == place, stack
 
 
 @pytest.mark.parametrize("stack", ["by_hand", "replicated", "tensor_parallel", "interleaved"])
 def test_a_conflict_gets_both_lines(incidents_of, stack):
-    (incident,) = incidents_of(["conflict"], [stack], status=1)
+    (incident,) = incidents_of("conflict:2", [stack], status=1)
     assert blame(incident) == ("version_conflict", [1], None, "writes")
-    assert (incident["step"], comment_at(incident["cause"]["saved_site"])) == (22, "saves")
+    assert (incident["step"], comment_at(incident["cause"]["saved_site"])) == (2, "saves")
 
 
 def test_a_rank_that_only_receives_a_nan_is_not_blamed(request, tmp_path):

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
-from weakref import ref
 
 import torch
 import torch.distributed as dist
@@ -60,8 +59,7 @@ class DeepSpeed(Sharded):
         )
         super().__init__(network, range(dist.get_world_size()), engine, engine.device)
         self.shards_weights = engine.zero_optimization_partition_weights()
-        # Noted now, since a thread may lend while a replay has changed the modules' tables.
-        self._places = _places_of_partitioned(network) if self.shards_weights else []
+        self._holders = _holders_of_partitioned(network) if self.shards_weights else {}
         alone = [dist.get_rank()]
         self.sit_among(*((self.ranks, alone) if self.shards_weights else (alone, self.ranks)))
         self.replicas_agree &= not internals.updates_replicas_apart(engine)
@@ -121,12 +119,7 @@ class DeepSpeed(Sharded):
         return True
 
     def sharded_weights(self) -> list[ShardedWeight]:
-        holders: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
-        for weak_parameter, weak_module, name in self._places:
-            parameter, module = weak_parameter(), weak_module()
-            if parameter is not None and module is not None:
-                holders[parameter].append((module, name))
-        return [_describe(*each) for each in holders.items()]
+        return [_describe(*each) for each in self._holders.items()]
 
     def borrow(self, number: int) -> Tensor:
         if reason := internals.why_not_lent(self.wrapper()):
@@ -145,13 +138,13 @@ class DeepSpeed(Sharded):
             return super().call_locally(args, kwargs)
 
 
-def _places_of_partitioned(network: Network) -> list[tuple[ref[Tensor], ref[nn.Module], str]]:
-    return [
-        (ref(each), ref(module), name)
-        for module in network.modules()
-        for name, each in parameter_table(module).items()
-        if each is not None and internals.is_partitioned(each)
-    ]
+def _holders_of_partitioned(network: Network) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+    holders = defaultdict(list)
+    for module in network.modules():
+        for name, each in parameter_table(module).items():
+            if each is not None and internals.is_partitioned(each):
+                holders[each].append((module, name))
+    return holders
 
 
 def _describe(parameter: Any, holders: list[tuple[nn.Module, str]]) -> ShardedWeight:

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import weakref
 from types import MethodType
 from typing import Any
 
@@ -66,9 +65,9 @@ class FSDP2(FSDP):
         self._compared = {id(internals.sharded_parameter(each)) for each in alike}
         # By the id of each whole parameter that forward uses, which it makes in its first call.
         self._shards: dict[int, Tensor] = {}
-        # A record leads to the root, which the script may want freed.
-        self._not_yet_whole = self._records = list(map(weakref.ref, records))
-        self._shards_at_first = list(map(internals.sharded_parameter, records))
+        # A record refers to its module, and a frozen model's back end must not keep that alive.
+        self._not_yet_whole = self._records = records if self.network.parameters else []
+        self._shards_at_first = list(map(internals.sharded_parameter, self._records))
         if split is not None:
             self.replay_group = layouts[split].mesh.get_group()
             self.values_cross_ranks = self.replays_on_every_rank = True
@@ -76,7 +75,7 @@ class FSDP2(FSDP):
 
     def is_outdated(self) -> bool:
         """Loading a state with `assign` makes new parameters."""
-        now = [internals.sharded_parameter(each()) for each in self._records]
+        now = list(map(internals.sharded_parameter, self._records))
         if not (any(map(operator.is_not, now, self._shards_at_first)) or super().is_outdated()):
             return False
         # After an evaluation the root still has whole parameters in the place of its shards.
@@ -93,9 +92,9 @@ class FSDP2(FSDP):
     def parameter_behind(self, used: Tensor) -> Tensor:
         if id(used) not in self._shards:
             waiting, self._not_yet_whole = self._not_yet_whole, []
-            for record in filter(None, (each() for each in waiting)):
+            for record in waiting:
                 if (whole := internals.unsharded_parameter(record)) is None:
-                    self._not_yet_whole.append(weakref.ref(record))
+                    self._not_yet_whole.append(record)
                 else:
                     self._shards[id(whole)] = internals.sharded_parameter(record)
         return self._shards.get(id(used), used)

@@ -54,7 +54,7 @@ class Agent:
         self.receiver = combined(forwards, calls, backwards, Updates(parts, backwards))
 
     def add(self, backend: Backend) -> AuditedModel:
-        self.discovery.make_room()
+        self.discovery.remove_dropped()
         names = backend.compared_parameters()
         compared = [n for n in names if not self._context.options.ignores("replica_drift", n)]
         model = AuditedModel(backend, functools.partial(self._keys.describe, backend), compared)

@@ -1,6 +1,5 @@
 """Noticing the models that no wrapper announces, and those that the script has dropped."""
 
-import gc
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
@@ -133,15 +132,6 @@ class Discovery:
             decline(backend)
             return []
         return [self._add(backend)]
-
-    def make_room(self) -> None:
-        """For a new model. The record holds on to roots, and FSDP's wrapper is the root itself."""
-        wrapped = (each for each in self._models if each.backend.wrapper_name)
-        held = any(each.backend.wrapper() in each.network.roots for each in wrapped)
-        if held and not self._recorder.unreduced:
-            self._recorder.release_modules()
-            gc.collect()
-        self.remove_dropped()
 
     def remove_dropped(self) -> None:
         for model in [each for each in self._models if each.backend.is_dropped()]:

@@ -1,10 +1,6 @@
 """FSDP2 on a mesh of one rank, which gathers and frees its weights as a larger one does."""
 
-import gc
-import weakref
-
 import pytest
-import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -74,17 +70,3 @@ def test_a_replay_never_runs_the_hooks_of_a_sharded_module_that_is_not_audited(s
     train(sharded(solo, lambda h, x: h), loss=lambda out, x: (out - teacher(x)).square().mean())
     finding = solo.only_finding()
     assert finding.step == 2 and "sharded module that is not audited" in str(finding.evidence.notes)
-
-
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_model_that_the_script_drops_is_freed(group_of_one, alone, frozen):
-    def build(trains):
-        net, mesh = Around().requires_grad_(trains), init_device_mesh("cpu", (1,))
-        return [fully_shard(each, mesh=mesh) for each in (net.first, net)][-1]
-
-    first = build(not frozen)
-    first(torch.ones(2, 4)) if frozen else train(first)
-    dropped, first = weakref.ref(first), None
-    train(build(True))
-    gc.collect()
-    assert dropped() is None

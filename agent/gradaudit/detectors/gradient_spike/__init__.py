@@ -87,7 +87,7 @@ class GradientSpike(Detector):
             return Fault(True, False, suspect.finding) if history.spiked else None
         if (rounds := step.model.rounds) >= history.next_noted:
             history.next_noted = rounds + min(_LONGEST_GAP, 1 + rounds // 4)
-            for entries in self._backwards(step.model):
+            for entries in {code_path(each): each for each in self._backwards(step.model)}.values():
                 history.ordinary.note(entries)
         return None
 
@@ -122,25 +122,17 @@ class GradientSpike(Detector):
         return self._histories.setdefault(model, _History(FaintSpikes(model.network)))
 
     def _backwards(self, model: AuditedModel) -> list[list[Entry]]:
-        """What led to the latest backward, or under a pipeline to the latest of each stage."""
-        entries = self.context.recorder.tape.entries
-        recent = entries if model.backend.receives_activations else entries[-1:]
-        led = (needed_for(entries, [end]) for end in recent if end.kind == BACKWARD)
-        return list({code_path(each): each for each in led}.values())
+        """What led to each backward since the last reduction. Each may have lines of its own."""
+        recorder = self.context.recorder
+        entries, first = recorder.tape.entries, recorder.unreduced.get(model)
+        recent = entries[-1:] if first is None else [e for e in entries if e.number >= first]
+        return [needed_for(entries, [end]) for end in recent if end.kind == BACKWARD]
 
     def _latest_backward(self, model: AuditedModel) -> list[Entry]:
         return (self._backwards(model) or [[]])[-1]
 
     def _size_factor(self, model: AuditedModel, history: _History) -> float:
-        entries, first = (
-            self.context.recorder.tape.entries,
-            self.context.recorder.unreduced.get(model),
-        )
-        ends = [
-            e for e in entries if e.kind == BACKWARD and first is not None and e.number >= first
-        ]
-        backwards = [needed_for(entries, [each]) for each in ends]
-        factor = history.ordinary.size_factor(backwards or self._backwards(model))
+        factor = history.ordinary.size_factor(self._backwards(model))
         history.size_factor = max(history.size_factor, factor)
         return history.size_factor
 
