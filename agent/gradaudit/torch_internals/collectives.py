@@ -2,12 +2,15 @@
 
 import contextlib
 import pickle
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 _torch: Any = torch
 _DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")
+_HIDING = threading.Lock()
 
 # The methods of a process group that start a collective, by the name that its callers know.
 COLLECTIVES = {
@@ -37,6 +40,31 @@ def _dumps(with_entries: bool) -> list[dict[str, Any]]:
     return [pickle.loads(each(with_entries, with_entries, False)) for each in functions if each]
 
 
+@contextlib.contextmanager
+def _without_importing_inductor() -> Iterator[None]:
+    """To read stacks, the recorder asks for `torch._inductor`, which imports the whole compiler.
+
+    If the script imports it meanwhile, one of the two threads gets half a module, and fails.
+    """
+    names, reader = vars(torch), threading.get_ident()
+    if "_inductor" in names or "__getattr__" not in names:
+        yield
+        return
+    with _HIDING:
+        lazily = names["__getattr__"]
+
+        def all_but_inductor(name: str) -> Any:
+            if name == "_inductor" and threading.get_ident() == reader:
+                raise AttributeError(name)
+            return lazily(name)
+
+        names["__getattr__"] = all_but_inductor
+        try:
+            yield
+        finally:
+            names["__getattr__"] = lazily
+
+
 def recorder_status() -> object:
     """It changes whenever a collective is issued or completes, and is cheap to ask for."""
     return [each.get("pg_status") for each in _dumps(with_entries=False)]
@@ -44,7 +72,9 @@ def recorder_status() -> object:
 
 def recorded_collectives() -> list[dict[str, Any]]:
     """Oldest first. It takes tens of milliseconds."""
-    entries = [entry for each in _dumps(with_entries=True) for entry in each.get("entries", ())]
+    with _without_importing_inductor():
+        dumps = _dumps(with_entries=True)
+    entries = [entry for each in dumps for entry in each.get("entries", ())]
     return sorted(entries, key=lambda entry: entry["time_created_ns"])
 
 
