@@ -14,7 +14,7 @@ def test_a_crowd_is_served_in_order_and_other_work_goes_on_meanwhile():
         served.append(number)
 
     async def storm():
-        turns = Turns()
+        turns = Turns(threads_have_work=lambda: True)
         streams = [asyncio.create_task(stream(turns, number)) for number in range(5000)]
         for _ in range(20):  # Another run's commit and query take some passes of the loop.
             await asyncio.sleep(0)

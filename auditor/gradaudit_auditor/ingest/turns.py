@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 
 # So many go on in one moment without waiting.
 _FREE, _MOMENT_SECONDS = 32, 0.01
-_PER_PASS = 16
+_PER_PASS = 32
 # The threads that store and query need the interpreter's lock after each of their statements, and
-# a loop that never sleeps takes it back before they wake.
-_BREATH_SECONDS = 0.0005
+# a loop that never waits takes it back before they wake. So while they have work, the line moves
+# for this long and then stands still for as long.
+_SLICE_SECONDS = 0.02
 
 
 class Turns:
@@ -18,7 +20,8 @@ class Turns:
     When a whole world reports at once, each pass would otherwise last as long as all its batches.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, threads_have_work: Callable[[], bool]) -> None:
+        self._threads_have_work = threads_have_work
         self._waiting: deque[tuple[float, asyncio.Future[None]]] = deque()
         self._moment = 0.0
         self._taken = 0
@@ -41,11 +44,15 @@ class Turns:
         """For how many seconds the first in line has waited."""
         return time.monotonic() - self._waiting[0][0] if self._waiting else 0.0
 
-    def _admit(self) -> None:
-        time.sleep(_BREATH_SECONDS)
+    def _admit(self, moving_since: float | None = None) -> None:
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        moving_since = moving_since or now
+        if now - moving_since > _SLICE_SECONDS and self._threads_have_work():
+            loop.call_later(_SLICE_SECONDS, self._admit)
+            return
         for _ in range(min(_PER_PASS, len(self._waiting))):
             _, turn = self._waiting.popleft()
             if not turn.cancelled():
                 turn.set_result(None)
         if self._waiting:
-            asyncio.get_running_loop().call_soon(self._admit)
+            loop.call_soon(self._admit, moving_since)
