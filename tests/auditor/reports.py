@@ -9,7 +9,9 @@ from gradaudit_protos.v1.ingest_pb2 import (
     Batch,
     Cause,
     Finding,
+    LayerHistory,
     Model,
+    NearLimit,
     Progress,
     Rank,
     Site,
@@ -121,6 +123,13 @@ def progress(
         "weight_digests": [(digests or {}).get(number, 1000 + number) for number in rounds],
     }
     return Progress(model=MODEL, rounds=rounds, **{**defaults, **fields})
+
+
+def growing_layers(count: int) -> LayerHistory:
+    names = [f"blocks.{each}" for each in range(count)]
+    near = [NearLimit(module=name, dtype="float16", steps_left=900) for name in names]
+    numbers = bytes(12 * (count + 1))
+    return LayerHistory(modules=names, steps=[0], numbers=numbers, near_limit=near)
 
 
 def idle(round: int, seconds: float, **fields: Any) -> Progress:

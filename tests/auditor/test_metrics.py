@@ -9,20 +9,12 @@ from pathlib import Path
 import pytest
 
 from auditor.harness import wait_for
-from auditor.reports import Job, origin, progress
+from auditor.reports import Job, growing_layers, origin, progress
 from gradaudit_auditor.metrics import METRICS
-from gradaudit_protos.v1.ingest_pb2 import LayerHistory, NearLimit
 
 GOLDEN = Path(__file__).with_name("metrics.golden.txt")
 PAGE = Path(__file__).parents[2] / "docs" / "metrics.md"
 VOLATILE = re.compile(r"^(gradaudit_(last_report|store_commit|loop_lag)\S*) .*$", re.MULTILINE)
-
-
-def growing_layers(count):
-    names = [f"blocks.{each}" for each in range(count)]
-    near = [NearLimit(module=name, dtype="float16", steps_left=900) for name in names]
-    numbers = bytes(12 * (count + 1))
-    return LayerHistory(modules=names, steps=[0], numbers=numbers, near_limit=near)
 
 
 @pytest.fixture

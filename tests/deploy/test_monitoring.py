@@ -13,6 +13,7 @@ import psutil
 import pytest
 import yaml
 
+from auditor.reports import Job, growing_layers, progress
 from cli.harness import GRADAUDIT, TWO_RANKS, auditor, background, query, wait_until
 from cli.stand_in import batch, identity
 from deploy.rig import DEPLOY, adapted, check, program
@@ -103,6 +104,24 @@ def report_a_hardware_fault(address: str) -> None:
         IngestStub(channel).Deliver(fault, timeout=60)
 
 
+@contextlib.contextmanager
+def run_with_a_growing_layer(address: str, name: str):
+    recent, ended = progress(range(5)), threading.Event()
+    recent.layers.CopyFrom(growing_layers(1))
+
+    def batches():
+        yield Job(1, run_name=name).batch(0, recent)
+        ended.wait()
+
+    with Credentials().open_channel(address) as channel:
+        call = IngestStub(channel).Report(batches())
+        try:
+            yield
+        finally:
+            ended.set()
+            call.cancel()
+
+
 def test_a_fault_pages_and_every_dashboard_query_has_data(tmp_path, webhook):
     url, alerts = webhook
     with contextlib.ExitStack() as stack:
@@ -111,6 +130,7 @@ def test_a_fault_pages_and_every_dashboard_query_has_data(tmp_path, webhook):
         target = re.search(r"metrics on http://(\S+)/metrics", server.stderr)[1]
         samples = stack.enter_context(prometheus(tmp_path, target, alerts_to))
         report_a_hardware_fault(address)
+        stack.enter_context(run_with_a_growing_layer(address, "growing"))
         command = [GRADAUDIT, "run", "--auditor", address, "--name", "ana's tv", *TWO_RANKS, JOB]
         job = stack.enter_context(background(tmp_path, command, GATES=str(tmp_path), SCALED="1"))
         job.wait_for("waiting for fault")
@@ -127,7 +147,8 @@ def test_a_fault_pages_and_every_dashboard_query_has_data(tmp_path, webhook):
 
         queries = dashboard_queries("ana's tv")
         assert len(queries) > 20
-        for expr in queries:
+        for of_the_job, of_the_other in zip(queries, dashboard_queries("growing"), strict=True):
+            expr = of_the_other if "steps_to_limit" in of_the_job else of_the_job
             wait_until(lambda expr=expr: has_data(samples, expr), f"data for {expr}")
         (tmp_path / "exit").touch()
         assert job.finish() == 0

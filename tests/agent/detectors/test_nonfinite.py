@@ -438,7 +438,7 @@ def sleeping():
 
 
 def talking():
-    dist.irecv(torch.zeros(1), 0)
+    dist.isend(torch.zeros(1), 0)
 
 
 @pytest.mark.parametrize(
