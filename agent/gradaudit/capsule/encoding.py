@@ -20,6 +20,7 @@ from gradaudit.capsule.frozen import can_be_shared
 from gradaudit.masking import mask_setting
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.fsdp import class_before_sharding
+from gradaudit.torch_internals.tensors import has_history
 from gradaudit.watch.tape import ExternalTensor, Slot
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -149,7 +150,7 @@ class Encoder:
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self.frozen += [len(self.tensors)] * can_be_shared(value)
             self.tensors.append(value)
-        trained = tensor.requires_grad and tensor.is_leaf
+        trained = tensor.requires_grad and not has_history(tensor)
         kind = "parameter" if isinstance(tensor, nn.Parameter) or trained else "tensor"
         return [kind, self._numbers[id(tensor)][0], tensor.requires_grad]
 

@@ -14,7 +14,7 @@ from gradaudit.detecting.detector import Detector
 from gradaudit.detecting.findings import set_place
 from gradaudit.origins.trials import batch_of
 from gradaudit.sites import Place, Stack
-from gradaudit.torch_internals.tensors import has_plain_values
+from gradaudit.torch_internals.tensors import has_history, has_plain_values
 from gradaudit.values import host_bytes
 from gradaudit.watch.checksums import checksum
 from gradaudit.watch.model import AuditedModel, MeasuredStep
@@ -80,7 +80,7 @@ class DuplicateData(Detector):
         if window.random_state is None:
             window.random_state = _random_state(model)
         # What has a gradient is another model's output.
-        data = [each for each in tensors if each.grad_fn is None and _is_readable(each)]
+        data = [each for each in tensors if not has_history(each) and _is_readable(each)]
         if data := data[: _TENSORS_PER_ROUND - window.tensors]:
             window.tensors += len(data)
             add = functools.partial(self.guarded, _add_inputs, window, model.round)

@@ -16,7 +16,7 @@ from gradaudit import nested, torch_internals
 from gradaudit.host.events import ROUTE, Reaction
 from gradaudit.host.patching import on_uninstall, wrap
 from gradaudit.torch_internals import loaders
-from gradaudit.torch_internals.tensors import version_of
+from gradaudit.torch_internals.tensors import has_history, version_of
 
 # A tensor from a worker holds a file descriptor and shared memory, so few are kept.
 _KEPT_TENSORS = 64
@@ -179,7 +179,7 @@ def tensors_of(batch: Any) -> list[Tensor]:
 
 def _is_plain(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout is torch.strided
-    return dense and not tensor.is_nested and tensor.ndim > 0 and tensor.grad_fn is None
+    return dense and not tensor.is_nested and tensor.ndim > 0 and not has_history(tensor)
 
 
 def _weakly(value: Any) -> Callable[[], Any]:

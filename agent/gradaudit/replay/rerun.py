@@ -25,7 +25,7 @@ from gradaudit.sites import Place
 from gradaudit.torch_internals.compiler import compiler_loaded, has_compiled, no_compiled_autograd
 from gradaudit.torch_internals.engine import next_node_number
 from gradaudit.torch_internals.modules import buffer_table
-from gradaudit.torch_internals.tensors import gradient_hooks, is_freed, storage_key
+from gradaudit.torch_internals.tensors import gradient_hooks, is_freed, node_of, storage_key
 from gradaudit.values import is_finite
 from gradaudit.watch.backend import Backend
 from gradaudit.watch.tape import BACKWARD, CALL, MODEL, SCALE, Entry, ExternalTensor, Slot
@@ -218,9 +218,8 @@ class Replay(Receiver):
                 tensor
                 for tensor in made
                 if tensor is not None
-                and tensor.grad_fn is not None
-                and (tensor.grad_fn.name(), tensor.shape)
-                == (external.node_name, external.value.shape)
+                and (node := node_of(tensor)) is not None
+                and (node.name(), tensor.shape) == (external.node_name, external.value.shape)
             ]
             if len(alike) > 1:
                 alike = [each for each in alike if _close(each, external.value)]

@@ -18,6 +18,7 @@ from gradaudit.torch_internals.modes import with_function_modes
 from gradaudit.torch_internals.modules import child_table, local_batch_norm
 from gradaudit.torch_internals.tensors import (
     gradient_hooks,
+    has_history,
     is_dtensor,
     is_freed,
     reserve_storage_key,
@@ -121,7 +122,7 @@ class Sandbox:
         return [*changed[:1], *replaced[:1], *filter(None, [self._python.limit_passed])]
 
     def _make_stand_in(self, real: Tensor) -> Tensor:
-        if type(real) is Tensor and real.requires_grad and real.is_leaf:
+        if type(real) is Tensor and real.requires_grad and not has_history(real):
             return _with_hooks_of(real, real.data.requires_grad_())
         if not isinstance(real, nn.Parameter):
             small = real.numel() <= _OWN_COPY_ELEMENTS and not is_freed(real)
@@ -137,7 +138,7 @@ class Sandbox:
         for name, value in list(state.items()):
             if isinstance(value, Tensor):
                 state[name] = self.stand_in(value)
-                if value.numel() > COPIED_ELEMENTS and value.grad_fn is None:
+                if value.numel() > COPIED_ELEMENTS and not has_history(value):
                     self._large_attributes.append((state, name, state[name]))
             elif type(value) in _CONTAINERS and "hook" not in name:
                 state[name] = self._copy_container(value)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _C: Any = torch._C
@@ -30,11 +31,16 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def has_history(tensor: Tensor) -> bool:
+def node_of(tensor: Tensor) -> Node | None:
+    """The autograd node that made it. Unlike `grad_fn` and `is_leaf`, this never raises."""
     try:
-        return tensor.requires_grad and not tensor.is_leaf
+        return tensor.grad_fn
     except RuntimeError:  # A slice of a weight, taken and then written under `no_grad`.
-        return False
+        return None
+
+
+def has_history(tensor: Tensor) -> bool:
+    return node_of(tensor) is not None
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

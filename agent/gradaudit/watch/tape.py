@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradaudit import nested
 from gradaudit.sites import Stack
 from gradaudit.torch_internals.engine import node_number
-from gradaudit.torch_internals.tensors import base_of, storage_key, version_of
+from gradaudit.torch_internals.tensors import base_of, node_of, storage_key, version_of
 from gradaudit.watch.attributes import Attribute
 from gradaudit.watch.buffers import BufferValue
 from gradaudit.watch.random_state import RandomState
@@ -148,7 +148,7 @@ class Tape:
     def is_weight(self, tensor: Tensor) -> bool:
         if type(tensor) is not Tensor and isinstance(tensor, nn.Parameter):
             return True
-        return tensor.requires_grad and tensor.is_leaf and self._is_trained(tensor)
+        return tensor.requires_grad and node_of(tensor) is None and self._is_trained(tensor)
 
     def learn_whether_it_begins_late(self) -> None:
         """Call it with a backward as the last entry."""
@@ -195,7 +195,7 @@ class Tape:
             external.storage = storage_key(tensor)
             if external.storage and base_of(tensor) is not None and _has_strides(tensor):
                 external.view = tensor.stride(), int(tensor.storage_offset())
-            if (node := tensor.grad_fn) is not None:
+            if (node := node_of(tensor)) is not None:
                 external.has_history, external.node_name = True, node.name()
                 number = node_number(node)
                 made_in = (e for e in reversed(self.entries) if e.first_node <= number < e.end_node)

@@ -461,6 +461,20 @@ def test_a_replay_that_fails_still_gives_step_and_parameters(solo, obstacle, rea
     assert next(calls) == 7
 
 
+def test_a_slice_of_a_weight_that_is_written_while_the_loss_is_computed(either):
+    net = Around(sqrt_at_zero)
+
+    def loss(out, x):
+        with torch.no_grad():
+            padding = net.first.bias[:1]
+            padding.zero_()
+            padding.norm()
+        return out.square().mean()
+
+    train(either.wrap(net), loss)
+    assert (either.only_finding().step, either.only_finding().cause.op) == (2, "SqrtBackward0")
+
+
 def test_weights_that_were_loaded_bad(either):
     net = Around()
     net.last.weight.data[1, 1] = math.nan

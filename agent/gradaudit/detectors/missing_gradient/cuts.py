@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradaudit import graph, sites
 from gradaudit.sites import Place
-from gradaudit.torch_internals.tensors import base_of
+from gradaudit.torch_internals.tensors import base_of, has_history
 from gradaudit.watch.calls import READS
 
 # Their gradient exists, and is zero everywhere.
@@ -75,7 +75,7 @@ class Cuts:
         differentiable = name.rstrip("_") not in _FLAT
         for output in outputs:
             if id(output) not in self._positions:
-                kept = output.requires_grad and differentiable and output.grad_fn is not None
+                kept = output.requires_grad and differentiable and has_history(output)
                 self._set(output, flow if kept else self._cut(name, flow))
                 in_place = bool(inputs) and output is inputs[0]
                 if in_place and (base := base_of(output)) is not None:
