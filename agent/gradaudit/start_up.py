@@ -16,7 +16,12 @@ from gradaudit.host.patching import on_uninstall, wrap
 from gradaudit.host.peers import PeerState
 from gradaudit.options import OptionError, Options, disabled
 from gradaudit.torch_internals.collectives import group_timeouts
-from gradaudit.torch_internals.distributed import INIT, default_store, rank_and_world_size
+from gradaudit.torch_internals.distributed import (
+    INIT,
+    connect_this_thread_to_the_store,
+    default_store,
+    rank_and_world_size,
+)
 
 _KEY = "gradaudit/waiting-at-start-up"
 # Shares of the time after which a wait is an incident: between two looks, and of a long wait.
@@ -67,6 +72,7 @@ class StartUp:
             pending = waits.pending(main_thread)
             waited = pending is not None and time.monotonic() - pending.since > _LONG * limit
             try:
+                connect_this_thread_to_the_store()
                 anyone_waits = default_store().add(_KEY, int(waited))
             except (RuntimeError, ValueError):  # The process group is gone.
                 return

@@ -1,6 +1,7 @@
 """DDP and process groups."""
 
 import os
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 _torch: Any = torch
+_THIS_THREAD = threading.local()
 _C: Any = torch._C
 
 # Private functions that the agent wraps, as paths below `torch`.
@@ -47,7 +49,14 @@ def awaits_its_peers() -> bool:
 
 
 def default_store() -> Any:
-    return dist.distributed_c10d._get_default_store()
+    own = getattr(_THIS_THREAD, "store", None)
+    return dist.distributed_c10d._get_default_store() if own is None else own
+
+
+def connect_this_thread_to_the_store() -> None:
+    """A connection serves one call at a time, and `new_group` holds the job's while it waits."""
+    if not hasattr(_THIS_THREAD, "store"):
+        _THIS_THREAD.store = default_store().clone()
 
 
 def register_comm_hook(
