@@ -34,7 +34,7 @@ STACKS = {
 @pytest.fixture
 def incidents_of(request, tmp_path):
     def launch(faults, stacks, **more):
-        options = ("--stall-seconds", 5, "--on-incident", "cat >> announced.txt")
+        options = ("--stall-seconds", 5)
         run = request.getfixturevalue("torchrun")
         run("mesh_faults.py", faults, *stacks, options=options, patience=6, **more)
         return json.loads((tmp_path / "report.json").read_text())

@@ -117,10 +117,11 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("row", ["fsdp", "zero"])
-def test_stalls_and_drift(launch, tmp_path, row):
-    require(row)
-    places = {stack: place for stack, place in PLACES.items() if stack.startswith(row)}
+# Three in a launch, since a rank's fourth stall would only count as a recurrence of its third.
+@pytest.mark.parametrize("first", range(0, len(PLACES), 3))
+def test_stalls_and_drift(launch, tmp_path, first):
+    places = dict(list(PLACES.items())[first : first + 3])
+    require(" ".join(places))
     options = ("--stall-seconds", 5, "--on-incident", "cat >> announced.txt")
     launch("sharded_ranks.py", *places, ranks=4, options=options)
     incidents = sorted(read(tmp_path, "report"), key=lambda each: each["time"])

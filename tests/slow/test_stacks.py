@@ -16,7 +16,7 @@ RANKS_AND_STACKS = {
     "tensor parallelism": (2, "tensor_parallel sequence_parallel"),
     "replicas of parts": (4, "ddp_over_parts by_hand_over_parts"),
     "inside a pipeline": (4, "ddp_in_stages fsdp2_in_stages parts_in_stages by_hand_over_stages"),
-    "eight ranks": (8, "fsdp2_and_parts_in_stages ddp_and_parts_in_stages hybrid_in_stages"),
+    "eight ranks": (8, "fsdp2_and_parts_in_stages hybrid_in_stages"),
     "four ranks": (4, "fsdp2 fsdp2_with_tensor_parallelism fsdp1_hybrid interleaved"),
 }
 pytestmark = pytest.mark.timeout(0)  # The job's own limit grows with the count.

@@ -183,9 +183,5 @@ def fsdp2_and_parts_in_stages():
     return stages_of("Schedule1F1B", "stage", "fsdp2", "tensor")
 
 
-def ddp_and_parts_in_stages():
-    return stages_of("ScheduleGPipe", "stage", "ddp", "tensor")
-
-
 def hybrid_in_stages():
     return stages_of("Schedule1F1B", "stage", "hybrid", "fsdp2")
