@@ -126,7 +126,7 @@ def test_stalls_and_drift(launch, tmp_path, first):
     launch("sharded_ranks.py", *places, ranks=4, options=options)
     incidents = sorted(read(tmp_path, "report"), key=lambda each: each["time"])
     stalls = [each for each in incidents if each["kind"] == "rank_stall"]
-    assert [(each["step"], each["origin_ranks"]) for each in stalls] == [(4, [1])] * len(places)
+    assert [(each["step"], each["origin_ranks"]) for each in stalls] == [(6, [1])] * len(places)
     positions = [each["origin_positions"][0] for each in stalls]
     assert [(at["replica"], at["shard"]) for at in positions] == [at[:2] for at in places.values()]
     others = [(i["kind"], i["step"], i["origin_ranks"]) for i in incidents if i not in stalls]

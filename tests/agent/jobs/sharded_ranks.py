@@ -1,7 +1,7 @@
 """Faults that only the auditor can see. Usage: sharded_ranks.py STACK...
 
-Each stack trains a model of its own. Rank 1 writes to its weights in step 2, and is late for step 4
-until that has been announced in `announced.txt`.
+Each stack trains a model of its own. Rank 1 writes to its weights in step 2, and is late for step 6
+until that has been announced in `announced.txt`. An earlier stall would be a note on the drift.
 """
 
 import sys
@@ -22,8 +22,8 @@ if any("zero" in each for each in sys.argv[1:]):
 dist.init_process_group("gloo")
 for number, stack in enumerate(sys.argv[1:]):
     job = getattr(stacks, stack)()
-    for step in range(6):
-        late = (dist.get_rank(), step) == (1, 4)
+    for step in range(8):
+        late = (dist.get_rank(), step) == (1, 6)
         while late and ANNOUNCED.read_text().count('"rank_stall"') <= number:
             time.sleep(0.2)
         job.step(step)
