@@ -26,7 +26,7 @@ STACKS = {
         "fsdp2_with_tensor_parallelism": ({"shard": 0, "part": 1}, [0, 1], False),
         "ddp_in_stages": ({"replica": 0, "stages": [1]}, [0], True),
         "fsdp2_in_stages": ({"shard": 1, "stages": [0, 2]}, [0], False),
-        "parts_in_stages": ({"part": 1, "stages": [0]}, [0, 1], False),
+        "parts_in_stages": ({"part": 1, "stages": [0]}, [0, 1], True),
     },
 }
 

@@ -36,8 +36,9 @@ class Backend:
     values_cross_ranks = False
     # The ranks share the norm of the whole gradient in each step, whatever the script does.
     shares_norm = False
-    # They have one batch, so that norm stands for each rank's own, and all see the same spikes.
-    judges_shared_norm = False
+    # Which of `reduced_norms` is that of the ranks that compute one batch with this one. It stands
+    # for each one's own, so that all of them see the same spikes.
+    judged_norm: int | None = None
     # A rank whose own gradient is finite may be the origin, or be needed by the origin's replay.
     replays_on_every_rank = False
     # The ranks that must replay together, since forward has collectives among them.

@@ -57,6 +57,8 @@ class Measurement:
     part_norms: Sequence[float] = ()
     # The root of the backward, if that is one number. Like the norms, it holds the loss scale.
     loss: float | None = None
+    # What `reduced_norm` is made of, as the back end gave it.
+    reduced_parts: Sequence[float] = ()
 
 
 def norm_of(values: Tensor) -> Tensor:
@@ -153,7 +155,7 @@ def read(
     reduced_at = len(norms)
     weights_at = reduced_at + len(reduced_norms)
     largest_at = weights_at + len(weights_norms)
-    part_norms = numbers[:reduced_at]
+    part_norms, reduced_parts = numbers[:reduced_at], numbers[reduced_at:weights_at]
     magnitudes = numbers[largest_at : largest_at + reduced_at] if exact else part_norms
     local_norm, has_nan = math.hypot(*part_norms), False
     suspects: list[Tensor] = []
@@ -165,7 +167,7 @@ def read(
     return Measurement(
         local_norm,
         max(magnitudes, default=0.0),
-        math.hypot(*numbers[reduced_at:weights_at]) if reduced_norms else local_norm,
+        math.hypot(*reduced_parts) if reduced_norms else local_norm,
         math.hypot(*numbers[weights_at:largest_at]),
         None if loss_scale is None else numbers[-1],
         data,
@@ -174,4 +176,5 @@ def read(
         parts,
         part_norms,
         None if loss is None else numbers[-1 if loss_scale is None else -2],
+        reduced_parts,
     )

@@ -41,8 +41,8 @@ class MeasuredStep:
     @property
     def norm(self) -> float:
         """Of this rank's gradient, before any reduction and with loss scaling undone."""
-        measured, shared = self.measured, self.model.backend.judges_shared_norm
-        norm = measured.reduced_norm if shared else measured.local_norm
+        measured, shared = self.measured, self.model.backend.judged_norm
+        norm = measured.local_norm if shared is None else measured.reduced_parts[shared]
         return norm / (measured.loss_scale or 1.0)
 
     @property

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradaudit.backends.pipeline.inside import Inside
+from gradaudit.guard import guard
 from gradaudit.replay.sharded import Sharded
 from gradaudit.watch.agreeing import Agreeing
 from gradaudit.watch.backend import Backend, WrapperBackend
@@ -118,6 +119,23 @@ class Stages(Agreeing, WrapperBackend):
 
 class WholeStages(Stages):
     """This rank needs no peer's weights to replay them."""
+
+    def __init__(self, stages: Sequence[Any], insides: Sequence[Inside]) -> None:
+        super().__init__(stages, insides)
+        self._place = dist.get_rank(stages[0].group)
+        self._length = dist.get_world_size(stages[0].group)
+        if insides[0].backend.judged_norm is not None:
+            self.judged_norm = self._place
+
+    def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
+        """One for each place in the pipeline, over all the ranks that share its stages."""
+        shares = self.zero().repeat(self._length)
+        share = guard(self._share, [*(each.norm for each in scans), *weights_norms])
+        if share is not None:
+            shares[self._place] = share
+        squares = self._sum(shares)
+        self._reduced_norm = squares.sum().sqrt()
+        return list(squares.sqrt().unbind())
 
     def replays_alone(self, *, made_up_weights: bool = False) -> bool:
         return self.replay_group is None or made_up_weights

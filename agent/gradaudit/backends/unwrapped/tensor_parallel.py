@@ -20,7 +20,7 @@ from gradaudit.watch.topology import Topology
 class TensorParallel(Agreeing, SingleProcess):
     values_cross_ranks = replays_on_every_rank = True
     fits_in_a_capsule = False
-    judges_shared_norm = True
+    judged_norm = 0
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)

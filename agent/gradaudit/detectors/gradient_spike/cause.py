@@ -71,7 +71,7 @@ class _Search:
         largest = max(norms)
         # The step's norm may be that of an average, where a hook of the script's reduces.
         averaged = len(model.ranks) if model.values_cross_ranks else 1
-        pieces = math.sqrt(averaged) if model.judges_shared_norm else 1
+        pieces = 1 if model.judged_norm is None else math.sqrt(averaged)
         if not norm / (1 + len(parts)) / pieces < largest < 2 * norm * averaged:
             raise TrialFailed(f"a replay gave {largest:.3g}, unlike the step")
         worst = norms.index(largest)
