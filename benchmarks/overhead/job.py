@@ -74,6 +74,7 @@ class Job:
         try:
             results = [rank.recv() for rank in self._ranks]
         except (EOFError, ConnectionError):
+            psutil.wait_procs([self._process], timeout=60)  # The launcher says how a rank ended.
             raise JobFailed(self._log.read_text()[-3000:]) from None
         self._each(psutil.Process.suspend)
         return {name: max(result[name] for result in results) for name in results[0]}

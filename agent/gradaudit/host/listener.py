@@ -1,6 +1,5 @@
 """The function mode through which the agent hears single operations."""
 
-import itertools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -30,6 +29,8 @@ class Listener(TorchFunctionMode):
         # Torch takes a mode off the stack while it handles a call, and puts it back after.
         self.handling = False
         self._leaving = False
+        self._patience = 0
+        self._caller: FrameType | None = None
         self._on_operation = on_operation
 
     def switch(self, on: bool) -> None:
@@ -45,19 +46,21 @@ class Listener(TorchFunctionMode):
         A profile function is the one way to run code just after that, in this thread. Under a
         profiler the mode stays on until the next switch.
         """
-        events = itertools.count()
-
-        def at_next_call(frame: FrameType, _event: str, _argument: Any) -> None:
-            safe = not self.handling and not sites.is_torch_or_agent(frame.f_code.co_filename)
-            if safe or not self._leaving or next(events) > _PATIENCE:
-                sys.setprofile(None)
-                if safe and self._leaving:
-                    self.switch(False)
-
         if not self._leaving and sys.getprofile() is None:
-            self._leaving = True
-            never_compile(at_next_call, nor_callees=True)
-            sys.setprofile(at_next_call)
+            self._leaving, self._patience = True, _PATIENCE
+            sys.setprofile(self._leave_in_caller)
+        if self._patience:
+            self._caller = _caller_of_operation()
+
+    def _leave_in_caller(self, frame: FrameType, _event: str, _argument: Any) -> None:
+        """In any other frame, torch may have seen the mode and be about to take it off itself."""
+        self._patience -= 1
+        safe = frame is self._caller and not self.handling
+        if safe or not self._leaving or not self._patience:
+            sys.setprofile(None)
+            self._caller, self._patience = None, 0
+            if safe and self._leaving:
+                self.switch(False)
 
     def abandon(self) -> None:
         """Another thread cannot take it off this thread's stack, so it leaves at its next call."""
@@ -74,3 +77,17 @@ class Listener(TorchFunctionMode):
             return call_through(handle(self._on_operation, func, args, kwargs), func, args, kwargs)
         finally:
             self.handling = False
+
+
+never_compile(Listener._leave_in_caller, nor_callees=True)
+
+
+def _caller_of_operation() -> FrameType | None:
+    """The innermost frame that is not torch's, nor hands its calls to a mode as torch's do."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (
+        sites.is_torch_or_agent(frame.f_code.co_filename)
+        or "handle_torch_function" in frame.f_code.co_names
+    ):
+        frame = frame.f_back
+    return frame
