@@ -168,6 +168,10 @@ class SimulatedRank:
         async with self._lock:
             await self._call.write(batch)
 
+    async def hold_layers(self, until: float) -> None:
+        async with self._lock:
+            self._layers_due = until
+
     async def _report(self) -> None:
         interval = 0.95 * report_seconds(self._world_size)
         due = time.monotonic() + random.uniform(0, interval)
@@ -238,6 +242,11 @@ class Crowd:
         for rank in self._ranks.values():
             if rank.number != origin:
                 rank.waiting.append(finding)
+
+    async def hold_layers(self, until: float) -> None:
+        """They are more than a suspended auditor's socket takes, and would block their stream."""
+        if 0 in self._ranks:
+            await self._ranks[0].hold_layers(until)
 
     async def storm(self, round: int) -> None:
         for diagnosed in (False, True):

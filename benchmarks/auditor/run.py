@@ -246,8 +246,10 @@ class Trial:
 
         with contextlib.closing(Bystander(auditor)) as bystander, ThreadPoolExecutor() as threads:
             # Simulated ranks take turns to send. This way the auditor finds all reports waiting.
+            self._world.all("hold_layers", math.inf)
             auditor.process.suspend()
             self._world.all("storm", 100_000)
+            self._world.all("hold_layers", time.monotonic() + LAYERS_SECONDS)
             started, spent = time.monotonic(), auditor.cpu_seconds()
             auditor.process.resume()
             over, waits = threads.submit(until_it_is_over), [bystander.time_a_fault()]
