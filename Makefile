@@ -14,8 +14,9 @@ demo: $(VENV)/.with-torch
 	$(DEMO)
 	"$(BIN)/gradaudit" show latest
 
+# A file's tests stay on one worker, so that a job that they share is launched once.
 test: bytecode
-	"$(BIN)/pytest" -n 2
+	"$(BIN)/pytest" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: bytecode
 	$(INSTALL) trl peft scikit-learn gymnasium

@@ -197,6 +197,7 @@ def test_an_unsupported_stack_is_said_and_trains_on(torchrun):
     assert "several meshes or dimensions" in torchrun("ranks.py", "unsupported", ranks=1).stderr
 
 
+@pytest.mark.slow
 def test_fsdp_skips_like_a_script_that_leaves_the_step_out(torchrun, tmp_path):
     torchrun("ranks.py", "sharded", ranks=4, plain=True, BY_HAND="1")
     by_hand = weights(tmp_path, 4)
