@@ -4,22 +4,11 @@ import json
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import (
-    Column,
-    Connection,
-    Float,
-    Table,
-    bindparam,
-    delete,
-    func,
-    make_url,
-    select,
-    update,
-)
+from sqlalchemy import Connection, Table, bindparam, delete, func, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from gradaudit_auditor.acknowledgements import Acknowledgements
@@ -225,15 +214,12 @@ class Store:
         rows: Iterable[tuple[object, ...]],
     ) -> None:
         """Insert or replace rows, each of which is `key` and the table's remaining columns."""
-        whole = (key + row for row in rows)
-        # Each statement costs this thread waits for the interpreter's lock, so they are few.
-        if self.database.path:
-            while chunk := list(islice(whole, _ROWS_PER_INSERT)):
-                values = tuple(value for row in chunk for value in row)
-                connection.exec_driver_sql(_upsert_rows(table, len(chunk)), values)
-        elif columns := list(zip(*whole, strict=True)):
-            arrays = tuple(map(_array, table.c, columns))
-            connection.exec_driver_sql(_upsert_arrays(table), arrays)
+        rows = iter(rows)
+        mark = "?" if self.database.path else "%s"
+        # Each statement costs this thread a wait for the interpreter's lock, so they are few.
+        while chunk := list(islice(rows, _ROWS_PER_INSERT)):
+            values = tuple(value for row in chunk for value in key + row)
+            connection.exec_driver_sql(_upsert(table, len(chunk), mark), values)
 
     def _add_run(self, connection: Connection, id: str, name: str, label: str, now: float) -> None:
         insert = self._insert(schema.runs).on_conflict_do_nothing()
@@ -263,31 +249,13 @@ def delete_runs(connection: Connection, ids: Sequence[str]) -> None:
 
 
 @lru_cache(maxsize=256)
-def _upsert_rows(table: Table, rows: int) -> str:
-    """For SQLite. SQLAlchemy would compile it afresh for every batch."""
-    row = f"({', '.join('?' * len(table.c))})"
-    return _upsert(table, f"VALUES {', '.join([row] * rows)}")
-
-
-@cache
-def _upsert_arrays(table: Table) -> str:
-    """For PostgreSQL, which takes any number of rows as one array for each column."""
-    dialect = make_url("postgresql://").get_dialect()()
-    arrays = ", ".join(f"%s::{column.type.compile(dialect)}[]" for column in table.c)
-    return _upsert(table, f"SELECT * FROM unnest({arrays})")
-
-
-def _array(column: Column[Any], values: Sequence[Any]) -> list[Any]:
-    """The driver refuses whole numbers beside fractions."""
-    if isinstance(column.type, Float):
-        return [None if each is None else float(each) for each in values]
-    return list(values)
-
-
-def _upsert(table: Table, source: str) -> str:
+def _upsert(table: Table, rows: int, mark: str) -> str:
+    """Both databases take this form. SQLAlchemy would compile it afresh for every batch."""
     names = ", ".join(f'"{column.name}"' for column in table.c)
     keys = ", ".join(f'"{column.name}"' for column in table.primary_key)
     replaced = ", ".join(f'"{c.name}" = excluded."{c.name}"' for c in table.c if not c.primary_key)
+    values = ", ".join([f"({', '.join([mark] * len(table.c))})"] * rows)
     return (
-        f"INSERT INTO {table.name} ({names}) {source} ON CONFLICT ({keys}) DO UPDATE SET {replaced}"
+        f"INSERT INTO {table.name} ({names}) VALUES {values}"
+        f" ON CONFLICT ({keys}) DO UPDATE SET {replaced}"
     )
