@@ -28,6 +28,20 @@ def test_a_crowd_is_served_in_order_and_other_work_goes_on_meanwhile():
     assert served == [number for number in range(5000) if number != 3000]
 
 
+def test_a_crowd_that_arrives_one_in_each_pass_is_taken_in_before_it_is_served(monkeypatch):
+    monkeypatch.setattr("gradaudit_auditor.ingest.turns._FREE", 0)
+
+    async def storm():
+        turns, streams = Turns(threads_have_work=lambda: False), []
+        for _ in range(200):
+            streams.append(asyncio.create_task(turns.wait()))
+            await asyncio.sleep(0)
+        assert not any(each.done() for each in streams)
+        await asyncio.gather(*streams)
+
+    asyncio.run(storm())
+
+
 def test_batches_that_wait_their_turn_are_all_stored_and_acknowledged(start, sqlite, monkeypatch):
     monkeypatch.setattr("gradaudit_auditor.ingest.turns._FREE", 0)
     auditor, job = start(sqlite), Job(24)

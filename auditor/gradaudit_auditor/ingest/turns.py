@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 # So many go on in one moment without waiting.
-_FREE, _MOMENT_SECONDS = 32, 0.01
-_PER_PASS = 32
+_FREE, _MOMENT_SECONDS = 8, 0.01
 # The threads that store and query need the interpreter's lock after each of their statements, and
 # a loop that never waits takes it back before they wake. So while they have work, the line moves
 # for this long and then stands still for as long.
@@ -15,9 +14,10 @@ _SLICE_SECONDS = 0.02
 
 
 class Turns:
-    """A query or a commit takes many passes of the loop.
+    """Under load, gRPC hands the loop one event in each pass, from one queue for all runs.
 
-    When a whole world reports at once, each pass would otherwise last as long as all its batches.
+    When a whole world reports at once, another run's event lies behind all of those. So this line
+    takes them in first, which is quick, and moves only in a pass in which nobody has joined it.
     """
 
     def __init__(self, threads_have_work: Callable[[], bool]) -> None:
@@ -25,6 +25,7 @@ class Turns:
         self._waiting: deque[tuple[float, asyncio.Future[None]]] = deque()
         self._moment = 0.0
         self._taken = 0
+        self._joined = False
 
     async def wait(self) -> None:
         """First come, first served."""
@@ -36,6 +37,7 @@ class Turns:
             loop = asyncio.get_running_loop()
             if not self._waiting:
                 loop.call_soon(self._admit)
+            self._joined = True
             self._waiting.append((now, turn := loop.create_future()))
             await turn
 
@@ -50,7 +52,8 @@ class Turns:
         if now - moving_since > _SLICE_SECONDS and self._threads_have_work():
             loop.call_later(_SLICE_SECONDS, self._admit)
             return
-        for _ in range(min(_PER_PASS, len(self._waiting))):
+        joined, self._joined = self._joined, False
+        if not joined:
             _, turn = self._waiting.popleft()
             if not turn.cancelled():
                 turn.set_result(None)
