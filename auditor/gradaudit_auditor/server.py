@@ -86,7 +86,9 @@ async def _serve(
 
         server = grpc.aio.server(options=_options(config.limits))
         server.add_generic_rpc_handlers([ingest.IngestService(auditor, access).handler()])
-        queries = query.QueryService(DatabaseQueries(config.db), access, auditor.acknowledge)
+        queries = query.QueryService(
+            DatabaseQueries(config.db), access, auditor.acknowledge, auditor.query_worker
+        )
         stack.callback(queries.close)
         add_QueryServicer_to_server(queries, server)
         health = _add_health_and_reflection(server)

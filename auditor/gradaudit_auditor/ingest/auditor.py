@@ -19,6 +19,7 @@ from gradaudit_auditor.errors import AuditorError, LimitError
 from gradaudit_auditor.history import Document
 from gradaudit_auditor.ingest.attempt import Attempt
 from gradaudit_auditor.ingest.run import Run
+from gradaudit_auditor.ingest.turns import Turns
 from gradaudit_auditor.ingest.worker import Worker
 from gradaudit_auditor.store.acknowledging import write_acknowledgement
 from gradaudit_auditor.store.records import Change
@@ -83,6 +84,7 @@ class Auditor:
         self._retention = config.retention_days * 86400
         self._store = store
         self._worker = Worker("gradaudit-store")
+        self.query_worker = Worker("gradaudit-query", threads=4)
         self._loading: dict[tuple[str, str], asyncio.Task[Attempt | None]] = {}
         # Resolved by the next commit of an attempt, with the failure if there was one.
         self._awaited: dict[Attempt, asyncio.Future[str | None]] = {}
@@ -113,6 +115,7 @@ class Auditor:
         for task in self._tasks:
             task.cancel()
         self._worker.close()
+        self.query_worker.close()
 
     async def attempt_of(self, rank: Rank) -> tuple[Run, Attempt]:
         """Find, load or begin the attempt. It stays in memory until the caller next awaits."""
@@ -207,7 +210,8 @@ class Auditor:
             return None
         if run is None:
             label = (stored_run and stored_run.label) or self._label(attempt.facts)
-            run = self.runs[run_id] = Run(run_id, label, self.limits, now)
+            turns = Turns(lambda: bool(self._worker.pending or self.query_worker.pending))
+            run = self.runs[run_id] = Run(run_id, label, self.limits, turns, now)
         if stored_run is not None:
             run.recall(stored_run)
         run.attempts[attempt_id] = attempt

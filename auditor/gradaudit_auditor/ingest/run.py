@@ -15,7 +15,7 @@ _BYTES_PER_BATCH = 4096
 
 
 class Run:
-    def __init__(self, id: str, label: str, limits: Limits, now: float) -> None:
+    def __init__(self, id: str, label: str, limits: Limits, turns: Turns, now: float) -> None:
         self.id = id
         self.label = label
         self.attempts: dict[str, Attempt] = {}
@@ -26,7 +26,7 @@ class Run:
         # For an attempt whose only reports come from a spool, after the job ended.
         self.ending: Ending | None = None
         self.streams = 0
-        self.turns = Turns()
+        self.turns = turns
         # By incident id.
         self.acknowledgements: dict[str, Acknowledgement] = {}
         self._limits = limits

@@ -17,13 +17,19 @@ class Worker:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._calls = queue.SimpleQueue()
         self._threads = threads
+        # How many calls are awaited.
+        self.pending = 0
         for _ in range(threads):
             threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     async def run(self, call: Callable[[], T]) -> T:
         future: Future[T] = Future()
         self._calls.put((future, call))
-        return await asyncio.wrap_future(future)
+        self.pending += 1
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            self.pending -= 1
 
     def close(self) -> None:
         for _ in range(self._threads):

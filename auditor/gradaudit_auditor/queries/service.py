@@ -23,11 +23,13 @@ Acknowledge = Callable[[Document, Acknowledgement | None], Awaitable[None]]
 
 
 class QueryService(query_pb2_grpc.QueryServicer):
-    def __init__(self, queries: DatabaseQueries, access: Access, acknowledge: Acknowledge) -> None:
+    def __init__(
+        self, queries: DatabaseQueries, access: Access, acknowledge: Acknowledge, worker: Worker
+    ) -> None:
         self._queries = queries
         self._access = access
         self._acknowledge = acknowledge
-        self._worker = Worker("gradaudit-query", threads=4)
+        self._worker = worker
 
     async def ListRuns(self, request: query_pb2.RunsRequest, context: Any) -> Documents:
         own = self._as_a_job(request, context)
@@ -104,7 +106,6 @@ class QueryService(query_pb2_grpc.QueryServicer):
         return await self._answer(context, write, reading=False)
 
     def close(self) -> None:
-        self._worker.close()
         self._queries.close()
 
     def _as_a_job(self, request: Any, context: Any) -> frozenset[str]:
