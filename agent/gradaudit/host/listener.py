@@ -18,6 +18,7 @@ OnOperation = Callable[[Callable[..., Any], Any, Any], Reaction]
 
 # How many calls and returns it waits for a moment at which it can leave the stack.
 _PATIENCE = 2000
+_HANDS_OVER = "handle_torch_function"
 
 
 class Listener(TorchFunctionMode):
@@ -84,10 +85,8 @@ never_compile(Listener._leave_in_caller, nor_callees=True)
 
 def _caller_of_operation() -> FrameType | None:
     """The innermost frame that is not torch's, nor hands its calls to a mode as torch's do."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and (
-        sites.is_torch_or_agent(frame.f_code.co_filename)
-        or "handle_torch_function" in frame.f_code.co_names
-    ):
-        frame = frame.f_back
-    return frame
+    for frame in sites.frames():
+        code = frame.f_code
+        if not (sites.is_torch_or_agent(code.co_filename) or _HANDS_OVER in code.co_names):
+            return frame
+    return None

@@ -30,7 +30,10 @@ class Agreeing(Backend):
 
     def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
         share = guard(self._share, [*(each.norm for each in scans), *weights_norms])
-        self._reduced_norm = self._sum(self.zero() if share is None else share).sqrt()
+        return self._norms_from(self.zero() if share is None else share)
+
+    def _norms_from(self, share: Tensor) -> list[Tensor]:
+        self._reduced_norm = self._sum(share).sqrt()
         return [self._reduced_norm]
 
     def _share(self, other_norms: Sequence[Tensor]) -> Tensor:

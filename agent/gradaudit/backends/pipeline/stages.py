@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradaudit.backends.pipeline.inside import Inside
-from gradaudit.guard import guard
 from gradaudit.replay.sharded import Sharded
 from gradaudit.watch.agreeing import Agreeing
 from gradaudit.watch.backend import Backend, WrapperBackend
@@ -127,12 +126,10 @@ class WholeStages(Stages):
         if insides[0].backend.judged_norm is not None:
             self.judged_norm = self._place
 
-    def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
+    def _norms_from(self, share: Tensor) -> list[Tensor]:
         """One for each place in the pipeline, over all the ranks that share its stages."""
         shares = self.zero().repeat(self._length)
-        share = guard(self._share, [*(each.norm for each in scans), *weights_norms])
-        if share is not None:
-            shares[self._place] = share
+        shares[self._place] = share
         squares = self._sum(shares)
         self._reduced_norm = squares.sum().sqrt()
         return list(squares.sqrt().unbind())
