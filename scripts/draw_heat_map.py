@@ -5,12 +5,12 @@ import tempfile
 from pathlib import Path
 
 from cli.harness import ROOT, gradaudit
-from ui.browser import chromium, look_like, pages
+from ui.browser import chromium, log_in, look_like, pages
 
 with tempfile.TemporaryDirectory() as name:
     example = ROOT / "examples/growing_layer.py"
     gradaudit(Path(name), "exec", "--", sys.executable, example).check_returncode()
-    with pages(Path(name)) as root, chromium() as browser:
+    with pages(Path(name)) as printed, chromium() as browser:
         look_like(browser, width=1120, height=2000, scale=1.5)
-        browser.get(f"{root}run")
+        browser.get(f"{log_in(browser, printed)}run")
         browser.find_element("css selector", ".card.layers").screenshot(sys.argv[1])

@@ -8,6 +8,6 @@ sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from auditor.certificates import self_signed
 from auditor.postgres import Postgres, find_binaries
 from cli.harness import auditor
-from ui.browser import chromium, pages
+from ui.browser import chromium, log_in, pages
 
-__all__ = ["Postgres", "auditor", "chromium", "find_binaries", "pages", "self_signed"]
+__all__ = ["Postgres", "auditor", "chromium", "find_binaries", "log_in", "pages", "self_signed"]

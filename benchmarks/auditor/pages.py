@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 from archive import fill
-from from_tests import auditor, chromium, pages
+from from_tests import auditor, chromium, log_in, pages
 from large_run import GROWING, LOUD, store_large_run
 from selenium import webdriver
 
@@ -22,7 +22,7 @@ _REPEATS = 5
 _SECONDS = "requestAnimationFrame(() => setTimeout(() => arguments[0](performance.now() / 1000)))"
 
 
-def time_pages(browser: webdriver.Chrome, root: str, id: str) -> float:
+def time_pages(browser: webdriver.Chrome, printed: str, id: str) -> float:
     """Print each page's figures, and return the slowest load."""
     # Each with something that it must show.
     visits = {
@@ -34,7 +34,7 @@ def time_pages(browser: webdriver.Chrome, root: str, id: str) -> float:
         "incidents": ("incidents", "tbody tr"),
         "an incident": (f"incidents/{id}", ".plot .mark.onset"),
     }
-    slowest = 0.0
+    slowest, root = 0.0, log_in(browser, printed)
     for name, (address, wanted) in visits.items():
         seconds, cpu = [], []
         for _ in range(_REPEATS):
@@ -78,13 +78,13 @@ def main() -> int:
         id = store_large_run(path, INCIDENTS // 2)
         browser = stack.enter_context(chromium())
         _keep_running(path)
-        with pages(folder, "--db", path) as root:
+        with pages(folder, "--db", path) as printed:
             print("from the database:")
-            slowest = time_pages(browser, root, id)
+            slowest = time_pages(browser, printed, id)
         _keep_running(path)
-        with auditor(folder) as (address, _), pages(folder, "--auditor", address) as root:
+        with auditor(folder) as (address, _), pages(folder, "--auditor", address) as printed:
             print("through an auditor:")
-            slowest = max(slowest, time_pages(browser, root, id))
+            slowest = max(slowest, time_pages(browser, printed, id))
     print(f"the slowest load took {slowest:.2f} s")
     return slowest > TARGET_SECONDS
 

@@ -63,16 +63,22 @@ def look_like(
 
 @contextlib.contextmanager
 def pages(folder: Path, *flags: object, **env: str) -> Iterator[str]:
-    """Yield the address of the first page. Later flags win."""
+    """Yield the address that it prints. Later flags win."""
     with background(folder, [GRADAUDIT, "ui", "--listen", "127.0.0.1:0", *flags], **env) as server:
         server.wait_for("serving pages on")
         yield re.search(r"serving pages on (\S+)", server.stderr)[1]
 
 
-def fetch_securely(root: str, authority: str | Path) -> str:
+def log_in(browser: webdriver.Chrome, printed: str) -> str:
+    """Open the printed address, and return that of the first page."""
+    browser.get(printed)
+    return printed.partition("?")[0]
+
+
+def fetch_securely(printed: str, authority: str | Path) -> str:
     """The first page, over TLS."""
     trust = ssl.create_default_context(cafile=authority)
-    client = http.client.HTTPSConnection(urlsplit(root).netloc, context=trust)
+    client = http.client.HTTPSConnection(urlsplit(printed).netloc, context=trust)
     with contextlib.closing(client):
-        client.request("GET", "/")
+        client.request("GET", f"/?{urlsplit(printed).query}")
         return client.getresponse().read().decode()

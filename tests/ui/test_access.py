@@ -31,16 +31,47 @@ def test_off_loopback_a_page_needs_tls_and_the_reading_token(tmp_path):
         assert client.get("/", auth=login).status_code == 401
 
 
+def test_on_loopback_only_the_printed_token_or_the_configured_one_gets_in(tmp_path):
+    def gate(**settings):
+        return guarded_pages(Source(dir=tmp_path), Settings(listen="127.0.0.1:0", **settings))
+
+    def client(gate, host="127.0.0.1:7071"):
+        return TestClient(gate, f"http://{host}")
+
+    plain, configured = gate(), gate(token="read")
+    for each in (plain, configured):
+        for address in ("/", "/?token=", "/?token=é", f"/?token={gate().own_token}"):
+            refused = client(each).get(address)
+            assert (refused.status_code, "set-cookie" in refused.headers) == (401, False)
+        assert client(each).get("/static/live.js", auth=("", "")).status_code == 401
+        owner = client(each)
+        assert owner.get(f"/?token={each.own_token}").status_code == 200
+        assert owner.get("/static/live.js").status_code == 200
+    assert "the whole address" in client(plain).get("/").text
+    assert client(configured).get("/", auth=("anyone", "read")).status_code == 200
+    assert "read" not in client(configured).get("/?token=read").headers["set-cookie"]
+    assert client(gate(insecure=True)).get("/").status_code == 200
+    assert client(gate(insecure=True, token="read")).get("/").status_code == 401
+    proxied = gate(ui_url="https://hub.invalid/user/ana/")
+    cookie = client(proxied, "hub.invalid").get(f"/?token={proxied.own_token}").headers
+    assert "Path=/user/ana;" in cookie["set-cookie"]
+
+
 def test_with_a_certificate_it_serves_https(tmp_path):
     cert, key = self_signed(tmp_path)
-    with pages(tmp_path, "--tls-cert", cert, "--tls-key", key) as root:
-        assert root.startswith("https://127.0.0.1:")
-        assert "No runs yet" in fetch_securely(root, cert)
+    flags = ("--tls-cert", cert, "--tls-key", key)
+    with pages(tmp_path, *flags, GRADAUDIT_READ_TOKEN="configured") as printed:
+        assert printed.startswith("https://127.0.0.1:")
+        assert "configured" not in printed
+        assert "No runs yet" in fetch_securely(printed, cert)
+        assert "need the reading token" in fetch_securely(printed.partition("?")[0], cert)
 
 
 def test_on_loopback_it_answers_to_a_tunnel_and_its_proxy_and_changes_nothing(tmp_path):
     settings = Settings(listen="127.0.0.1:0", ui_url="https://hub.invalid/a/b/")
-    client = TestClient(guarded_pages(Source(dir=tmp_path), settings), "http://localhost:9000")
+    gate = guarded_pages(Source(dir=tmp_path), settings)
+    client = TestClient(gate, "http://localhost:9000")
+    client.auth = ("", gate.own_token)
     for host in ("localhost:9000", "127.0.0.1:1", "[::1]:7071", "hub.invalid"):
         # A proxy may pass its prefix on, or strip it.
         for path in ("/", "/a/b/", "/a/b/static/live.js"):

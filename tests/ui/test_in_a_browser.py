@@ -13,7 +13,7 @@ from auditor.harness import ThreadAuditor
 from auditor.reports import Job, origin, progress
 from cli.harness import gradaudit, in_process, query, wait_until
 from deploy.rig import unavailable
-from ui.browser import chromium, find_chromium, look_like, pages
+from ui.browser import chromium, find_chromium, log_in, look_like, pages
 from ui.reading import unsaid
 
 JOB = Path(__file__).with_name("marked_up_job.py")
@@ -35,9 +35,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def root(folder):
-    with pages(folder, "--ui-url", f"https://hub.invalid/{PREFIX}") as address:
-        yield address
+def root(folder, browser):
+    with pages(folder, "--ui-url", f"https://hub.invalid/{PREFIX}") as printed:
+        root = log_in(browser, printed)
+        assert browser.current_url == root
+        yield root
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +159,8 @@ def test_a_page_follows_a_live_run_and_says_when_its_auditor_goes_away(browser, 
         stack.callback(browser.get, "about:blank")
         stack.callback(browser.execute_cdp_cmd, "Page.removeScriptToEvaluateOnNewDocument", script)
         with contextlib.closing(ThreadAuditor(str(tmp_path / "auditor.db"))) as auditor:
-            root = stack.enter_context(pages(tmp_path, "--auditor", auditor.addresses.listen))
+            printed = stack.enter_context(pages(tmp_path, "--auditor", auditor.addresses.listen))
+            root = log_in(browser, printed)
             browser.get(f"{root}run")
             wait_for("#reason", "There are no runs")
             streams = [auditor.stream(job.batch(rank, progress(range(8)))) for rank in range(2)]

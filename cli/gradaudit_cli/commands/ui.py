@@ -46,12 +46,13 @@ Examples:
     "--insecure",
     is_flag=True,
     envvar="GRADAUDIT_INSECURE",
-    help="Listen off loopback without TLS and the reading token.",
+    help="Make no token on loopback, and listen off loopback without TLS and the reading token.",
 )
 def ui(source: Source, **settings: Any) -> None:
     """Serve pages that show runs, layers and incidents. They change nothing.
 
-    Off loopback, a browser must give GRADAUDIT_READ_TOKEN as its password, with any user name.
+    On loopback, open the address that it prints, which holds a token. If GRADAUDIT_READ_TOKEN is
+    set, a browser can give that as its password, with any user name. Off loopback it must.
     """
     require_libraries("`gradaudit ui`")
     credentials_from_env(reading=True)  # for its one-line errors

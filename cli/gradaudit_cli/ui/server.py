@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import secrets
 import signal
 import socket
 import sys
@@ -45,18 +46,20 @@ def guarded_pages(source: Source, settings: Settings) -> Gate:
     public = urlsplit(settings.ui_url)
     names = {public.hostname, urlsplit(f"//{settings.listen}").hostname}
     return Gate(
-        make_app(source),
+        app=make_app(source),
         hosts=frozenset(filter(None, names)) if endpoint.loopback else None,
-        token="" if endpoint.loopback else settings.token,
+        reading_token=settings.token,
+        # Off loopback it would end up in a service's log.
+        own_token=secrets.token_hex(24) if endpoint.loopback and not settings.insecure else "",
         prefix=public.path.rstrip("/"),
     )
 
 
 def serve(source: Source, settings: Settings) -> None:
     """Until SIGINT or SIGTERM."""
-    endpoint = Endpoint.parse(settings.listen)
+    endpoint, gate = Endpoint.parse(settings.listen), guarded_pages(source, settings)
     config = uvicorn.Config(
-        guarded_pages(source, settings),
+        gate,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         log_level="error",
@@ -70,7 +73,11 @@ def serve(source: Source, settings: Settings) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         gc.freeze()
         address = endpoint.with_port(listener.getsockname()[1])
-        say(f"serving pages on {'https' if settings.tls_cert else 'http'}://{address}/")
+        login = gate.own_token and f"?token={gate.own_token}"
+        lines = [f"serving pages on {'https' if settings.tls_cert else 'http'}://{address}/{login}"]
+        if settings.ui_url:
+            lines.append(f"through the proxy, open {settings.ui_url}{login}")
+        say(*lines)
         uvicorn.Server(config).run([listener])
 
 

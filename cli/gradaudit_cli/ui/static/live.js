@@ -1,5 +1,12 @@
 // Follows a live page: asks for it again, and puts the answer in the place of the old one.
 
+// The token has become a cookie. Without it, the address is safe to send on.
+const address = new URL(location);
+if (address.searchParams.has("token")) {
+  address.searchParams.delete("token");
+  history.replaceState(null, "", address);
+}
+
 const PAUSE_MS = 3000;
 const PATIENCE_MS = 20000;
 
