@@ -10,7 +10,7 @@ from gradaudit.stopping import TrainingStopped
 if TYPE_CHECKING:
     from torch import nn
 
-    from gradaudit.handle import Handle
+    from gradaudit.startup.handle import Handle
 
 __all__ = ["TrainingStopped", "attach", "set_step"]
 
@@ -22,13 +22,13 @@ def attach(model: "nn.Module", **options: Any) -> "Handle":
     Options override the `GRADAUDIT_*` variables, and hold for all
     models of the process. A later call changes only those that it names.
     """
-    from gradaudit import handle
+    from gradaudit.startup import handle
 
     return handle.attach(model, options)
 
 
 def set_step(step: int) -> None:
     """Give the script's own number for the current step. Optimizer steps count on from it."""
-    from gradaudit.watch.user_steps import USER_STEPS
+    from gradaudit.model.user_steps import USER_STEPS
 
     USER_STEPS.set(int(step))

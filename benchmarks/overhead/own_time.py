@@ -8,7 +8,9 @@ class OwnTime:
     """The agent's work in a step goes through one function, and DDP's hook makes one more pass."""
 
     def __init__(self):
-        from gradaudit.host import averaging, collectives, events
+        from gradaudit.backends.base import averaging
+        from gradaudit.hooks import events
+        from gradaudit.ranks import collectives
 
         self.seconds, self._inside = 0.0, False
         handle, timed = events.handle, self._timed(events.handle)

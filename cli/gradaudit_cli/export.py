@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import IO
 
 from gradaudit.capsule.folder import SUFFIX
-from gradaudit.files import atomic_file
-from gradaudit.job_record import read_job_record, record_path
+from gradaudit.run_dir.files import atomic_file
+from gradaudit.run_dir.job_record import read_job_record, record_path
 from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.errors import Failure

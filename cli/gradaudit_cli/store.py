@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradaudit.gitignore import make_ignored_folder
 from gradaudit.options import Options
+from gradaudit.run_dir.gitignore import make_ignored_folder
 from gradaudit_auditor.store.sqlite_reader import defect_of, has_tables
 from gradaudit_cli.render.text import say
 

@@ -11,11 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 import gradaudit
 from agent.findings import read_findings
 from cli.harness import GRADAUDIT, PATIENCE_SECONDS, environment
-from gradaudit import patches
-from gradaudit.attachment import ATTACHMENT
+from gradaudit import notices
 from gradaudit.guard import ERRORS
-from gradaudit.host import live, notices
-from gradaudit.watch.user_steps import USER_STEPS
+from gradaudit.hooks import live
+from gradaudit.model.user_steps import USER_STEPS
+from gradaudit.startup import patches
+from gradaudit.startup.attachment import ATTACHMENT
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import signal
 import sys
 
 from cli.stand_in import batch, identity, pause
-from gradaudit.launch import Attached, Launch
 from gradaudit.options import Options
 from gradaudit.report.reporter import Reporter
+from gradaudit.run_dir.launch import Attached, Launch
 from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1 import ingest_pb2 as wire
 

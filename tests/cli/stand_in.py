@@ -7,9 +7,9 @@ import time
 import uuid
 from typing import Any
 
-from gradaudit.launch import Attached, Launch
 from gradaudit.options import Options
 from gradaudit.report.spool import Spool
+from gradaudit.run_dir.launch import Attached, Launch
 from gradaudit_protos.connect import Credentials, auditor_for
 from gradaudit_protos.v1 import ingest_pb2 as wire
 from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub

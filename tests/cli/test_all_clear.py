@@ -45,7 +45,7 @@ def test_a_dead_rank_an_agent_error_and_a_declined_detector_are_each_declared(tm
         import os
         from cli.reporting_job import attach
         from gradaudit.guard import guard
-        from gradaudit.host.notices import decline
+        from gradaudit.notices import decline
 
         if os.fork() == 0:
             attach(1).wait_until_spooled()

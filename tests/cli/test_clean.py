@@ -12,8 +12,8 @@ import pytest
 from cli.harness import in_process, query
 from cli.stand_in import batch, identity, site
 from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
-from gradaudit.gitignore import make_ignored_folder
 from gradaudit.report.spool import Spool
+from gradaudit.run_dir.gitignore import make_ignored_folder
 from gradaudit_auditor.offline import import_batches
 from gradaudit_protos.v1 import ingest_pb2 as wire
 

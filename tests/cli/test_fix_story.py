@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cli.harness import ROOT, TWO_RANKS, gradaudit, in_process, query
-from gradaudit import patches
+from gradaudit.startup import patches
 
 SECRET = "correct-horse-battery"
 DIVISION = "(mask.sum(1) + self.eps)"

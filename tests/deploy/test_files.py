@@ -15,7 +15,7 @@ import yaml
 
 from cli.harness import auditor
 from deploy.rig import DEPLOY, adapted, check, hosts, make_secrets, program
-from gradaudit.launch import STOPPED_STATUS
+from gradaudit.run_dir.launch import STOPPED_STATUS
 from gradaudit_auditor.metrics import METRICS
 from gradaudit_cli.main import gradaudit
 from ui.browser import fetch_securely, pages

@@ -13,10 +13,6 @@ from gradaudit_protos.v1 import ingest_pb2, query_pb2
 
 MODULES = (
     "gradaudit",
-    "gradaudit.options",
-    "gradaudit.launch",
-    "gradaudit.report.spool",
-    "gradaudit.capsule.replay",
     "gradaudit_auditor.queries",
     "gradaudit_protos.connect",
     "gradaudit_protos.kinds",

@@ -9,7 +9,7 @@ import pytest
 
 from auditor.harness import ThreadAuditor
 from cli.harness import environment, in_process, python, query
-from gradaudit import patches
+from gradaudit.startup import patches
 from released.comparing import losses, recorded
 
 DATABASE = "audit/store/node-17.1.db"

@@ -8,9 +8,6 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from released import interface
 from released.comparing import losses, recorded
 
-# Imported into a recorded module for its own use, and never offered by it.
-ACCIDENTS = {"gradaudit.capsule.replay:OP"}
-
 
 def test_flags_keep_their_variables_and_defaults(release):
     then = recorded(release, "interface")
@@ -20,9 +17,9 @@ def test_flags_keep_their_variables_and_defaults(release):
 
 def test_python_names_take_the_calls_that_they_took(release):
     for name, then in recorded(release, "interface")["python_names"].items():
-        if name in ACCIDENTS:
-            continue
         module, _, path = name.partition(":")
+        if module not in interface.MODULES:  # No user's doc has shown it.
+            continue
         value = reduce(getattr, path.split("."), importlib.import_module(module))
         if then is None:
             continue

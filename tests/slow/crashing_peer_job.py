@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from gradaudit.host.deadline import is_diagnosing
+from gradaudit.deadline import is_diagnosing
 
 
 class Net(nn.Module):

@@ -12,18 +12,18 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from gradaudit.host.averaging import HOOK_SLOTS
-from gradaudit.host.events import ROUTE, Reaction, handle
-from gradaudit.host.patching import around, replace, routed, wrap
+from gradaudit.backends.base.averaging import HOOK_SLOTS
+from gradaudit.backends.base.buckets import Buckets
+from gradaudit.hooks.events import ROUTE, Reaction, handle
+from gradaudit.hooks.patching import around, replace, routed, wrap
+from gradaudit.measure import measurement
+from gradaudit.measure.measurement import Scan, joint_norm, norm_of
+from gradaudit.model.backend import Audits, Backend, WrapperBackend
+from gradaudit.model.network import Network, trainable
+from gradaudit.tensors.values import real_values
 from gradaudit.torch_internals import distributed as internals
 from gradaudit.torch_internals.distributed import GradBucket
 from gradaudit.torch_internals.tensors import is_dtensor
-from gradaudit.values import real_values
-from gradaudit.watch import measurement
-from gradaudit.watch.backend import Audits, Backend, WrapperBackend
-from gradaudit.watch.buckets import Buckets
-from gradaudit.watch.measurement import Scan, joint_norm, norm_of
-from gradaudit.watch.network import Network, trainable
 
 # Torch's own communication hooks, by the files that hold them.
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")

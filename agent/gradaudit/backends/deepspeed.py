@@ -15,19 +15,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradaudit import nested
-from gradaudit.host.deadline import ReplayStopped
-from gradaudit.host.events import ROUTE, Instead, Reaction, handle
-from gradaudit.host.patching import around, replace, routed, when_loaded
-from gradaudit.replay.sharded import Sharded
+from gradaudit.backends.base.sharded import Sharded
+from gradaudit.deadline import ReplayStopped
+from gradaudit.hooks.events import ROUTE, Instead, Reaction, handle
+from gradaudit.hooks.patching import around, replace, routed, when_loaded
+from gradaudit.measure import measurement
+from gradaudit.measure.measurement import NotFinite, Scan, gather
+from gradaudit.model.backend import Audits, Backend
+from gradaudit.model.network import Network, trainable
+from gradaudit.model.shards import ShardedWeight, piece_lengths
+from gradaudit.tensors import nested
+from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals import deepspeed as internals
 from gradaudit.torch_internals.modules import parameter_table
-from gradaudit.values import is_finite
-from gradaudit.watch import measurement
-from gradaudit.watch.backend import Audits, Backend
-from gradaudit.watch.measurement import NotFinite, Scan, gather
-from gradaudit.watch.network import Network, trainable
-from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 
 class DeepSpeed(Sharded):

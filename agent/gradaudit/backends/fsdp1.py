@@ -9,18 +9,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradaudit import nested, torch_internals
-from gradaudit.host.events import Reaction
-from gradaudit.host.notices import decline
-from gradaudit.host.patching import routed, when_loaded, wrap
-from gradaudit.replay.fsdp import FSDP
+from gradaudit import torch_internals
+from gradaudit.backends.base.fsdp import FSDP
+from gradaudit.backends.base.mesh import size_of
+from gradaudit.backends.base.outermost_call import OutermostCall
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.patching import routed, when_loaded, wrap
+from gradaudit.model.backend import Audits, Backend
+from gradaudit.model.shards import ShardedWeight, piece_lengths
+from gradaudit.notices import decline
+from gradaudit.tensors import nested
+from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals import fsdp1 as internals
 from gradaudit.torch_internals.modes import in_graph_capture
-from gradaudit.values import is_finite
-from gradaudit.watch.backend import Audits, Backend
-from gradaudit.watch.mesh import size_of
-from gradaudit.watch.outermost_call import OutermostCall
-from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 _NAMED_PARTS = 4
 

@@ -10,18 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradaudit import nested, torch_internals
-from gradaudit.host.events import ROUTE, Instead, Reaction
-from gradaudit.host.notices import decline
-from gradaudit.host.patching import around, replace, when_loaded, wrap
-from gradaudit.replay.fsdp import FSDP
+from gradaudit import torch_internals
+from gradaudit.backends.base.fsdp import FSDP
+from gradaudit.backends.base.outermost_call import OutermostCall
+from gradaudit.hooks.events import ROUTE, Instead, Reaction
+from gradaudit.hooks.patching import around, replace, when_loaded, wrap
+from gradaudit.model.backend import Audits, Backend
+from gradaudit.model.shards import ShardedWeight, piece_lengths
+from gradaudit.notices import decline
+from gradaudit.tensors import nested
 from gradaudit.torch_internals import fsdp as internals
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import distributed_like, local_part
-from gradaudit.watch.backend import Audits, Backend
-from gradaudit.watch.outermost_call import OutermostCall
-from gradaudit.watch.shards import ShardedWeight, piece_lengths
 
 # On the tape, this keyword names the method that the script has called in place of the root.
 _METHOD = "gradaudit_method"

@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from gradaudit import sites
-from gradaudit.host.deadline import Deadline
-from gradaudit.origins import search
-from gradaudit.origins.step import Step
-from gradaudit.origins.taint import Origin
+from gradaudit.deadline import Deadline
+from gradaudit.diagnose.origins import search
+from gradaudit.diagnose.origins.step import Step
+from gradaudit.diagnose.origins.taint import Origin
 from gradaudit.torch_internals.kernels import op_facts
 
 

@@ -14,7 +14,7 @@ from gradaudit.capsule.code.closures import code_at, undefined_names
 from gradaudit.capsule.code.scripts import Scripts
 from gradaudit.capsule.encoding import FUNCTION_FIELDS, is_allowed
 from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError
-from gradaudit.watch.tape import ExternalTensor, Slot
+from gradaudit.record.tape import ExternalTensor, Slot
 
 
 class Missing:

@@ -17,11 +17,11 @@ from torch.overrides import resolve_name
 from gradaudit import sites
 from gradaudit.capsule.code.closures import place_of
 from gradaudit.capsule.frozen import can_be_shared
-from gradaudit.masking import mask_setting
+from gradaudit.record.tape import ExternalTensor, Slot
+from gradaudit.run_dir.masking import mask_setting
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.fsdp import class_before_sharding
 from gradaudit.torch_internals.tensors import has_history
-from gradaudit.watch.tape import ExternalTensor, Slot
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _SEQUENCES: dict[type, str] = {

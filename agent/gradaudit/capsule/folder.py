@@ -12,8 +12,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradaudit.files import write_atomically
-from gradaudit.gitignore import make_ignored_folder
+from gradaudit.run_dir.files import write_atomically
+from gradaudit.run_dir.gitignore import make_ignored_folder
 
 SUFFIX = ".capsule"
 _REMEMBERED_REMOVALS = 1000

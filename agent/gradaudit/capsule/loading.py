@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradaudit import nested, sites
+from gradaudit import sites
 from gradaudit.capsule import frozen
 from gradaudit.capsule.code.checkout import Checkout
 from gradaudit.capsule.code.edits import Edits
@@ -22,13 +22,14 @@ from gradaudit.capsule.errors import CapsuleError, NotInCapsule
 from gradaudit.capsule.folder import SUFFIX
 from gradaudit.capsule.integrity import damage_in
 from gradaudit.capsule.saving import BORROWING_FORMAT, FORMAT
-from gradaudit.origins.step import Step
-from gradaudit.watch.attributes import Attribute
-from gradaudit.watch.backend import Backend
-from gradaudit.watch.buffers import BufferValue
-from gradaudit.watch.network import Network, trainable
-from gradaudit.watch.random_state import RandomState
-from gradaudit.watch.tape import CALL, MODEL, OP, Entry, Slot
+from gradaudit.diagnose.origins.step import Step
+from gradaudit.model.backend import Backend
+from gradaudit.model.network import Network, trainable
+from gradaudit.record.attributes import Attribute
+from gradaudit.record.buffers import BufferValue
+from gradaudit.record.random_state import RandomState
+from gradaudit.record.tape import CALL, MODEL, OP, Entry, Slot
+from gradaudit.tensors import nested
 
 _KEYS = {"torch", "script", "device", "step_number", "summary", "step", "operation"}
 

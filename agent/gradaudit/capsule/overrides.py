@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit.capsule.errors import CapsuleError
-from gradaudit.origins.step import Step
+from gradaudit.diagnose.origins.step import Step
 
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "self.")
 _SPELLINGS = {"true": True, "false": False, "none": None, "null": None}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradaudit import nested, sites
+from gradaudit import sites
 from gradaudit.capsule import debugger
 from gradaudit.capsule.code.edits import Coverage, Edit
 from gradaudit.capsule.code.importing import CallLog, importing_from
@@ -20,14 +20,15 @@ from gradaudit.capsule.folder import CapsuleFolder
 from gradaudit.capsule.loading import Capsule
 from gradaudit.capsule.overrides import apply_overrides, name_of
 from gradaudit.capsule.peers import absent_peers
-from gradaudit.host import loop_patches
-from gradaudit.host.deadline import Deadline
-from gradaudit.origins import hints, search
-from gradaudit.origins.search import Diagnosis
-from gradaudit.origins.step import Spiked, Step
-from gradaudit.origins.trials import TrialFailed, gradient_norm
-from gradaudit.values import is_finite
-from gradaudit.watch.tape import BACKWARD
+from gradaudit.deadline import Deadline
+from gradaudit.diagnose.origins import hints, search
+from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.diagnose.origins.step import Spiked, Step
+from gradaudit.diagnose.origins.trials import TrialFailed, gradient_norm
+from gradaudit.hooks import loop_patches
+from gradaudit.record.tape import BACKWARD
+from gradaudit.tensors import nested
+from gradaudit.tensors.values import is_finite
 
 REPRODUCED, GONE, CANNOT_REPLAY = 0, 3, 4
 

@@ -19,16 +19,16 @@ from gradaudit.capsule.encoding import Encoder
 from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
 from gradaudit.capsule.peers import place_in_the_world
 from gradaudit.capsule.retention import choose_removals
-from gradaudit.detecting.context import Context
-from gradaudit.files import atomic_file
+from gradaudit.deadline import Deadline, ReplayStopped
+from gradaudit.detectors.base.context import Context
+from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.diagnose.origins.step import Step
 from gradaudit.guard import guard
-from gradaudit.host.deadline import Deadline, ReplayStopped
-from gradaudit.job_record import main_script
-from gradaudit.origins.search import Diagnosis
-from gradaudit.origins.step import Step
-from gradaudit.watch.backend import Backend
-from gradaudit.watch.shards import fit_whole
-from gradaudit.watch.tape import MODEL, Entry
+from gradaudit.model.backend import Backend
+from gradaudit.model.shards import fit_whole
+from gradaudit.record.tape import MODEL, Entry
+from gradaudit.run_dir.files import atomic_file
+from gradaudit.run_dir.job_record import main_script
 from gradaudit_protos.v1.ingest_pb2 import Finding, Rank
 
 FORMAT = 1

@@ -1,6 +1,6 @@
 """One file or folder for each kind of fault. None imports another."""
 
-from gradaudit.detecting.detector import Detector
+from gradaudit.detectors.base.detector import Detector
 from gradaudit.detectors.checkpoints import Checkpoints
 from gradaudit.detectors.duplicate_data import DuplicateData
 from gradaudit.detectors.gradient_spike import GradientSpike

@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 
-from gradaudit import nested, sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Detector
-from gradaudit.detecting.findings import set_place
-from gradaudit.origins.trials import batch_of
+from gradaudit import sites
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Detector
+from gradaudit.detectors.base.findings import set_place
+from gradaudit.diagnose.origins.trials import batch_of
+from gradaudit.model.audited import AuditedModel, MeasuredStep
+from gradaudit.record.random_state import RandomState
+from gradaudit.record.tape import BACKWARD, MODEL, OP, Entry, needed_for
 from gradaudit.sites import Place, Stack
+from gradaudit.tensors import nested
+from gradaudit.tensors.checksums import checksum
+from gradaudit.tensors.values import host_bytes
 from gradaudit.torch_internals.tensors import has_history, has_plain_values
-from gradaudit.values import host_bytes
-from gradaudit.watch.checksums import checksum
-from gradaudit.watch.model import AuditedModel, MeasuredStep
-from gradaudit.watch.random_state import RandomState
-from gradaudit.watch.tape import BACKWARD, MODEL, OP, Entry, needed_for
 from gradaudit_protos.v1.ingest_pb2 import BatchDigest
 
 KIND = "duplicate_data"

@@ -3,9 +3,9 @@
 import sys
 from dataclasses import dataclass
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Backward, Detector
-from gradaudit.watch.model import AuditedModel
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Backward, Detector
+from gradaudit.model.audited import AuditedModel
 
 
 @dataclass(slots=True)

@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit import sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Backward, Detector, OptimizerStep
-from gradaudit.detecting.findings import name_parameters, set_place
-from gradaudit.detecting.moments import Moment
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Backward, Detector, OptimizerStep
+from gradaudit.detectors.base.findings import name_parameters, set_place
+from gradaudit.detectors.base.moments import Moment
+from gradaudit.measure.measurement import gather
+from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import Place, Stack
+from gradaudit.tensors.values import real_values
 from gradaudit.torch_internals.tensors import foreach_norm, local_part, version_of
-from gradaudit.values import real_values
-from gradaudit.watch.measurement import gather
-from gradaudit.watch.model import AuditedModel
 
 KIND = "stale_gradient"
 _FULL_LOOK_EVERY = 512

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradaudit import graph, nested, sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.deep import Audit, DeepDetector, Operation
-from gradaudit.detecting.detector import Backward
-from gradaudit.detecting.findings import set_place
-from gradaudit.host import built
-from gradaudit.operands import describe
+from gradaudit import sites
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
+from gradaudit.detectors.base.detector import Backward
+from gradaudit.detectors.base.findings import set_place
+from gradaudit.hooks import built
+from gradaudit.model.audited import AuditedModel
+from gradaudit.model.network import Network
 from gradaudit.sites import Place
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.network import Network
+from gradaudit.tensors import graph, nested
+from gradaudit.tensors.operands import describe
 
 
 class _Stray(NamedTuple):

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Set
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Detector
-from gradaudit.detecting.dispatch import Detectors
-from gradaudit.detecting.findings import Findings
 from gradaudit.detectors import DETECTORS
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Detector
+from gradaudit.detectors.base.dispatch import Detectors
+from gradaudit.detectors.base.findings import Findings
 from gradaudit.guard import guard
-from gradaudit.host.events import combined
+from gradaudit.hooks.events import combined
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.calls import Calls
 from gradaudit.loop.deep_audits import DeepAudits
@@ -19,15 +19,15 @@ from gradaudit.loop.forward import Forwards
 from gradaudit.loop.listening import Listening
 from gradaudit.loop.parts import Parts
 from gradaudit.loop.updates import Updates
+from gradaudit.model.audited import AuditedModel
+from gradaudit.model.backend import Backend
+from gradaudit.model.keys import ModelKeys
+from gradaudit.model.registry import Models
 from gradaudit.options import Options
 from gradaudit.policy import Policy
+from gradaudit.record.recorder import Recorder
+from gradaudit.record.trail import BEFORE_MODEL
 from gradaudit.report.link import Link
-from gradaudit.watch.backend import Backend
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.model_keys import ModelKeys
-from gradaudit.watch.models import Models
-from gradaudit.watch.recorder import Recorder
-from gradaudit.watch.trail import BEFORE_MODEL
 
 # The options that cannot change once a run has begun.
 _FIXED = frozenset({"auditor", "name", "run_id", "dir", "stall_seconds"})

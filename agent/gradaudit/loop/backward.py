@@ -5,16 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from gradaudit import nested, torch_internals
-from gradaudit.detecting.detector import Backward, Detector
+from gradaudit import torch_internals
+from gradaudit.detectors.base.detector import Backward, Detector
 from gradaudit.guard import guard
-from gradaudit.host.events import Reaction, Receiver
+from gradaudit.hooks.events import Reaction, Receiver
 from gradaudit.loop.parts import Parts
+from gradaudit.model.audited import AuditedModel
+from gradaudit.record.trail import AFTER_BACKWARD
+from gradaudit.tensors import nested
 from gradaudit.torch_internals.engine import in_backward
 from gradaudit.torch_internals.modes import in_graph_capture, in_transform
 from gradaudit.torch_internals.tensors import scale_of
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.trail import AFTER_BACKWARD
 
 _FEW_MODELS = 8
 

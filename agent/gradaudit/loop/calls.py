@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradaudit import nested, torch_internals
-from gradaudit.detecting.detector import Detector
-from gradaudit.host.events import Finish, Reaction, Receiver
+from gradaudit import torch_internals
+from gradaudit.detectors.base.detector import Detector
+from gradaudit.hooks import operations
+from gradaudit.hooks.events import Finish, Reaction, Receiver
 from gradaudit.loop.forward import Forwards
 from gradaudit.loop.parts import Parts
+from gradaudit.model.audited import AuditedModel
+from gradaudit.record.recorder import has_gradients
+from gradaudit.record.tape import CALL
+from gradaudit.tensors import nested
 from gradaudit.torch_internals.compiler import compiled_inside, is_compiled
 from gradaudit.torch_internals.engine import in_backward
 from gradaudit.torch_internals.modes import in_graph_capture, in_transform
-from gradaudit.watch import calls
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.recorder import has_gradients
-from gradaudit.watch.tape import CALL
 
 
 class Calls(Receiver):
@@ -33,7 +34,7 @@ class Calls(Receiver):
         self._without_models: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
     def operation(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        name, listening = calls.name_of(function), self._listening
+        name, listening = operations.name_of(function), self._listening
         taping, trailing = listening.taping(), listening.trailing()
         audited = self._deep.running and not listening.updating
         if not (taping or trailing or audited or listening.loading):
@@ -41,19 +42,19 @@ class Calls(Receiver):
             return None
         if name is None or not listening.on_training_thread() or in_transform():
             return None
-        if name == calls.SET_GRAD:
+        if name == operations.SET_GRAD:
             self._trail.note_new_gradient()
             return None
-        written = calls.written(function, name, args, kwargs)
+        written = operations.written(function, name, args, kwargs)
         if listening.loading:
             self._recorder.note_write(written)
-        if taping and name not in calls.WITHOUT_GRADIENT:
+        if taping and name not in operations.WITHOUT_GRADIENT:
             self._notice_parameters(args, kwargs)
             audited = self._deep.running
         deep = self._deep.operation(name, args, kwargs, written) if audited else None
         taped = trailed = None
         if taping:
-            if name in calls.INSPECTIONS and args and isinstance(args[0], Tensor):
+            if name in operations.INSPECTIONS and args and isinstance(args[0], Tensor):
                 self._tell(Detector.value_inspected, name, args[0])
             taped = self._recorder.begin_operation(function, name, args, kwargs, written)
         if trailing and not (taping and has_gradients(args)):

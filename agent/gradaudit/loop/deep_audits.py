@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from gradaudit import nested, sites, torch_internals
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.deep import Audit, DeepDetector, Operation
-from gradaudit.detecting.dispatch import Detectors
-from gradaudit.host.events import Finish
+from gradaudit import sites, torch_internals
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
+from gradaudit.detectors.base.dispatch import Detectors
+from gradaudit.hooks.events import Finish
+from gradaudit.model.audited import AuditedModel
+from gradaudit.tensors import nested
 from gradaudit.torch_internals.compiler import is_compiler_frame
-from gradaudit.watch.model import AuditedModel
 
 _FIRST_STEPS = 2
 # A script may build an optimizer for each sample. Only so many of their first steps are audited.

@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradaudit import graph, sites, torch_internals
+from gradaudit import sites, torch_internals
 from gradaudit.backends.unwrapped import backend_for
 from gradaudit.backends.unwrapped.single import optimizer_groups, readable
-from gradaudit.detecting.context import Context
-from gradaudit.host import live
-from gradaudit.host.events import handle
-from gradaudit.host.notices import decline
+from gradaudit.detectors.base.context import Context
+from gradaudit.hooks import live
+from gradaudit.hooks.events import handle
 from gradaudit.loop.listening import Listening
+from gradaudit.model.audited import AuditedModel
+from gradaudit.model.backend import Backend
+from gradaudit.model.network import Network
+from gradaudit.model.roots import is_training, roots_of
+from gradaudit.notices import decline
+from gradaudit.tensors import graph
 from gradaudit.torch_internals.distributed import rank_and_world_size
-from gradaudit.watch.backend import Backend
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.network import Network
-from gradaudit.watch.roots import is_training, roots_of
 
 # After this many backwards in a row that reach no known model, graphs are no longer searched.
 _MAX_SEARCHES = 16

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from gradaudit import torch_internals
-from gradaudit.detecting.detector import Detector
+from gradaudit.detectors.base.detector import Detector
 from gradaudit.guard import guard
-from gradaudit.host.events import Finish, Reaction, Receiver
+from gradaudit.hooks.events import Finish, Reaction, Receiver
 from gradaudit.loop.parts import Parts
+from gradaudit.model.audited import AuditedModel
+from gradaudit.record.tape import MODEL
+from gradaudit.record.trail import LOSS
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.modes import in_graph_capture, in_transform
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.tape import MODEL
-from gradaudit.watch.trail import LOSS
 
 
 class Forwards(Receiver):

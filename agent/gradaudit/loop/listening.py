@@ -4,12 +4,12 @@ import threading
 import weakref
 from typing import Any
 
-from gradaudit.host.events import ROUTE, Finish, Reaction
-from gradaudit.host.listener import Listener, OnOperation
+from gradaudit.hooks.events import ROUTE, Finish, Reaction
+from gradaudit.hooks.function_mode import Listener, OnOperation
 from gradaudit.loop.deep_audits import DeepAudits
-from gradaudit.watch.recorder import Recorder
-from gradaudit.watch.tape import Entry
-from gradaudit.watch.trail import OPTIMIZER
+from gradaudit.record.recorder import Recorder
+from gradaudit.record.tape import Entry
+from gradaudit.record.trail import OPTIMIZER
 
 
 class Listening:

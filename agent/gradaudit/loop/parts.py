@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.dispatch import Detectors
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.dispatch import Detectors
 from gradaudit.loop.deep_audits import DeepAudits
 from gradaudit.loop.discovery import Discovery
 from gradaudit.loop.listening import Listening

@@ -9,13 +9,16 @@ from typing import Any
 from torch.optim import Optimizer
 
 from gradaudit import sites, torch_internals
-from gradaudit.detecting.detector import Detector, OptimizerStep
+from gradaudit.detectors.base.detector import Detector, OptimizerStep
 from gradaudit.guard import guard
-from gradaudit.host.events import Finish, Reaction, Receiver
-from gradaudit.host.loop_patches import AFTER_HOOKS, BEFORE_LATER_HOOKS
-from gradaudit.host.patching import around
+from gradaudit.hooks.events import Finish, Reaction, Receiver
+from gradaudit.hooks.loop_patches import AFTER_HOOKS, BEFORE_LATER_HOOKS
+from gradaudit.hooks.patching import around
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.parts import Parts
+from gradaudit.model.audited import AuditedModel
+from gradaudit.model.updates import is_the_scripts_own
+from gradaudit.record.trail import AFTER_BACKWARD, BEFORE_MODEL, OPTIMIZER
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.optimizers import (
     has_hooks_after_step,
@@ -23,9 +26,6 @@ from gradaudit.torch_internals.optimizers import (
     put_first_after_step,
     put_step_hook_last,
 )
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.trail import AFTER_BACKWARD, BEFORE_MODEL, OPTIMIZER
-from gradaudit.watch.updates import is_the_scripts_own
 
 
 class Updates(Receiver):

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Fault, OptimizerStep
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Fault, OptimizerStep
 from gradaudit.guard import guard, log
-from gradaudit.host import live
-from gradaudit.host.barrier import StoreBarrier
+from gradaudit.hooks import live
+from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.policy.spikes import SpikeVote
 from gradaudit.policy.undo import BeforeUpdate
+from gradaudit.ranks.barrier import StoreBarrier
+from gradaudit.record import buffers
+from gradaudit.record.buffers import BufferCopy
 from gradaudit.stopping import TrainingStopped
-from gradaudit.watch import buffers
-from gradaudit.watch.buffers import BufferCopy
-from gradaudit.watch.model import AuditedModel, MeasuredStep
 
 Diagnose = Callable[[], Fault | None]
 

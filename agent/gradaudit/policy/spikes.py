@@ -6,10 +6,10 @@ have, is larger than it has lately been.
 
 from collections import deque
 
-from gradaudit.detecting.detector import Fault
-from gradaudit.host.barrier import StoreBarrier
-from gradaudit.host.notices import decline
-from gradaudit.watch.model import MeasuredStep
+from gradaudit.detectors.base.detector import Fault
+from gradaudit.model.audited import MeasuredStep
+from gradaudit.notices import decline
+from gradaudit.ranks.barrier import StoreBarrier
 from gradaudit_protos.v1.ingest_pb2 import Rank
 
 _RECENT = 32

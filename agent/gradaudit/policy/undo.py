@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradaudit import nested
-from gradaudit.host.live import parameters_of
+from gradaudit.hooks.live import parameters_of
+from gradaudit.tensors import nested
 
 # The weights and the optimizer's state are copied before each update, if they are no larger.
 MAX_COPIED_BYTES = 256 << 20

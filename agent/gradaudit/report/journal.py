@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any
 
 from gradaudit import sites
-from gradaudit.launch import Launch
 from gradaudit.report.progress import ModelProgress
+from gradaudit.run_dir.launch import Launch
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Batch, Collective, Finding, Rank
 
 # Its count, its call's note, its number in the group, its values, whether the wrapper made it, and

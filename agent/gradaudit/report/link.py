@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from gradaudit.guard import ERRORS, guard
-from gradaudit.host.collectives import COLLECTIVES
-from gradaudit.host.identity import RunIdentity
-from gradaudit.launch import Attached, Launch
 from gradaudit.options import Options
+from gradaudit.ranks.collectives import COLLECTIVES
+from gradaudit.ranks.identity import RunIdentity
 from gradaudit.report.progress import ModelProgress
 from gradaudit.report.waits import Waits
+from gradaudit.run_dir.launch import Attached, Launch
 
 if TYPE_CHECKING:
     from gradaudit.report.reporter import Reporter

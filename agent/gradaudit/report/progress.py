@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import NamedTuple, TypeVar
 
-from gradaudit.host.peers import PeerState
+from gradaudit.ranks.peers import PeerState
 from gradaudit_protos.v1.ingest_pb2 import (
     BatchDigest,
     LayerHistory,

@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING
 
 from gradaudit import sites
 from gradaudit.guard import ERRORS, guard, log
-from gradaudit.host.notices import declined
-from gradaudit.job_record import write_job_record
-from gradaudit.launch import Launch
+from gradaudit.notices import declined
 from gradaudit.options import Options
 from gradaudit.report.explanation import explanation
 from gradaudit.report.journal import open_journal
@@ -25,6 +23,8 @@ from gradaudit.report.spooler import Spooler
 from gradaudit.report.stalls import Stalls
 from gradaudit.report.stream import Stream
 from gradaudit.report.wrapper_copies import WrapperCopies
+from gradaudit.run_dir.job_record import write_job_record
+from gradaudit.run_dir.launch import Launch
 from gradaudit_protos.connect import Credentials, auditor_for
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Ack, Batch, Finding, Progress, Rank
 

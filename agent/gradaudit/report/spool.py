@@ -14,8 +14,8 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from gradaudit.files import write_atomically
-from gradaudit.gitignore import make_ignored_folder
+from gradaudit.run_dir.files import write_atomically
+from gradaudit.run_dir.gitignore import make_ignored_folder
 from gradaudit_protos.v1.ingest_pb2 import Batch
 
 _MAGIC = b"gradaudit spool 1\n"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from gradaudit import sites
-from gradaudit.host.deadline import is_diagnosing
+from gradaudit.deadline import is_diagnosing
 from gradaudit.report.journal import Journal
 from gradaudit.report.progress import ModelProgress
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Evidence, Finding, Progress

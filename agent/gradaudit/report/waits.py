@@ -10,7 +10,7 @@ import time
 from typing import Any, NamedTuple
 
 from gradaudit import sites
-from gradaudit.host.collectives import COLLECTIVES, Transfer
+from gradaudit.ranks.collectives import COLLECTIVES, Transfer
 from gradaudit.torch_internals import collectives as internals
 from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit_protos.v1.ingest_pb2 import Collective, Group, Wait

@@ -4,8 +4,8 @@ import socket
 import threading
 from collections.abc import Callable, Mapping
 
-from gradaudit.launch import Launch
 from gradaudit.report.spool import framed
+from gradaudit.run_dir.launch import Launch
 from gradaudit_protos.v1.ingest_pb2 import Ack, Batch, Finding, WrapperNote
 
 _SEND_SECONDS = 0.5

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradaudit.capsule.folder import CapsuleFolder, Stored
-from gradaudit.job_record import read_job_record
 from gradaudit.report.spool import SpoolError, read_spooled, spooled_files, spooled_goodbyes
+from gradaudit.run_dir.job_record import read_job_record
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.queries import Document
 from gradaudit_auditor.store.removal import stored_runs

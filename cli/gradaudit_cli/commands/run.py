@@ -8,8 +8,8 @@ from typing import Any, NoReturn, TypeVar
 
 import click
 
-from gradaudit.launch import default_run_id, default_run_name
 from gradaudit.options import ACTIONS, SPIKE_ACTIONS, OptionError, Options, disabled
+from gradaudit.run_dir.launch import default_run_id, default_run_name
 from gradaudit_cli.commands.flags import ui_url_flag
 from gradaudit_cli.commands.values import UserPath, web_address
 from gradaudit_cli.errors import USAGE_STATUS, Failure

@@ -11,8 +11,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from gradaudit.files import write_atomically
 from gradaudit.options import parse_word
+from gradaudit.run_dir.files import write_atomically
 from gradaudit_auditor.config import Limits, ServerConfig
 from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.commands.flags import ui_url_flag

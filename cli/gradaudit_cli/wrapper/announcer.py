@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from gradaudit.launch import Attached
+from gradaudit.run_dir.launch import Attached
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.brief import brief
 from gradaudit_cli.render.text import numbered, say

@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from gradaudit.launch import Launch
+from gradaudit.run_dir.launch import Launch
 from gradaudit_auditor.store.sqlite_reader import defect_of
 from gradaudit_cli.render.text import say
 from gradaudit_cli.store import claim_store_file, discard_if_empty

@@ -5,8 +5,8 @@ import threading
 import time
 from time import monotonic
 
-from gradaudit.launch import Attached
 from gradaudit.options import Options
+from gradaudit.run_dir.launch import Attached
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.in_memory import InMemory
 from gradaudit_cli.errors import Failure

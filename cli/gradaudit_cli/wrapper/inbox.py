@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
-from gradaudit.launch import Attached, Launch
 from gradaudit.report.spool import SpoolError, unframed
+from gradaudit.run_dir.launch import Attached, Launch
 from gradaudit_cli.wrapper.job import is_alive
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Batch, WrapperNote
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gradaudit.launch import Attached
 from gradaudit.options import Options
 from gradaudit.report.spool import Spool, deliver_command, spooled_files, spooled_goodbyes
+from gradaudit.run_dir.launch import Attached
 from gradaudit_cli.render.text import counted
 from gradaudit_cli.wrapper.job import is_alive
 from gradaudit_protos.v1.ingest_pb2 import Batch

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from gradaudit.launch import Launch
 from gradaudit.report.journal import read_journal
+from gradaudit.run_dir.launch import Launch
 from gradaudit_cli.wrapper.inbox import Inbox
 
 

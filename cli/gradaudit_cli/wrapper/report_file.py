@@ -7,8 +7,8 @@ import time
 import uuid
 from pathlib import Path
 
-from gradaudit.files import atomic_file
 from gradaudit.options import Options
+from gradaudit.run_dir.files import atomic_file
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.text import say, timestamp
 from gradaudit_cli.wrapper.outcome import UNFINISHED, Outcome

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gradaudit.launch import Attached, Launch
+from gradaudit.run_dir.launch import Attached, Launch
 from gradaudit_auditor import history
 from gradaudit_cli.render.brief import step_name
 from gradaudit_cli.render.text import counted

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 
-from gradaudit.launch import STOPPED_STATUS, Attached, Launch
 from gradaudit.options import Options
+from gradaudit.run_dir.launch import STOPPED_STATUS, Attached, Launch
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.client import credentials_from_env, quieten_grpc
 from gradaudit_cli.errors import Failure

@@ -18,8 +18,8 @@ import gradaudit
 from agent.findings import Around, batch, source_of, train
 from cli import harness
 from cli.harness import ROOT, environment
-from gradaudit import patches
-from gradaudit.attachment import ATTACHMENT
+from gradaudit.startup import patches
+from gradaudit.startup.attachment import ATTACHMENT
 
 
 def divide(h, x):
@@ -352,8 +352,8 @@ def test_attach_keeps_its_options_after_the_last_close(solo):
 def test_a_process_that_never_trains_loads_and_starts_nothing(tmp_path):
     code = """
 import sys, threading, torch
-from gradaudit import patches
-from gradaudit.host.events import ROUTE
+from gradaudit.startup import patches
+from gradaudit.hooks.events import ROUTE
 patches.install(automatic=True)
 model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval()
 for _ in range(10):

@@ -8,10 +8,10 @@ import torch
 
 from agent.findings import Around, batch, train
 from gradaudit import detectors
-from gradaudit.attachment import ATTACHMENT
 from gradaudit.detectors.nonfinite import NonFinite
 from gradaudit.guard import ERRORS
-from gradaudit.watch import measurement
+from gradaudit.measure import measurement
+from gradaudit.startup.attachment import ATTACHMENT
 from gradaudit_protos import kinds
 
 ARCHITECTURE = Path(__file__).parents[3] / "docs" / "architecture.md"

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from agent.findings import Around, batch, source_of, train
-from gradaudit.attachment import ATTACHMENT
+from gradaudit.startup.attachment import ATTACHMENT
 
 
 def digests(solo, batches, net=None, steps=5, loss=lambda out, x: out.square().mean(), **options):

@@ -9,7 +9,7 @@ from torch import nn
 from gradaudit.detectors.layer_history.limits import Limits
 from gradaudit.detectors.layer_history.sampling import Sample, layers_of
 from gradaudit.detectors.layer_history.series import Series
-from gradaudit.watch.network import Network
+from gradaudit.model.network import Network
 from gradaudit_auditor.correlate.layers import Layers
 
 
@@ -51,6 +51,8 @@ def warnings(monkeypatch):
         found.extend(limits.near[:1])
 
     monkeypatch.setattr(Limits, "judge", noting)
+    # An earlier test of this process may have compiled something.
+    monkeypatch.setattr("gradaudit.detectors.layer_history.has_compiled", lambda: False)
     return found
 
 

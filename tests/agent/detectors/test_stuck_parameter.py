@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from agent.findings import source_of
-from gradaudit import patches
+from gradaudit.startup import patches
 
 
 @pytest.fixture(params=["ddp", "no wrapper"])

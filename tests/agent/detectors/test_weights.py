@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from agent.findings import Around, batch, train
-from gradaudit.watch.weights import Finiteness
+from gradaudit.measure.weights import Finiteness
 
 LATE = 21
 

@@ -10,9 +10,9 @@ os.environ["ALONE"] = "1"
 
 from agent.findings import read_findings, source_of
 from agent.jobs import frameworks
-from gradaudit import patches
-from gradaudit.attachment import ATTACHMENT
 from gradaudit.guard import ERRORS
+from gradaudit.startup import patches
+from gradaudit.startup.attachment import ATTACHMENT
 
 
 def compiled(net):

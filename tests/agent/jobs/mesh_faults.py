@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from agent.jobs import meshes, on_stacks, stacks
-from gradaudit import patches
+from gradaudit.startup import patches
 from gradaudit.torch_internals.tensors import local_part
 
 FAULTS = {int(step): fault for fault, step in (x.split(":") for x in sys.argv[1].split(","))}

@@ -14,13 +14,14 @@ import torch.distributed as dist
 
 from agent.findings import read_findings, source_of
 from agent.jobs import meshes, stacks
-from gradaudit import TrainingStopped, patches
-from gradaudit.attachment import ATTACHMENT
+from gradaudit import TrainingStopped
+from gradaudit.diagnose.replay import whole_weights
 from gradaudit.guard import ERRORS
-from gradaudit.host import live
-from gradaudit.replay import whole_weights
+from gradaudit.hooks import live
+from gradaudit.model import shards
+from gradaudit.startup import patches
+from gradaudit.startup.attachment import ATTACHMENT
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.watch import shards
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN
 
 STEPS = 4

@@ -202,7 +202,7 @@ def sharded(shape=(4,)):
 def sharded_with_a_broken_agent():
     """Rank 0 cannot read its measurement in the faulty step, and rank 2 loses its detector."""
     from gradaudit.detectors.nonfinite import NonFinite
-    from gradaudit.watch import measurement
+    from gradaudit.measure import measurement
 
     read, calls = measurement.host_bytes, itertools.count()
     if dist.get_rank() == 0:

@@ -17,8 +17,8 @@ from torch import nn
 
 from agent.findings import read_findings, source_of
 from agent.jobs import on_stacks, stacks
-from gradaudit import patches
 from gradaudit.guard import ERRORS
+from gradaudit.startup import patches
 from gradaudit.torch_internals.tensors import local_part
 
 SPIKE = 30

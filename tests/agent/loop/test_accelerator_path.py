@@ -9,7 +9,7 @@ from torch import nn
 from torch.profiler import profile, record_function
 
 from agent.findings import Around, batch, source_of, train
-from gradaudit.watch import measurement
+from gradaudit.measure import measurement
 
 VIEWS = ("view", "detach", "split", "slice", "select", "reshape", "alias", "permute", "aten::to")
 

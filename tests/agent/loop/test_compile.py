@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from agent.findings import Around, batch, source_of
-from gradaudit import patches
+from gradaudit.startup import patches
 
 
 def risky(h, x):

@@ -14,11 +14,12 @@ from torch.profiler import profile
 
 import gradaudit
 from agent.findings import Around, batch, train
-from gradaudit import patches, torch_internals
-from gradaudit.attachment import ATTACHMENT
+from gradaudit import torch_internals
 from gradaudit.guard import ERRORS
+from gradaudit.measure import measurement
 from gradaudit.options import OptionError, Options
-from gradaudit.watch import measurement
+from gradaudit.startup import patches
+from gradaudit.startup.attachment import ATTACHMENT
 
 
 def test_no_activation_outlives_its_last_use(solo):

@@ -4,8 +4,8 @@ import time
 from collections import Counter
 
 from agent.findings import read_findings
-from gradaudit.host.peers import PeerState
 from gradaudit.options import Options
+from gradaudit.ranks.peers import PeerState
 from gradaudit.report.outbox import Outbox
 from gradaudit.report.progress import ModelProgress, Round
 from gradaudit.report.reporter import Reporter

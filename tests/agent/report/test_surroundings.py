@@ -13,9 +13,9 @@ from cli.mishaps import paste, suggested_commands
 from cli.reporting_job import fault
 from cli.stand_in import SUMMARY, identity
 from deploy.rig import make_secrets
-from gradaudit.host import identity as identity_module
-from gradaudit.host.deadline import diagnosing
+from gradaudit.deadline import diagnosing
 from gradaudit.options import Options
+from gradaudit.ranks import identity as identity_module
 from gradaudit.report.reporter import Reporter
 from gradaudit_protos.connect import Credentials
 

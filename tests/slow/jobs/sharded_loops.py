@@ -18,8 +18,8 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from agent.findings import read_findings, source_of
 from agent.jobs import on_stacks, stacks
-from gradaudit import patches
 from gradaudit.guard import ERRORS
+from gradaudit.startup import patches
 
 STACK = sys.argv[1]
 CPU = torch.device("cpu")

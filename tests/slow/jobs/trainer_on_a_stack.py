@@ -15,8 +15,8 @@ import torch.distributed as dist
 import transformers
 from torch.utils.data import DataLoader, SequentialSampler
 
+from gradaudit.model import shards
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.watch import shards
 
 RANK = int(os.environ["RANK"])
 TRAINER, STACK = sys.argv[-2:]  # DeepSpeed's launcher puts an argument before them.

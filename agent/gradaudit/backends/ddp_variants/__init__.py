@@ -12,8 +12,8 @@ from gradaudit.backends.ddp_variants.manual_optimization import ManualOptimizati
 from gradaudit.backends.ddp_variants.over_parts import OverParts
 from gradaudit.backends.ddp_variants.python_reducer import PythonReducer
 from gradaudit.backends.ddp_variants.replicated import Replicated
+from gradaudit.model.backend import Audits, Backend
 from gradaudit.torch_internals.ddp_variants import replicate_state
-from gradaudit.watch.backend import Audits, Backend
 
 _VARIANTS = (OverParts, Replicated, PythonReducer, ManualOptimization)
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.backends.ddp import DDP
-from gradaudit.host.events import Instead, Reaction
-from gradaudit.host.patching import wrap_once
+from gradaudit.hooks.events import Instead, Reaction
+from gradaudit.hooks.patching import wrap_once
 from gradaudit.torch_internals import ddp_variants as internals
 
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from gradaudit.backends.base.mesh import SEVERAL_MESHES, Shares, lie_on_one_line
+from gradaudit.backends.base.norm_sharing import Agreeing
 from gradaudit.backends.ddp import DDP
+from gradaudit.model.backend import Backend
+from gradaudit.model.shards import ShardedWeight
+from gradaudit.ranks.topology import Topology
 from gradaudit.torch_internals import ddp_variants as internals
 from gradaudit.torch_internals.tensors import distributed_like, layout_of
-from gradaudit.watch.agreeing import Agreeing
-from gradaudit.watch.backend import Backend
-from gradaudit.watch.mesh import SEVERAL_MESHES, Shares, lie_on_one_line
-from gradaudit.watch.shards import ShardedWeight
-from gradaudit.watch.topology import Topology
 
 
 class OverParts(Agreeing, DDP):

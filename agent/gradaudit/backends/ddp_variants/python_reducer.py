@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.backends.ddp import DDP
-from gradaudit.host.events import ROUTE, Reaction, handle
-from gradaudit.host.patching import wrap_once
+from gradaudit.hooks.events import ROUTE, Reaction, handle
+from gradaudit.hooks.patching import wrap_once
 from gradaudit.torch_internals import ddp_variants as internals
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.distributed import uses_python_reducer

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.backends.ddp import DDP
-from gradaudit.host.events import ROUTE, Reaction
-from gradaudit.host.patching import around, replace, when_loaded
+from gradaudit.hooks.events import ROUTE, Reaction
+from gradaudit.hooks.patching import around, replace, when_loaded
+from gradaudit.model.backend import Audits
 from gradaudit.torch_internals import ddp_variants as internals
 from gradaudit.torch_internals.compiler import never_compile
-from gradaudit.watch.backend import Audits
 
 # Those of replicated modules whose first forward has begun.
 _states: "weakref.WeakSet[Any]" = weakref.WeakSet()

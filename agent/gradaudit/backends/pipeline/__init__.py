@@ -8,18 +8,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradaudit import nested, torch_internals
+from gradaudit import torch_internals
+from gradaudit.backends.base.mesh import size_of
+from gradaudit.backends.base.sharded import Sharded
 from gradaudit.backends.pipeline.inside import Inside, look_inside
 from gradaudit.backends.pipeline.stages import ShardedStages, Stages, WholeStages
 from gradaudit.guard import guard
-from gradaudit.host.events import ROUTE, Reaction
-from gradaudit.host.notices import decline
-from gradaudit.host.patching import routed, when_loaded, wrap
-from gradaudit.replay.sharded import Sharded
+from gradaudit.hooks.events import ROUTE, Reaction
+from gradaudit.hooks.patching import routed, when_loaded, wrap
+from gradaudit.model.backend import Audits, WrapperBackend
+from gradaudit.notices import decline
+from gradaudit.tensors import nested
 from gradaudit.torch_internals import pipelining as internals
 from gradaudit.torch_internals.tensors import storage_key
-from gradaudit.watch.backend import Audits, WrapperBackend
-from gradaudit.watch.mesh import size_of
 
 _UNLIKE = "a pipeline whose stages are spread in different ways is not supported"
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradaudit.backends.base.norm_sharing import Agreeing
 from gradaudit.backends.ddp_variants import DDPVariants
 from gradaudit.backends.fsdp2 import FSDP2
 from gradaudit.backends.unwrapped import backend_for
+from gradaudit.model.backend import Backend
+from gradaudit.model.network import Network
 from gradaudit.torch_internals import fsdp, fsdp1
 from gradaudit.torch_internals.ddp_variants import replicate_state
 from gradaudit.torch_internals.tensors import has_plain_values, is_dtensor
-from gradaudit.watch.agreeing import Agreeing
-from gradaudit.watch.backend import Backend
-from gradaudit.watch.network import Network
 
 
 class Inside(NamedTuple):

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradaudit.backends.base.mesh import Shares, size_of
+from gradaudit.backends.base.norm_sharing import Agreeing
+from gradaudit.backends.base.sharded import Sharded
 from gradaudit.backends.pipeline.inside import Inside
-from gradaudit.replay.sharded import Sharded
-from gradaudit.watch.agreeing import Agreeing
-from gradaudit.watch.backend import Backend, WrapperBackend
-from gradaudit.watch.measurement import Scan, scan_each
-from gradaudit.watch.mesh import Shares, size_of
-from gradaudit.watch.network import Network
-from gradaudit.watch.shards import ShardedWeight
+from gradaudit.measure.measurement import Scan, scan_each
+from gradaudit.model.backend import Backend, WrapperBackend
+from gradaudit.model.network import Network
+from gradaudit.model.shards import ShardedWeight
 
 
 class Stages(Agreeing, WrapperBackend):

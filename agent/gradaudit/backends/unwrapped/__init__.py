@@ -1,13 +1,13 @@
 """Models that no wrapper announces. They are found by their optimizers and their backwards."""
 
+from gradaudit.backends.base.mesh import SEVERAL_MESHES, lie_on_one_line
 from gradaudit.backends.unwrapped.by_hand import ReducedByHand
 from gradaudit.backends.unwrapped.single import SingleProcess
 from gradaudit.backends.unwrapped.tensor_parallel import TensorParallel
+from gradaudit.model.backend import Backend
+from gradaudit.model.network import Network
 from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit.torch_internals.tensors import is_dtensor, layout_of
-from gradaudit.watch.backend import Backend
-from gradaudit.watch.mesh import SEVERAL_MESHES, lie_on_one_line
-from gradaudit.watch.network import Network
 
 
 def backend_for(network: Network) -> Backend | str:

@@ -6,11 +6,11 @@ Nothing says that the ranks are in step, so the agent makes no collective.
 import torch.distributed as dist
 
 from gradaudit.backends.unwrapped.single import SingleProcess
-from gradaudit.host.collectives import COLLECTIVES
+from gradaudit.measure.measurement import Scan
+from gradaudit.model.network import Network
+from gradaudit.ranks.collectives import COLLECTIVES
+from gradaudit.ranks.topology import Topology
 from gradaudit.torch_internals.collectives import collectives_in_all_groups
-from gradaudit.watch.measurement import Scan
-from gradaudit.watch.network import Network
-from gradaudit.watch.topology import Topology
 
 
 class ReducedByHand(SingleProcess):

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradaudit.host import live
-from gradaudit.host.notices import decline
+from gradaudit.hooks import live
+from gradaudit.measure.measurement import Scan, scan_each
+from gradaudit.model.backend import Backend
+from gradaudit.model.network import Network
+from gradaudit.model.roots import root_of_each
+from gradaudit.notices import decline
 from gradaudit.torch_internals.tensors import has_plain_values, is_dtensor, version_of
-from gradaudit.watch.backend import Backend
-from gradaudit.watch.measurement import Scan, scan_each
-from gradaudit.watch.network import Network
-from gradaudit.watch.roots import root_of_each
 
 # With more optimizers than this, as one to each parameter, those of one module share a model.
 _FEW_OPTIMIZERS = 8

@@ -8,13 +8,13 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from gradaudit.backends.base.mesh import Shares, pieces_of
+from gradaudit.backends.base.norm_sharing import Agreeing
 from gradaudit.backends.unwrapped.single import SingleProcess
+from gradaudit.measure.measurement import Scan
+from gradaudit.model.network import Network
+from gradaudit.ranks.topology import Topology
 from gradaudit.torch_internals.tensors import is_dtensor
-from gradaudit.watch.agreeing import Agreeing
-from gradaudit.watch.measurement import Scan
-from gradaudit.watch.mesh import Shares, pieces_of
-from gradaudit.watch.network import Network
-from gradaudit.watch.topology import Topology
 
 
 class TensorParallel(Agreeing, SingleProcess):

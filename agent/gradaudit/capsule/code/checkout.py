@@ -7,7 +7,7 @@ from typing import Any
 
 from gradaudit import sites
 from gradaudit.capsule.errors import CapsuleError
-from gradaudit.job_record import repository_of
+from gradaudit.run_dir.job_record import repository_of
 
 
 class Checkout:

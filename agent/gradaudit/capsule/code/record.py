@@ -12,7 +12,7 @@ from typing import Any
 
 from gradaudit import sites
 from gradaudit.capsule.code.outline import Outline, outline_of
-from gradaudit.job_record import main_script, repository_of
+from gradaudit.run_dir.job_record import main_script, repository_of
 
 _LOADED_AT = time.time()
 _MAX_FILES = 2000

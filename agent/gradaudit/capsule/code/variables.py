@@ -14,7 +14,7 @@ import torch
 from gradaudit.capsule.code.edits import reachable
 from gradaudit.capsule.code.outline import DEFAULT, FUNCTION
 from gradaudit.capsule.code.record import script_outline
-from gradaudit.masking import mask_setting
+from gradaudit.run_dir.masking import mask_setting
 
 _ATOMS = (type(None), bool, int, float, torch.dtype, torch.device)
 _MAX_ITEMS = 512

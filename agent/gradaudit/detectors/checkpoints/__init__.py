@@ -4,12 +4,12 @@ import os
 from collections import deque
 from pathlib import Path
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Detector
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Detector
 from gradaudit.detectors.checkpoints.contents import CURRENT, likeness
 from gradaudit.detectors.checkpoints.files import Written, stamp_of
 from gradaudit.detectors.checkpoints.sharing import Sharing
-from gradaudit.host.saves import SAVES, Copied, Saved
+from gradaudit.hooks.saves import SAVES, Copied, Saved
 from gradaudit.sites import printable
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Checkpoint, Finding
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from gradaudit.model.network import Network
+from gradaudit.record.held_values import is_plain
+from gradaudit.tensors.values import host_bytes
 from gradaudit.torch_internals.tensors import has_plain_values, is_freed
-from gradaudit.values import host_bytes
-from gradaudit.watch.held_values import is_plain
-from gradaudit.watch.network import Network
 
 _DEPTH = 3
 _SEARCHED = 4096

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradaudit.detectors.checkpoints.files import Written
-from gradaudit.launch import Launch
+from gradaudit.run_dir.launch import Launch
 from gradaudit.torch_internals.distributed import default_store, has_process_group
 from gradaudit_protos.v1.ingest_pb2 import Rank
 

@@ -4,20 +4,20 @@ import math
 import struct
 from dataclasses import dataclass, field
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Backward, Detector, Fault, OptimizerStep
-from gradaudit.detecting.token_bucket import TokenBucket
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Backward, Detector, Fault, OptimizerStep
+from gradaudit.detectors.base.token_bucket import TokenBucket
 from gradaudit.detectors.gradient_spike.diagnosing import Diagnoser, Suspect
 from gradaudit.detectors.gradient_spike.faint import Faint, FaintSpikes
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps, code_path
 from gradaudit.detectors.gradient_spike.recurrence import Recurrence, Spike
 from gradaudit.detectors.gradient_spike.spread import WINDOW, Spread
 from gradaudit.detectors.gradient_spike.updates import UpdateLog
+from gradaudit.diagnose.origins.step import Spiked
 from gradaudit.guard import guard
-from gradaudit.origins.step import Spiked
+from gradaudit.model.audited import AuditedModel, MeasuredStep
+from gradaudit.record.tape import BACKWARD, Entry, needed_for
 from gradaudit.sites import printable
-from gradaudit.watch.model import AuditedModel, MeasuredStep
-from gradaudit.watch.tape import BACKWARD, Entry, needed_for
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
 # Ordinary steps are noted ever more rarely, down to this. A prime meets every task in turn.

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from gradaudit.detectors.gradient_spike.amplifiers import amplifies
 from gradaudit.detectors.gradient_spike.magnitudes import Range, Traced, range_of
+from gradaudit.record.tape import OP
+from gradaudit.record.trail import Record, Trail
 from gradaudit.sites import Place
-from gradaudit.watch.tape import OP
-from gradaudit.watch.trail import Record, Trail
 
 _COMPARED = 3
 # A large number that the script writes or multiplies in counts as data.

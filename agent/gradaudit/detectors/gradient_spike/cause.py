@@ -10,16 +10,22 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from gradaudit.deadline import Deadline, ReplayStopped
 from gradaudit.detectors.gradient_spike.amplifiers import LEAST_RATIO, amplifies
 from gradaudit.detectors.gradient_spike.before_the_model import find_maker
 from gradaudit.detectors.gradient_spike.magnitudes import Magnitudes, Range, Traced, range_of
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps
-from gradaudit.host.deadline import Deadline, ReplayStopped
-from gradaudit.origins.step import Spiked, Step
-from gradaudit.origins.trials import TrialFailed, batch_of, changed, gradient_norm, micro_batches
-from gradaudit.replay.argument_names import argument_name
+from gradaudit.diagnose.origins.step import Spiked, Step
+from gradaudit.diagnose.origins.trials import (
+    TrialFailed,
+    batch_of,
+    changed,
+    gradient_norm,
+    micro_batches,
+)
+from gradaudit.diagnose.replay.argument_names import argument_name
+from gradaudit.record.tape import ExternalTensor
 from gradaudit.sites import Place
-from gradaudit.watch.tape import ExternalTensor
 
 _CANDIDATES = 3
 

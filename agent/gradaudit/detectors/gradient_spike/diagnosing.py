@@ -4,8 +4,9 @@ import time
 from typing import NamedTuple
 
 from gradaudit.capsule import saving
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import (
+from gradaudit.deadline import Deadline, diagnosing
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.steps import (
     PEERS_SECONDS,
     can_replay_together,
     replaying_together,
@@ -15,13 +16,12 @@ from gradaudit.detectors.gradient_spike import wording
 from gradaudit.detectors.gradient_spike.cause import find_cause
 from gradaudit.detectors.gradient_spike.ordinary import OrdinarySteps
 from gradaudit.detectors.gradient_spike.updates import UpdateLog
-from gradaudit.host.deadline import Deadline, diagnosing
-from gradaudit.origins.rows import Rows, find_rows
-from gradaudit.origins.search import Diagnosis
-from gradaudit.origins.step import Spiked
-from gradaudit.replay.exchange import Exchange
+from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.diagnose.origins.step import Spiked
+from gradaudit.diagnose.replay.exchange import Exchange
+from gradaudit.diagnose.rows import Rows, find_rows
+from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import printable
-from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Finding
 
 _SHARE = 0.01

@@ -21,9 +21,9 @@ from gradaudit.detectors.gradient_spike.spread import (
     WINDOW,
     Spread,
 )
-from gradaudit.origins.step import Spiked
-from gradaudit.watch.measurement import Measurement
-from gradaudit.watch.network import Network
+from gradaudit.diagnose.origins.step import Spiked
+from gradaudit.measure.measurement import Measurement
+from gradaudit.model.network import Network
 
 # A bias before a normalisation has a gradient of rounding errors, far below this share.
 _LEAST_SHARE = 1e-5

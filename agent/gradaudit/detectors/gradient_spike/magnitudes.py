@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradaudit import nested
-from gradaudit.host.deadline import Deadline
-from gradaudit.replay.tracer import Operation, Tracer
+from gradaudit.deadline import Deadline
+from gradaudit.diagnose.replay.tracer import Operation, Tracer
 from gradaudit.sites import Place
-from gradaudit.values import extremes, real_values
+from gradaudit.tensors import nested
+from gradaudit.tensors.values import extremes, real_values
 
 # Masks are filled with such numbers, and nothing comes of them.
 _MASK = -1e30

@@ -6,7 +6,7 @@ from collections import deque
 import torch
 from torch import Tensor, nn
 
-from gradaudit.watch.network import Network
+from gradaudit.model.network import Network
 
 _TENSORS, _VALUES = 4, 64
 _KEPT = 24

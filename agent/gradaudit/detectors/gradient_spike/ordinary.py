@@ -7,10 +7,10 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from gradaudit.origins.rows.matching import IGNORED
-from gradaudit.origins.trials import batch_of
-from gradaudit.watch.held_values import is_plain
-from gradaudit.watch.tape import COPIED_BYTES, OP, Entry
+from gradaudit.diagnose.origins.trials import batch_of
+from gradaudit.diagnose.rows.matching import IGNORED
+from gradaudit.record.held_values import is_plain
+from gradaudit.record.tape import COPIED_BYTES, OP, Entry
 
 _CODE_PATHS = 4
 _SIZES = 9

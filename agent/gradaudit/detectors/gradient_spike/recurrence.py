@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from gradaudit.detectors.gradient_spike.wording import blames_no_batch
-from gradaudit.origins.step import Spiked
+from gradaudit.diagnose.origins.step import Spiked
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 # After so many spikes in a row, or so many in `_LATELY` steps, the run's level has moved.

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit.detectors.gradient_spike.moves import Moves
+from gradaudit.model.audited import AuditedModel
+from gradaudit.model.updates import Update
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.updates import Update
 
 _KEPT = 24
 # An update takes at most this many steps to show.

@@ -1,6 +1,6 @@
 """Putting what is known of a spike into its finding."""
 
-from gradaudit.detecting.findings import set_place
+from gradaudit.detectors.base.findings import set_place
 from gradaudit.detectors.gradient_spike.cause import Cause
 from gradaudit.detectors.gradient_spike.updates import Change
 from gradaudit.sites import Place, printable

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Backward, Detector, OptimizerStep
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Backward, Detector, OptimizerStep
 from gradaudit.detectors.layer_history.limits import Limits
 from gradaudit.detectors.layer_history.onset import find_onset
 from gradaudit.detectors.layer_history.outputs import Outputs
 from gradaudit.detectors.layer_history.sampling import Sample, layers_of
 from gradaudit.detectors.layer_history.series import Series
+from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.sites import printable
 from gradaudit.torch_internals.compiler import has_compiled
 from gradaudit.torch_internals.modes import autocast_now
-from gradaudit.watch.model import AuditedModel, MeasuredStep
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding, Onset
 
 _KINDS = ("nonfinite", "gradient_spike")

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.hooks import RemovableHandle
 
+from gradaudit.measure.measurement import largest_of
+from gradaudit.model.network import Network
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import in_transform, no_dispatch_modes, no_function_modes
-from gradaudit.watch.measurement import largest_of
-from gradaudit.watch.network import Network
 
 # A recurrent cell or a rollout calls a layer without end.
 _CALLS_PER_LAYER = 4

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from gradaudit.measure.measurement import gather
+from gradaudit.model.network import Network
 from gradaudit.torch_internals.tensors import foreach_norm, has_plain_values, local_part
-from gradaudit.watch.measurement import gather
-from gradaudit.watch.network import Network
 
 _MOST_LAYERS = 1024
 # An update's size is estimated from about this many values of each tensor, of this many at most.

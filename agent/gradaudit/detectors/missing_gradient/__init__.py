@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradaudit import sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.deep import Audit, DeepDetector, Operation
-from gradaudit.detecting.detector import Backward, OptimizerStep
-from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
+from gradaudit.detectors.base.detector import Backward, OptimizerStep
+from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.detectors.missing_gradient.cuts import Cut, Cuts
 from gradaudit.detectors.missing_gradient.unfinished import UnfinishedReductions
-from gradaudit.host import live
+from gradaudit.hooks import live
+from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.sites import printable
 from gradaudit.torch_internals.compiler import is_compiled
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.watch.model import AuditedModel, MeasuredStep
 
 
 class MissingGradient(DeepDetector):

@@ -5,18 +5,18 @@ from typing import Any
 
 from torch import Tensor
 
-from gradaudit import nested
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import can_replay_alone
+from gradaudit.deadline import Deadline
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.steps import can_replay_alone
 from gradaudit.detectors.missing_gradient.cuts import Cut, Cuts
-from gradaudit.host.deadline import Deadline
-from gradaudit.host.events import Reaction
-from gradaudit.host.listener import Listener
-from gradaudit.replay.rerun import Replay
-from gradaudit.replay.tracer import Tracer
-from gradaudit.watch import calls
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.tape import BACKWARD, needed_for
+from gradaudit.diagnose.replay.rerun import Replay
+from gradaudit.diagnose.replay.tracer import Tracer
+from gradaudit.hooks import operations
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.function_mode import Listener
+from gradaudit.model.audited import AuditedModel
+from gradaudit.record.tape import BACKWARD, needed_for
+from gradaudit.tensors import nested
 
 
 def replay_for_cut(context: Context, model: AuditedModel, missing: Sequence[Tensor]) -> Cut | None:
@@ -36,10 +36,13 @@ def replay_for_cut(context: Context, model: AuditedModel, missing: Sequence[Tens
     )
 
     def heard(function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        name = calls.name_of(function)
+        name = operations.name_of(function)
         if name is None or tracer.paused:
             return None
-        inputs, written = nested.find((args, kwargs)), calls.written(function, name, args, kwargs)
+        inputs, written = (
+            nested.find((args, kwargs)),
+            operations.written(function, name, args, kwargs),
+        )
         return lambda result, _: cuts.note(
             name, args, inputs, nested.find(result) or written, result
         )

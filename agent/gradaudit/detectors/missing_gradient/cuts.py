@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradaudit import graph, sites
+from gradaudit import sites
+from gradaudit.hooks.operations import READS
 from gradaudit.sites import Place
+from gradaudit.tensors import graph
 from gradaudit.torch_internals.tensors import base_of, has_history
-from gradaudit.watch.calls import READS
 
 # Their gradient exists, and is zero everywhere.
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})

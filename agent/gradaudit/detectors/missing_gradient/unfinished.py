@@ -6,14 +6,15 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from gradaudit import graph, sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit import sites
+from gradaudit.deadline import diagnosing
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.detectors.missing_gradient.cut_replay import replay_for_cut
 from gradaudit.detectors.missing_gradient.cuts import Cut
-from gradaudit.host.deadline import diagnosing
+from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import printable
-from gradaudit.watch.model import AuditedModel
+from gradaudit.tensors import graph
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 # A backward that has missed the model this often belongs to another one, and is not walked again.

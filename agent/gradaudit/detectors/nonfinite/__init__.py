@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Backward, Detector, Fault, OptimizerStep
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Backward, Detector, Fault, OptimizerStep
 from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
 from gradaudit.detectors.nonfinite.fatal_errors import FatalErrors
 from gradaudit.detectors.nonfinite.faults import Faults
 from gradaudit.detectors.nonfinite.lost_loss import LostLoss
-from gradaudit.watch.model import AuditedModel, MeasuredStep
+from gradaudit.model.audited import AuditedModel, MeasuredStep
 
 
 class NonFinite(Detector):

@@ -6,24 +6,24 @@ import math
 from torch import nn
 
 from gradaudit.capsule import saving
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Fault
-from gradaudit.detecting.steps import loss_was_bad, replaying_together, step_behind_gradient
+from gradaudit.deadline import Deadline
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Fault
+from gradaudit.detectors.base.steps import loss_was_bad, replaying_together, step_behind_gradient
 from gradaudit.detectors.nonfinite import wording
 from gradaudit.detectors.nonfinite.late_values import follows_the_gradients
 from gradaudit.detectors.nonfinite.weights import bad_weights_finding
+from gradaudit.diagnose.origins import search
+from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.diagnose.origins.step import Step
+from gradaudit.diagnose.rows import name_rows
 from gradaudit.guard import guard
-from gradaudit.host.barrier import StoreBarrier
-from gradaudit.host.deadline import Deadline
-from gradaudit.origins import search
-from gradaudit.origins.rows import name_rows
-from gradaudit.origins.search import Diagnosis
-from gradaudit.origins.step import Step
+from gradaudit.measure.measurement import NotFinite
+from gradaudit.model.audited import AuditedModel, MeasuredStep
+from gradaudit.model.updates import Update
+from gradaudit.ranks.barrier import StoreBarrier
+from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
-from gradaudit.values import is_finite
-from gradaudit.watch.measurement import NotFinite
-from gradaudit.watch.model import AuditedModel, MeasuredStep
-from gradaudit.watch.updates import Update
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT, Finding
 
 _CAPSULES_PER_FAULT = 2

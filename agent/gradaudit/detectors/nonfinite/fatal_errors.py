@@ -8,21 +8,21 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from gradaudit import sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import can_replay_alone, step_of
+from gradaudit.deadline import Deadline, diagnosing
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.steps import can_replay_alone, step_of
 from gradaudit.detectors.nonfinite import late_values, wording
 from gradaudit.detectors.nonfinite.faults import Faults
-from gradaudit.host.deadline import Deadline, diagnosing
-from gradaudit.host.exits import ExitWatch
-from gradaudit.origins import search
-from gradaudit.origins.earlier import Birth
-from gradaudit.origins.search import Diagnosis
+from gradaudit.diagnose.origins import search
+from gradaudit.diagnose.origins.earlier import Birth
+from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.hooks.exits import ExitWatch
+from gradaudit.model.audited import AuditedModel
+from gradaudit.record.held_values import is_plain
+from gradaudit.record.tape import needed_for
 from gradaudit.sites import printable
+from gradaudit.tensors.values import has_nan, is_finite
 from gradaudit.torch_internals.tensors import storage_key
-from gradaudit.values import has_nan, is_finite
-from gradaudit.watch.held_values import is_plain
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.tape import needed_for
 from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
 
 _ABOUT_NAN = re.compile(

@@ -6,18 +6,18 @@ Every rank of a group sees the same reduced gradient, so each comes to the same 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Fault
-from gradaudit.detecting.token_bucket import TokenBucket
+from gradaudit.deadline import diagnosing
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Fault
+from gradaudit.detectors.base.token_bucket import TokenBucket
 from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
 from gradaudit.detectors.nonfinite.late_values import spoilt_gradient_finding
 from gradaudit.detectors.nonfinite.weights import bad_weights_finding
 from gradaudit.detectors.nonfinite.wording import add_last_clean
-from gradaudit.host.deadline import diagnosing
-from gradaudit.values import is_finite
-from gradaudit.watch.model import AuditedModel, MeasuredStep
-from gradaudit.watch.tape import ExternalTensor, needed_for
-from gradaudit.watch.updates import Update
+from gradaudit.model.audited import AuditedModel, MeasuredStep
+from gradaudit.model.updates import Update
+from gradaudit.record.tape import ExternalTensor, needed_for
+from gradaudit.tensors.values import is_finite
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
 # After this many faulty steps in a row, further ones are counted and not diagnosed.

@@ -1,6 +1,6 @@
 """Where values pass between ranks unseen, holding one does not make a rank its origin."""
 
-from gradaudit.watch.model import AuditedModel
+from gradaudit.model.audited import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
 

@@ -2,18 +2,18 @@
 
 import torch
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.findings import name_parameters
+from gradaudit.deadline import Deadline
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.findings import name_parameters
 from gradaudit.detectors.nonfinite import wording
 from gradaudit.detectors.nonfinite.from_peers import blame_only_if_shown
-from gradaudit.host.deadline import Deadline
-from gradaudit.origins.earlier import Birth, Walk
-from gradaudit.origins.search import Diagnosis
-from gradaudit.origins.step import Step
-from gradaudit.origins.taint import Origin
+from gradaudit.diagnose.origins.earlier import Birth, Walk
+from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.diagnose.origins.step import Step
+from gradaudit.diagnose.origins.taint import Origin
+from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import printable
 from gradaudit.torch_internals.tensors import local_part, storage_key
-from gradaudit.watch.model import AuditedModel
 from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
 
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from gradaudit import sites, torch_internals
+from gradaudit.backends.base.standby import Standby
 from gradaudit.capsule import saving
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import (
+from gradaudit.deadline import Deadline, diagnosing
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.steps import (
     PEERS_SECONDS,
     can_replay_alone,
     can_replay_together,
@@ -18,20 +20,18 @@ from gradaudit.detecting.steps import (
     step_of,
     why_no_replay,
 )
-from gradaudit.detecting.token_bucket import TokenBucket
+from gradaudit.detectors.base.token_bucket import TokenBucket
 from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
 from gradaudit.detectors.nonfinite.fatal_errors import is_about_nan
 from gradaudit.detectors.nonfinite.faults import Faults
 from gradaudit.detectors.nonfinite.wording import add_last_clean
-from gradaudit.host.barrier import StoreBarrier
-from gradaudit.host.deadline import Deadline, diagnosing
-from gradaudit.origins import search
-from gradaudit.origins.search import Diagnosis
-from gradaudit.replay.standby import Standby
-from gradaudit.values import has_nan, is_finite
-from gradaudit.watch import calls
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.tape import OP, Entry, Slot, needed_for
+from gradaudit.diagnose.origins import search
+from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.hooks import operations
+from gradaudit.model.audited import AuditedModel
+from gradaudit.ranks.barrier import StoreBarrier
+from gradaudit.record.tape import OP, Entry, Slot, needed_for
+from gradaudit.tensors.values import has_nan, is_finite
 from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
 
 _FORWARDS_PER_STEP = 8
@@ -76,7 +76,7 @@ class LostLoss:
         return StoreBarrier(f"{self._context.reporter.rank.attempt_id}/loss", 1)
 
     def value_inspected(self, name: str, tensor: Tensor) -> None:
-        reads = name in calls.READS
+        reads = name in operations.READS
         if name != "__bool__":
             slot = self._context.recorder.tape.slot_of(tensor)
             wanted = tensor.numel() == 1 or name.startswith("is")
@@ -158,7 +158,7 @@ class LostLoss:
             diagnosis = Diagnosis(notes=[why_no_replay(context, entries)])
         shared = diagnosis.met_collective or any(
             entry.kind == OP
-            and calls.is_collective(entry.target, calls.name_of(entry.target) or "")
+            and operations.is_collective(entry.target, operations.name_of(entry.target) or "")
             for entry in entries
         )
         shared |= model.backend.values_cross_ranks

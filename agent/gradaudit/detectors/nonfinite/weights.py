@@ -4,17 +4,17 @@ import math
 
 from torch import Tensor
 
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.detectors.nonfinite.from_peers import blame_only_if_shown
 from gradaudit.detectors.nonfinite.late_values import follow_weight
-from gradaudit.operands import describe
+from gradaudit.measure.weights import SCANNED_EVERY
+from gradaudit.model.audited import AuditedModel
+from gradaudit.model.updates import Update
 from gradaudit.sites import Place, printable
+from gradaudit.tensors.operands import describe
+from gradaudit.tensors.values import extremes, is_finite
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.values import extremes, is_finite
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.updates import Update
-from gradaudit.watch.weights import SCANNED_EVERY
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
 

@@ -3,13 +3,13 @@
 import torch
 
 from gradaudit import sites
-from gradaudit.detecting.findings import name_parameters, set_place
-from gradaudit.origins import hints
-from gradaudit.origins.search import Diagnosis
+from gradaudit.detectors.base.findings import name_parameters, set_place
+from gradaudit.diagnose.origins import hints
+from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.model.audited import AuditedModel, MeasuredStep
+from gradaudit.model.updates import Update
 from gradaudit.sites import printable
-from gradaudit.values import is_finite
-from gradaudit.watch.model import AuditedModel, MeasuredStep
-from gradaudit.watch.updates import Update
+from gradaudit.tensors.values import is_finite
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, ROLE_SUSPECT, Finding
 
 

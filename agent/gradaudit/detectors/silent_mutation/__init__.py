@@ -7,19 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from gradaudit import sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.deep import Audit, DeepDetector, Operation
-from gradaudit.detecting.detector import Backward, OptimizerStep
-from gradaudit.detecting.findings import set_place, set_saved_site
-from gradaudit.detecting.write_fixes import WRITE_FIXES
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
+from gradaudit.detectors.base.detector import Backward, OptimizerStep
+from gradaudit.detectors.base.findings import set_place, set_saved_site
+from gradaudit.detectors.base.write_fixes import WRITE_FIXES
 from gradaudit.detectors.silent_mutation.mutations import Mutations, Saved, Write
-from gradaudit.host.events import handle
-from gradaudit.host.live import parameters_of
-from gradaudit.operands import describe
+from gradaudit.hooks import operations
+from gradaudit.hooks.events import handle
+from gradaudit.hooks.live import parameters_of
+from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import Place, printable
+from gradaudit.tensors.operands import describe
 from gradaudit.torch_internals.tensors import storage_key
-from gradaudit.watch import calls
-from gradaudit.watch.model import AuditedModel
 
 
 class SilentMutation(DeepDetector):
@@ -52,7 +52,7 @@ class SilentMutation(DeepDetector):
             self._after_write["user"] = mutations.before_write(
                 operation.written,
                 lambda: Write("user", audit.place(), operation.name),
-                rebinds=operation.name == calls.SET_DATA,
+                rebinds=operation.name == operations.SET_DATA,
             )
 
     def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit import graph, sites
+from gradaudit import sites
 from gradaudit.detectors.silent_mutation.checksums import checksum
 from gradaudit.detectors.silent_mutation.probing import changes_gradient, derivative, differ
 from gradaudit.sites import Place, Stack
+from gradaudit.tensors import graph
 from gradaudit.torch_internals.engine import is_custom, next_node_number, node_number, running_node
 from gradaudit.torch_internals.saved import is_unread_statistic, saved_tensors
 from gradaudit.torch_internals.tensors import is_freed, reserve_storage_key, storage_key, version_of

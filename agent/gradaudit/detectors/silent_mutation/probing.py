@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit import nested
 from gradaudit.detectors.silent_mutation.checksums import compact
+from gradaudit.tensors import nested
 from gradaudit.torch_internals.engine import is_custom
 
 

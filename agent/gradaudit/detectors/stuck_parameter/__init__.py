@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit import sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Detector, OptimizerStep
-from gradaudit.detecting.findings import name_parameters, set_place
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Detector, OptimizerStep
+from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.detectors.stuck_parameter import left_out, rounding
 from gradaudit.detectors.stuck_parameter.suspects import Suspects
-from gradaudit.host import built
+from gradaudit.hooks import built
+from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import Place
-from gradaudit.watch.model import AuditedModel
 
 KIND = "stuck_parameter"
 _LONGEST_PAUSE = 512

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradaudit.detectors.stuck_parameter.suspects import Reason
-from gradaudit.host import built, live
+from gradaudit.hooks import built, live
+from gradaudit.model.audited import AuditedModel
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
-from gradaudit.watch.model import AuditedModel
 
 # A suspect must stand still for so many updates.
 UPDATES = 7

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit.detectors.stuck_parameter.suspects import Reason, Suspects, largest
+from gradaudit.model.audited import AuditedModel
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
-from gradaudit.watch.model import AuditedModel
 
 # A suspect must stand still for so many updates, or for all of a run that ends sooner.
 UPDATES = 127

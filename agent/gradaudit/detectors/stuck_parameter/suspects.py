@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradaudit import sites
-from gradaudit.detecting.moments import Moment
+from gradaudit.detectors.base.moments import Moment
+from gradaudit.model.audited import AuditedModel
+from gradaudit.tensors.checksums import checksum
+from gradaudit.tensors.values import real_values
 from gradaudit.torch_internals.tensors import local_part
-from gradaudit.values import real_values
-from gradaudit.watch.checksums import checksum
-from gradaudit.watch.model import AuditedModel
 
 
 class Reason(NamedTuple):

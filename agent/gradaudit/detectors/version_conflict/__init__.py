@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gradaudit import sites, torch_internals
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.detector import Detector
-from gradaudit.detecting.findings import set_place, set_saved_site
-from gradaudit.detecting.write_fixes import WRITE_FIXES
+from gradaudit.deadline import diagnosing
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.detector import Detector
+from gradaudit.detectors.base.findings import set_place, set_saved_site
+from gradaudit.detectors.base.write_fixes import WRITE_FIXES
 from gradaudit.detectors.version_conflict import search
 from gradaudit.detectors.version_conflict.search import CONFLICT, VERSIONS, Answer, Stale
-from gradaudit.host.deadline import diagnosing
-from gradaudit.operands import describe
+from gradaudit.model.audited import AuditedModel
+from gradaudit.record.tape import Entry
 from gradaudit.sites import printable
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.tape import Entry
+from gradaudit.tensors.operands import describe
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 

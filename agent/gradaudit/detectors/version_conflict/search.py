@@ -7,20 +7,21 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from gradaudit import graph, sites
-from gradaudit.detecting.context import Context
-from gradaudit.detecting.steps import can_replay_alone, why_no_replay
+from gradaudit import sites
+from gradaudit.deadline import Deadline
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.steps import can_replay_alone, why_no_replay
 from gradaudit.detectors.version_conflict.write_tracer import Writer, WriteTracer
-from gradaudit.host.deadline import Deadline
-from gradaudit.host.live import parameters_of
-from gradaudit.replay.rerun import Replay
-from gradaudit.replay.tracer import Birth
+from gradaudit.diagnose.replay.rerun import Replay
+from gradaudit.diagnose.replay.tracer import Birth
+from gradaudit.hooks.live import parameters_of
+from gradaudit.model.audited import AuditedModel
+from gradaudit.record.tape import BACKWARD, MODEL, OP, Entry
 from gradaudit.sites import Place
+from gradaudit.tensors import graph
 from gradaudit.torch_internals.engine import node_number
 from gradaudit.torch_internals.saved import saved_tensors, unpack_error
 from gradaudit.torch_internals.tensors import storage_key, version_of
-from gradaudit.watch.model import AuditedModel
-from gradaudit.watch.tape import BACKWARD, MODEL, OP, Entry
 
 CONFLICT = "modified by an inplace operation"
 VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit.host.deadline import Deadline
-from gradaudit.replay.tracer import Birth, Operation, Tracer
+from gradaudit.deadline import Deadline
+from gradaudit.diagnose.replay.tracer import Birth, Operation, Tracer
 from gradaudit.sites import Place
 from gradaudit.torch_internals.engine import running_node
 from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key

@@ -1,0 +1,66 @@
+"""The further events of a deep audit, in which every operation inside the model is heard."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from gradaudit.detectors.base.detector import Detector
+from gradaudit.model.audited import AuditedModel
+from gradaudit.sites import Place
+
+
+@dataclass(eq=False, slots=True)
+class Audit:
+    model: AuditedModel
+    step: int
+    # The line and the module that are running.
+    place: Callable[[], Place]
+    # The models whose calls are under way, innermost last.
+    calling: list[AuditedModel]
+    # How many calls under way have a backward of their own, which hides their nodes.
+    inside_function: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    name: str
+    args: Any
+    inputs: list[Tensor]
+    # The arguments that it changes in place.
+    written: list[Tensor]
+
+
+class DeepDetector(Detector):
+    """For what is too slow to look for in every step. `--deep-every` says when it runs."""
+
+    def audit_began(self, audit: Audit) -> None:
+        """Ordinary events go on during an audit."""
+
+    def audit_ended(self) -> None:
+        """It is reported as late as the next step's forward."""
+
+    def model_entered(self, model: AuditedModel, heard: bool) -> None:
+        """The operations of compiled and of sharded models are not `heard`."""
+
+    def model_returned(self) -> None:
+        """The innermost call of a model has ended."""
+
+    def before_operation(self, operation: Operation) -> None:
+        """Operations never nest."""
+
+    def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:
+        """It is not reported for one that raises."""
+
+    def after_unheard_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """A custom Function or compiled code has returned."""
+
+    def saving_hooks(self, hooks: Any) -> tuple[Any, Any] | None:
+        """May return a pack and an unpack hook to use in place of the script's."""
+
+    def before_buffer_sync(self, model: AuditedModel) -> None:
+        """A wrapper is about to overwrite the model's buffers."""
+
+    def after_buffer_sync(self) -> None:
+        """It has done so."""

@@ -1,0 +1,1 @@
+"""Explaining a fault: replaying its step, and finding its origin and its rows."""

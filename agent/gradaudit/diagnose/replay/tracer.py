@@ -1,0 +1,253 @@
+"""The dispatch mode of a replay: it keeps the replay harmless, and knows where each op lies."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradaudit import sites
+from gradaudit.deadline import Deadline
+from gradaudit.diagnose.replay.collectives import answer_locally
+from gradaudit.diagnose.replay.exchange import Exchange, Exchanged
+from gradaudit.sites import Place, Stack
+from gradaudit.tensors import nested
+from gradaudit.torch_internals.compiler import traced_lines
+from gradaudit.torch_internals.engine import (
+    is_engine_call,
+    next_node_number,
+    node_number,
+    running_node,
+)
+from gradaudit.torch_internals.kernels import OpFacts, TorchDispatchMode, op_facts
+from gradaudit.torch_internals.modes import in_fake_mode
+from gradaudit.torch_internals.tensors import (
+    set_version,
+    storage_key,
+    version_of,
+    wraps_local_tensor,
+)
+
+
+class Operation(NamedTuple):
+    op: Any
+    facts: OpFacts
+    args: Any
+    kwargs: Any
+    # Tensor arguments by name.
+    inputs: list[tuple[str, Tensor]]
+    written: list[Tensor]
+
+
+class Position(NamedTuple):
+    """Where a replay is. In backward, `place` is that of the forward op that is differentiated."""
+
+    place: Place
+    node: Node | None = None
+    # The lines of a custom backward or of a hook.
+    inside: Stack = ()
+
+
+class Birth(NamedTuple):
+    place: Place
+    operation: int
+    op: str = ""
+
+
+def call_entry(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Frames outside this one belong to the agent, and the entry's own stack replaces them."""
+    return function(*args, **kwargs)
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, deadline: Deadline) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.deadline = deadline
+        self.modules: Mapping[int, str] = {}
+        self.entry_place = Place()
+        self.entry_moment = 0
+        # Collectives are answered as if the peers held other data than this rank.
+        self.peers_differ = False
+        # Where the peers replay too, and so give collectives their true results.
+        self.exchange: Exchange | None = None
+        self.entry_generator: torch.Generator | None = None
+        self.creating_graph = False
+        self.paused = False
+        self.met_collective = self.guessed_collective = False
+        self.used_own_generator = False
+        self.operations = 0
+        # What the running entry has computed.
+        self.made: list[weakref.ref[Tensor]] = []
+        # Where each autograd node was made, by its number.
+        self.births: dict[int, Birth] = {}
+        self.own_storages: set[int] = set()
+        self._numbered = next_node_number()
+        self._last_birth = Birth(Place(), 0)
+        self._overwritten: list[tuple[Tensor, Tensor, int]] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise a compiled function that is first called here never compiles."""
+        return True
+
+    @property
+    def wrote_outside(self) -> bool:
+        return bool(self._overwritten)
+
+    def run(self, operation: Operation) -> Any:
+        result = operation.op(*operation.args, **operation.kwargs)
+        if not operation.written:
+            shared = {storage_key(each) for _, each in operation.inputs}
+            self.own_storages |= set(map(storage_key, nested.in_operation(result))) - shared
+        return result
+
+    def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
+        """A tensor that the replay starts from: an input, or a parameter or buffer."""
+
+    def note_literal(self, tensor: Tensor) -> None:
+        """A tensor that `torch.tensor` made from Python's numbers."""
+        self.own_storages.add(storage_key(tensor))
+
+    def note_guessed(self, tensors: Iterable[Tensor], sent: Iterable[Tensor] = ()) -> None:
+        """Values that stand in for the result of a collective, made from what this rank sent."""
+
+    def note_received(
+        self, tensor: Tensor, sent: Tensor | None = None, theirs: bool = True
+    ) -> None:
+        """True values from other ranks, combined with `sent`. With `theirs`, those were bad."""
+
+    def begin_function(self, function: type) -> None:
+        number = next_node_number()
+        self.number_nodes()
+        self._last_birth = self.births[number] = Birth(self.position().place, self.operations)
+
+    def end_function(self, function: type, outputs: list[Tensor]) -> None:
+        """A custom autograd Function has returned."""
+
+    def before_backward(self, nodes: list[Node]) -> None:
+        self.number_nodes()
+
+    def undo(self) -> None:
+        """Put back whatever the replay wrote outside its own memory."""
+        with torch.no_grad():
+            for tensor, value, version in reversed(self._overwritten):
+                tensor.data.copy_(value)
+                set_version(tensor, version)
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused or in_fake_mode():
+            return func(*args, **kwargs)
+        self.deadline.check()
+        self.operations += 1
+        operation = _describe(func, args, kwargs)
+        if next_node_number() > self._numbered or operation.written:
+            self.number_nodes(operation)
+        if any(map(wraps_local_tensor, types)):
+            return NotImplemented  # It comes back as operations on local tensors, and collectives.
+        if operation.facts.collective:
+            self.met_collective = True
+            if self.exchange and (true := self.exchange.answer(operation.facts.name, args)):
+                return self._exchanged(operation, true)
+            answer = answer_locally(operation.facts.name, args, self._protect, self.peers_differ)
+            self.guessed_collective |= bool(answer.guessed)
+            self.note_guessed(answer.guessed, answer.sent)
+            return answer.result
+        if operation.facts.is_view:
+            if operation.facts.name == "lift_fresh" and args[0].untyped_storage().resizable():
+                self.note_literal(args[0])
+            return self._note_made(func(*args, **kwargs))
+        for tensor in operation.written:
+            self._protect(tensor)
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            self._generators.append((generator, generator.get_state()))
+            self.used_own_generator |= generator is not self.entry_generator
+        return self._note_made(self.run(operation))
+
+    def _exchanged(self, operation: Operation, true: Exchanged) -> Tensor:
+        result, sent = true.result, operation.args[0]
+        self.own_storages.add(storage_key(result))
+        self.note_received(result, sent, true.from_peers)
+        if operation.written:
+            self._protect(sent)
+            self.note_received(sent.copy_(result), result, False)
+        return operation.written[0] if operation.written else result
+
+    def _note_made(self, result: Any) -> Any:
+        self.made += map(weakref.ref, nested.in_operation(result))
+        return result
+
+    def _protect(self, tensor: Tensor) -> None:
+        if storage_key(tensor) not in self.own_storages:
+            version = version_of(tensor)
+            self._overwritten.append((tensor, tensor.detach().clone(), version))
+
+    def number_nodes(self, operation: Operation | None = None) -> None:
+        """An op's node is made just before it runs, and that of a write to a view just after."""
+        end = next_node_number()
+        numbers = range(self._numbered, end)
+        self._numbered = end
+        if operation is not None:
+            birth = Birth(self.position().place, self.operations, operation.facts.name)
+            differentiable = any(tensor.requires_grad for _, tensor in operation.inputs)
+            if numbers and differentiable and torch.is_grad_enabled():
+                self.births.setdefault(end - 1, birth)
+        for number in numbers:
+            self.births.setdefault(number, self._last_birth)
+        if operation is not None:
+            self._last_birth = birth
+
+    def name_of(self, node: Node) -> str:
+        """A write to a view has a node that names neither the op nor its derivative."""
+        birth = self.births.get(node_number(node))
+        if "CopySlices" in node.name() and birth and birth.op:
+            return f"{birth.op.title().replace('_', '')}Backward"
+        return node.name()
+
+    def position(self) -> Position:
+        lines: list[sites.Line] = []
+        module, recomputing = None, False
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not call_entry.__code__:
+            if is_engine_call(frame.f_code):
+                return self._position_in_backward(tuple(lines), module, recomputing)
+            recomputing |= frame.f_code.co_filename.endswith("utils/checkpoint.py")
+            if line := sites.line_of(frame):
+                lines.append(line)
+            lines += sites.lines_at(traced_lines(frame))
+            if module is None:
+                module = sites.module_of(frame, self.modules)
+            frame = frame.f_back
+        outer = self.entry_place
+        return Position(Place((*lines, *outer.stack), outer.module if module is None else module))
+
+    def _position_in_backward(
+        self, lines: Stack, module: str | None, recomputing: bool
+    ) -> Position:
+        node = running_node()
+        birth = self.births.get(node_number(node)) if node else None
+        outer = birth.place if birth else Place()
+        if recomputing or (torch.is_grad_enabled() and not self.creating_graph):
+            return Position(Place(lines + outer.stack, outer.module if module is None else module))
+        return Position(outer, node, lines)
+
+
+def _describe(op: Any, args: Any, kwargs: Any) -> Operation:
+    facts = op_facts(op)
+    inputs, written = [], []
+    for index, argument in enumerate(facts.arguments):
+        value = args[index] if index < len(args) else kwargs.get(argument.name)
+        if isinstance(value, Tensor | list | tuple):
+            for tensor in nested.in_operation(value):
+                if argument.written:
+                    written.append(tensor)
+                if not argument.only_written:
+                    inputs.append((argument.name, tensor))
+    return Operation(op, facts, args, kwargs, inputs, written)

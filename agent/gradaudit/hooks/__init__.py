@@ -1,0 +1,1 @@
+"""Intercepting torch: the patches, the function mode, loaders and saves."""

@@ -1,0 +1,111 @@
+"""Noticing that the script has saved something, and where."""
+
+import functools
+import os
+import shutil
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from gradaudit import sites
+from gradaudit.deadline import is_diagnosing
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.patching import around, replace, when_loaded
+
+# These fill a folder, and their users resume from that and not from one of its files.
+_FOLDER_WRITERS = {
+    "transformers": ("save_pretrained", "_save"),
+    "diffusers": ("save_pretrained",),
+    "peft": ("save_pretrained",),
+    "accelerate": ("save_accelerator_state", "save_model"),
+    "deepspeed": ("save_checkpoint",),
+}
+
+
+class Saved(NamedTuple):
+    contents: Any
+    file: str
+    # The checkpoint is the folder that the file lies in.
+    is_folder: bool = False
+
+
+class Copied(NamedTuple):
+    source: str
+    target: str
+
+
+Listener = Callable[[Saved | Copied], None]
+
+
+class Saves:
+    def __init__(self) -> None:
+        self._listener: Callable[[], Listener | None] = lambda: None
+
+    def listen(self, method: Listener) -> None:
+        self._listener = weakref.WeakMethod(method)
+
+    def install(self) -> None:
+        save = around(torch.save, functools.partial(self._saving, ("obj", "f")))
+        replace(torch, "save", save)
+        replace(torch.serialization, "save", save)
+        self._wrap("safetensors.torch", "save_file", ("tensors", "filename"))
+        self._wrap("torch.distributed.checkpoint.state_dict_saver", "save", ("state_dict",))
+        for package in ("lightning.fabric", "lightning_fabric"):  # These save to memory first.
+            self._wrap(f"{package}.utilities.cloud_io", "_atomic_save", ("checkpoint", "filepath"))
+        for name in ("copyfile", "copystat", "move"):  # All of its copies go through the first two.
+            replace(shutil, name, around(getattr(shutil, name), self._copying))
+
+    def _wrap(self, module: str, name: str, arguments: tuple[str, ...]) -> None:
+        def patch() -> None:
+            original = getattr(sys.modules[module], name, None)
+            if original is None:
+                return
+            patched = around(original, functools.partial(self._saving, arguments))
+            for owner in (module, module.rpartition(".")[0]):
+                if vars(sys.modules[owner]).get(name) is original:
+                    replace(sys.modules[owner], name, patched)
+
+        when_loaded(module, patch)
+
+    def _saving(self, arguments: tuple[str, ...], args: Any, kwargs: Any) -> Reaction:
+        if (listener := self._listener()) is None or is_diagnosing():
+            return None
+        given = dict(zip(arguments, args, strict=False)) | kwargs
+        if is_folder := len(arguments) == 1:
+            target = given.get("checkpoint_id") or getattr(given.get("storage_writer"), "path", "")
+        else:
+            target = given.get(arguments[1])
+        if not isinstance(target, str | os.PathLike):
+            target = getattr(target, "name", None)
+        if not target or not isinstance(target, str | os.PathLike):
+            return None
+        file = os.path.abspath(os.fsdecode(target))
+        file = os.path.join(file, ".metadata") if is_folder else file
+        saved = Saved(given.get(arguments[0]), file, is_folder or _fills_a_folder())
+        return lambda _result, error: None if error else listener(saved)
+
+    def _copying(self, args: Any, kwargs: Any) -> Reaction:
+        listener, given = self._listener(), dict(zip(("src", "dst"), args, strict=False)) | kwargs
+        if listener is None or is_diagnosing():
+            return None
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            paths = (given.get("src"), result or given.get("dst"))
+            if not error and all(isinstance(each, str | os.PathLike) for each in paths):
+                listener(Copied(*(os.path.abspath(os.fsdecode(each)) for each in paths)))
+
+        return finish
+
+
+def _fills_a_folder() -> bool:
+    for frame in sites.frames():
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if frame.f_code.co_name in _FOLDER_WRITERS.get(package, ()):
+            return True
+    return False
+
+
+SAVES = Saves()

@@ -1,0 +1,1 @@
+"""A rank among its peers: its identity, barriers and collectives."""

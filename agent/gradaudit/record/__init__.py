@@ -1,0 +1,1 @@
+"""What a step leaves behind, so that it can be run again."""

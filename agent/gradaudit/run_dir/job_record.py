@@ -1,0 +1,66 @@
+"""How a job was started, for `export`. It stays under `--dir`, since masking can miss a secret."""
+
+import contextlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from gradaudit.run_dir.files import write_atomically
+from gradaudit.run_dir.gitignore import make_ignored_folder
+from gradaudit.run_dir.masking import mask_arguments
+
+_GIT_SECONDS = 10
+_GIT_STATUS = "git --no-optional-locks status --porcelain=v2 --branch --untracked-files=no".split()
+
+
+def main_script() -> str:
+    return os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or "")
+
+
+def repository_of(path: Path) -> Path | None:
+    return next((each for each in (path, *path.parents) if os.path.exists(each / ".git")), None)
+
+
+def record_path(folder: Path, attempt_id: str) -> Path:
+    return folder / "job-records" / f"{Path(attempt_id).name}.json"
+
+
+def write_job_record(folder: Path, run_id: str, run_name: str, attempt_id: str) -> None:
+    """It may wait for git, so give it a thread. Without a record, an export only says less."""
+    path = record_path(folder, attempt_id)
+    record = {"run_id": run_id, "run": run_name}
+    record["arguments"] = shlex.join(mask_arguments(list(map(str, sys.argv[1:]))))
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        make_ignored_folder(path.parent)
+        write_atomically(path, json.dumps(record).encode())
+        if commit := _commit():
+            write_atomically(path, json.dumps(record | {"commit": commit}).encode())
+
+
+def read_job_record(path: Path) -> dict[str, str]:
+    try:
+        return {name: str(value) for name, value in json.loads(path.read_bytes()).items()}
+    except (OSError, ValueError, AttributeError):
+        return {}
+
+
+def _commit() -> str:
+    script = Path(main_script())
+    # An installed trainer is run from the folder of the project that it trains.
+    repository = repository_of(Path.cwd() if "site-packages" in script.parts else script)
+    if repository is None:
+        return ""
+    status = subprocess.run(
+        _GIT_STATUS,
+        cwd=repository,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=_GIT_SECONDS,
+    )
+    lines = status.stdout.decode(errors="replace").splitlines()
+    commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid ")), "")
+    edited = any(not line.startswith("#") for line in lines)
+    return commit + " with uncommitted changes" * edited if commit.isalnum() else ""

@@ -1,1 +1,0 @@
-"""What runs on every step: checks of gradients and weights, and a light record."""
