@@ -1,4 +1,4 @@
-"""Gives the documents of an older release every field of today's, and keeps those of a newer."""
+"""Gives an incident that an older release stored every field of today's."""
 
 from copy import copy
 from functools import cache
@@ -36,14 +36,6 @@ _INCIDENT_LISTS = (
     "poisoned_by",
     "later_checkpoints",
 )
-_RUN = dict.fromkeys(
-    "id name state ranks world_size attempt attempts step global_step started updated exit_status"
-    " incidents errors warnings dropped agent_errors poisoned skipped_steps complete".split()
-)
-
-
-def complete_run(run: Document) -> Document:
-    return _fill(run, _RUN | {"unknown": [], "acknowledged": 0, "near_limit": []})
 
 
 def complete_incident(incident: Document) -> Document:

@@ -97,9 +97,7 @@ def suspect(round: int, **fields: Any) -> Finding:
 
 def spike(round: int, norm: float, usual: float = 1.0) -> Finding:
     evidence = {"norm": norm, "usual_norm": usual}
-    return finding(
-        "gradient_spike", round, role=ROLE_SUSPECT, severity="warning", evidence=evidence
-    )
+    return finding("gradient_spike", round, severity="warning", evidence=evidence)
 
 
 def waiter(round: int, seconds: float = 10, failed: bool = False, **fields: Any) -> Finding:

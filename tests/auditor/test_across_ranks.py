@@ -90,13 +90,12 @@ def spiking(story, round, norms, usual=1.0):
         ((1, 1, 1e4), [[2]]),
         ((1, 1e4, 1e4), [[1, 2]]),
         ((60, 1e4), [[1]]),
-        ((10, 20, 60), []),
-        ((200, 300, 400), []),
+        ((40, 40, 60), []),
         ((2e3, 3e3, 4e3), [[0, 1, 2]]),
         ((2e3,), [[0]]),
     ],
 )
-def test_a_spike_must_stand_out_from_the_peers_or_be_shared_and_huge(norms, expected):
+def test_a_spike_with_no_cause_must_stand_out_from_the_peers(norms, expected):
     story = spiking(Story(len(norms)), 37, norms)
     assert story.blames() == [("gradient_spike", 37, ranks) for ranks in expected]
     assert len(story.shown) == len(expected)
@@ -105,10 +104,6 @@ def test_a_spike_must_stand_out_from_the_peers_or_be_shared_and_huge(norms, expe
 def test_repeated_spikes_are_one_warning_with_a_count():
     story = spiking(spiking(Story(), 37, (1, 1, 1e4)), 90, (1, 1, 1e5))
     assert (story.only["severity"], story.only["count"]) == ("warning", 2)
-
-
-def test_a_spike_with_no_peer_to_compare_is_not_an_incident():
-    assert Story().send(0, spike(3, 1e4), progress([3], {3: 1e4})).end().incidents == []
 
 
 STACK = [site(1, "torch/utils/data.py", library=True), site(40), site(60)]

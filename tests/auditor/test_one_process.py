@@ -2,7 +2,7 @@
 
 from auditor.reports import cause, finding, origin, progress, received, spike
 from auditor.story import Story
-from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Finding
+from gradaudit_protos.v1.ingest_pb2 import Finding
 
 
 def at(found: Finding, step: int, last_step: int | None = None) -> Finding:
@@ -46,7 +46,7 @@ def test_the_runs_step_starts_again_with_a_trial():
 
 def test_a_spike_is_the_agents_to_decide_and_nothing_speaks_of_peers():
     decided = spike(37, 80.0)
-    decided.role, decided.summary = ROLE_ORIGIN, "the gradient norm is 80 times its median"
+    decided.summary = "the gradient norm is 80 times its median"
     incident = Story(1).send(0, decided).only
     assert (incident["origin_ranks"], incident["summary"]) == ([0], decided.summary)
     others = (spike(37, 5000.0), received(3))

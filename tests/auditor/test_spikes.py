@@ -5,14 +5,13 @@ import struct
 from auditor.reports import progress, spike
 from auditor.story import Story
 from gradaudit_auditor.queries.layers import layer_documents
-from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, LayerHistory
+from gradaudit_protos.v1.ingest_pb2 import LayerHistory
 
 
 def judged(story, round, norms, phase="", rows=()):
     for rank, norm in enumerate(norms):
         findings = [spike(round, norm)] if norm > 4 else []
         for finding in findings:
-            finding.role = ROLE_ORIGIN
             finding.cause.rows[:] = rows
             if phase:
                 finding.cause.phase = phase

@@ -7,7 +7,7 @@ from auditor.story import Story
 from gradaudit_auditor.correlate.facts import Member
 from gradaudit_auditor.store.records import dump_member
 from gradaudit_cli.render.explanation import explain
-from gradaudit_protos.v1.ingest_pb2 import Batch, Model, Progress
+from gradaudit_protos.v1.ingest_pb2 import Batch, Model
 
 ROUNDS = range(8)
 
@@ -16,13 +16,7 @@ def send(story, rank, topology, *items):
     """Each stage has a parameter of its own, which its first rank names."""
     names = [f"stage{rank}.weight"] if rank < 2 else []
     story.job.model = Model(key=MODEL, topology=topology, parameter_names=names)
-    wrapped = (
-        Progress(model=MODEL, round=each.round, step=each.step, with_digests=each)
-        if isinstance(each, Progress)
-        else each
-        for each in items
-    )
-    return story.send(rank, *wrapped)
+    return story.send(rank, *items)
 
 
 def of_two_stages(rank):

@@ -11,14 +11,8 @@ from gradaudit.options import Options
 from gradaudit_cli.main import gradaudit
 from gradaudit_protos.v1 import ingest_pb2, query_pb2
 
-MODULES = (
-    "gradaudit",
-    "gradaudit_auditor.queries",
-    "gradaudit_protos.connect",
-    "gradaudit_protos.kinds",
-    "gradaudit_protos.v1.ingest_pb2_grpc",
-    "gradaudit_protos.v1.query_pb2_grpc",
-)
+# What the docs offer to programs. The other modules are private.
+MODULES = ("gradaudit", "gradaudit_protos.v1.query_pb2_grpc")
 
 
 def descriptors() -> FileDescriptorSet:

@@ -12,9 +12,8 @@ from pathlib import Path
 from cli.harness import GRADAUDIT, background, environment, gradaudit, query
 from gradaudit_protos.kinds import KINDS
 from released import interface
-from released.relay import dump_requests, relay
 
-FAULTS = (*KINDS, "not_reproduced")
+FAULTS = (*KINDS, "not_reproduced", "by_hand")
 HERE = Path.cwd()
 
 
@@ -25,17 +24,14 @@ def launch(fault: str, *arguments: str, host: str = "node-17") -> subprocess.Pop
 
 
 def record_shared_auditor(output: Path) -> None:
-    """Every fault on three ranks, with all that the ranks sent and the metrics that it led to."""
+    """Every fault on three ranks, and the metrics that it led to."""
     command = [GRADAUDIT, "serve", "--dir", "audit", "--listen", "127.0.0.1:0"]
     with background(HERE, [*command, "--metrics", "127.0.0.1:0"]) as server:
         server.wait_for("listening on")
         auditor, metrics = re.findall(r"on ([^\s,]+)", server.stderr)
-        with relay(interface.descriptors(), auditor) as (address, requests):
-            for fault in FAULTS:
-                flags = ("--auditor", address, "--dir", "audit")
-                launch(fault, *flags, "--standalone", "--nproc-per-node", "3").wait()
-        reports = [each for each in requests if each.method in ("Report", "Deliver", "EndRun")]
-        (output / "requests.bin").write_bytes(dump_requests(reports))
+        for fault in FAULTS:
+            flags = ("--auditor", auditor, "--dir", "audit")
+            launch(fault, *flags, "--standalone", "--nproc-per-node", "3").wait()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         lines = opener.open(metrics).read().decode().splitlines(keepends=True)
         (output / "metrics.txt").write_text("".join(each for each in lines if "gradaudit_" in each))
@@ -44,6 +40,18 @@ def record_shared_auditor(output: Path) -> None:
     (database,) = HERE.glob("audit/store/*.db")
     write_json(output / "database.json", answers("--db", database))
     keep(HERE / "audit", output / "audit")
+
+
+def record_exports(output: Path) -> None:
+    """The reproduced NaN of the shared auditor, in each form that `export` writes."""
+    found = query(HERE, "incidents", "--dir", "audit")
+    (incident,) = (each for each in found if each["verdict"] == "reproduced")
+    (output / "exports").mkdir()
+    for suffix, flags in (("txt", ()), ("zip", ("--tensors",)), ("html", ("--html",))):
+        name = f"incident.{suffix}"
+        arguments = ("export", incident["id"], "--dir", "audit", *flags, "--output", name)
+        gradaudit(HERE, *arguments).check_returncode()
+        shutil.copy(name, output / "exports")
 
 
 def record_two_nodes(output: Path) -> None:
@@ -94,7 +102,7 @@ def answers(*source: object) -> dict[str, object]:
 
 
 def keep(folder: Path, copy: Path) -> None:
-    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.lock"))
+    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.lock", ".gitignore"))
 
 
 def write_json(path: Path, value: object) -> None:
@@ -104,5 +112,8 @@ def write_json(path: Path, value: object) -> None:
 if __name__ == "__main__":
     release = Path(sys.argv[1])
     shutil.copy(release / "train.py", HERE)
-    for record in (record_interface, record_shared_auditor, record_two_nodes, record_spool):
-        record(release)
+    record_interface(release)
+    record_shared_auditor(release)
+    record_exports(release)
+    record_two_nodes(release)
+    record_spool(release)

@@ -1,4 +1,4 @@
-"""The databases, spools and capsules of released versions open whole."""
+"""The databases, spools, capsules and exports of released versions open whole."""
 
 import json
 import subprocess
@@ -13,6 +13,7 @@ from gradaudit.startup import patches
 from released.comparing import losses, recorded
 
 DATABASE = "audit/store/node-17.1.db"
+EXPORTS = list(Path(__file__).parent.glob("*/exports/*"))
 
 
 def answers(folder: Path, *source: str) -> dict[str, object]:
@@ -43,7 +44,7 @@ def test_every_incident_is_listed_shown_and_exported(release):
     incidents = recorded(release, "database")["incidents"]
     assert len({incident["kind"] for incident in incidents}) >= 9
     runs, listed = printed("runs"), printed("incidents")
-    assert "node-17" in printed("hosts")
+    assert ("node-17" in printed("hosts")) == bool(recorded(release, "database")["hosts"])
     for incident in incidents:
         assert incident["run"] in runs
         assert incident["id"] in listed
@@ -54,6 +55,15 @@ def test_every_incident_is_listed_shown_and_exported(release):
             printed("export", incident["id"], "--tensors", "--output", "all.zip")
             with zipfile.ZipFile(release / "all.zip") as archive:
                 assert archive.read(capsule) == (release / "audit/capsules" / capsule).read_bytes()
+
+
+@pytest.mark.parametrize("export", sorted(EXPORTS), ids=lambda path: path.suffix)
+def test_an_export_shows_its_incident(tmp_path, export):
+    shown = query(tmp_path, "show", export)
+    stored = recorded(export.parents[1], "database")["incidents"]
+    (incident,) = (each for each in stored if each["id"] == shown["id"])
+    assert losses(incident, shown) == []
+    assert incident["summary"] in in_process(tmp_path, "show", export).stdout
 
 
 def test_what_runs_now_says_of_weights_holds_for_an_older_store(release):
@@ -69,7 +79,8 @@ def test_an_auditor_serves_the_database_and_takes_more(release):
         assert losses(recorded(release, "database"), answers(release, *source)) == []
         assert in_process(release, "deliver", "--dir", "undelivered", *source).returncode == 0
         both = (recorded(release, name)["incidents"] for name in ("database", "delivered"))
-        assert len(auditor.incidents()) == sum(map(len, both))
+        then = {incident["id"] for incidents in both for incident in incidents}
+        assert then <= {incident["id"] for incident in auditor.incidents()}
     finally:
         auditor.close()
 
@@ -78,7 +89,12 @@ def test_the_spool_is_delivered_as_it_was(release):
     assert in_process(release, "deliver", "--dir", "undelivered").returncode == 0
     assert list(release.glob("undelivered/spool/*/*")) == []
     then, now = recorded(release, "delivered"), answers(release, "--dir", "undelivered")
+    assert "gradient_spike" in {incident["kind"] for incident in now["incidents"]}
     for found in (then, now):
+        if "gradient_spike" not in {incident["kind"] for incident in then["incidents"]}:
+            # That release dropped a spike that it could not compare with the peers' norms.
+            found["runs"] = [run for run in found["runs"] if run["name"] != "gradient_spike"]
+            found["incidents"] = [x for x in found["incidents"] if x["run"] != "gradient_spike"]
         found["runs"].sort(key=lambda run: run["id"])
         found["incidents"].sort(key=lambda incident: incident["id"])
     assert losses(then, now, apart_from=("started", "updated", "time", "last_time")) == []
@@ -109,16 +125,15 @@ def test_a_capsule_reproduces_its_fault_until_the_script_is_fixed(release):
 
 def test_a_fault_that_never_recurred_is_not_called_gone_and_all_can_be_freed(release):
     incidents = recorded(release, "database")["incidents"]
-    (glitch,) = (each for each in incidents if each["verdict"] == "not_reproduced")
+    (glitch,) = (each for each in incidents if each["run"] == "not_reproduced")
     try:
         result = in_process(release, "replay", glitch["id"], "--dir", "audit")
     finally:
         patches.uninstall()
     assert (result.returncode, "cannot judge" in result.stdout) == (4, True), result.stdout
     stored = query(release, "clean", "--dir", "audit")
-    assert {run["name"]: run["capsules"] for run in stored if run["capsules"]} == {
-        "nonfinite": 2,
-        "not_reproduced": 1,
-    }
+    capsules = {run["name"]: run["capsules"] for run in stored}
+    assert (capsules["nonfinite"], capsules["not_reproduced"]) == (2, 1)
+    assert sum(capsules.values()) == len(list(release.glob("audit/capsules/*.capsule")))
     assert in_process(release, "clean", "--all", "--dir", "audit").returncode == 0
     assert query(release, "clean", "--dir", "audit") == []

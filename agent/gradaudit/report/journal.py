@@ -84,7 +84,7 @@ def _users_frame(start: FrameType) -> FrameType:
 
 
 def read_journal(folder: Path, process_id: str, exit_status: int | None) -> Batch | None:
-    """What a dead process left, as a finding of no model. Older auditors make nothing of that."""
+    """What a dead process left, as a finding of no model."""
     try:
         ring = (folder / f"{process_id}.ring").read_bytes()
         # A line that its writer did not live to finish has no end.

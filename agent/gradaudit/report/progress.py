@@ -68,6 +68,10 @@ class ModelProgress:
             rounds=[each.number for each in rounds],
             local_norms=[each.local_norm for each in rounds],
             reduced_norms=[each.reduced_norm for each in rounds],
+            weight_digests=[each.weight_digest for each in rounds],
+            parameter_digests=_take(self.parameter_digests),
+            batch_digests=_take(self.batch_digests),
+            slice_digests=_take(self.slice_digests),
             loss_scale=self.loss_scale,
             joined=self.peers.joined,
             in_collective=self.peers.waiting_since is not None,
@@ -75,16 +79,9 @@ class ModelProgress:
             skipped_backward_step=self.skipped_backward_step,
             bypassed=self.peers.bypassed,
         )
-        compared = progress
         if self.model.HasField("topology"):
-            compared = progress.with_digests
-            compared.MergeFromString(progress.SerializeToString())
-            compared.steps.extend(each.step for each in rounds)
-            compared.collectives.extend(each.collectives for each in rounds)
-        compared.weight_digests.extend(each.weight_digest for each in rounds)
-        compared.parameter_digests.extend(_take(self.parameter_digests))
-        compared.batch_digests.extend(_take(self.batch_digests))
-        compared.slice_digests.extend(_take(self.slice_digests))
+            progress.steps.extend(each.step for each in rounds)
+            progress.collectives.extend(each.collectives for each in rounds)
         if self.layers:
             progress.layers.CopyFrom(self.layers.popleft())
         return progress

@@ -81,9 +81,14 @@ def read_spooled(path: Path) -> Batch:
     with path.open("rb") as file:
         data = file.read(_MAX_FILE_BYTES)
     try:
-        return Batch.FromString(unframed(data, str(path)))
+        batch = Batch.FromString(unframed(data, str(path)))
     except DecodeError as error:
         raise SpoolError(f"{path} is damaged: {error}") from None
+    for progress in batch.progress:
+        if progress.HasField("spooled_copy"):
+            whole = progress.spooled_copy.SerializeToString()
+            progress.ParseFromString(whole)
+    return batch
 
 
 def framed(payload: bytes) -> bytes:

@@ -54,7 +54,7 @@ def check_batch(batch: Batch, world_size: int) -> None:
         steps = (finding.step, finding.last_step)
         if max(finding.round, finding.last_round, *steps, finding.count) > MAX_COUNTER:
             raise BadRequestError("a finding's step, round or count is out of range")
-    for progress in (*batch.progress, *(each.with_digests for each in batch.progress)):
+    for progress in batch.progress:
         if max(progress.round, progress.step, *progress.rounds, *progress.steps) > MAX_COUNTER:
             raise BadRequestError("a step or round is out of range")
     for reason in list(batch.dropped):

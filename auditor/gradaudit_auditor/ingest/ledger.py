@@ -61,6 +61,8 @@ class Ledger:
     def __init__(self, group: Sequence[int], *, node_only: bool, among: int = 0) -> None:
         """The ledgers of `among` ranks, if given, share the memory of one."""
         self.size = len(group)
+        # False for a group whose ranks hold different pieces of the model.
+        self.compares_weights = True
         self.positions: dict[int, Position] = {}
         self.global_steps = GlobalSteps()
         self.reduced_norm = math.nan
@@ -95,7 +97,7 @@ class Ledger:
             for values, unknown in (
                 (progress.local_norms, math.nan),
                 (progress.reduced_norms, math.nan),
-                (progress.weight_digests, 0),
+                (progress.weight_digests if self.compares_weights else [], 0),
             )
         )
         rounds = self._rounds
@@ -111,10 +113,11 @@ class Ledger:
                 entry.holders[int(digest)] = entry.holders.get(int(digest), 0) + 1
                 if len(entry.holders) > 1 and (self._differing is None or number < self._differing):
                     self._differing = number
-        if progress.steps:
-            self._follow_moments(progress)
-        for digests_of in progress.parameter_digests:
-            self._add_parameters(digests_of.round, digests_of.parameters)
+        if self.compares_weights:
+            if progress.steps:
+                self._follow_moments(progress)
+            for digests_of in progress.parameter_digests:
+                self._add_parameters(digests_of.round, digests_of.parameters)
         self._bypassed |= progress.bypassed
         if self._differing is not None:
             self.drift_changed = True

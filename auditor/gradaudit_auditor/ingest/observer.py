@@ -38,8 +38,7 @@ class Observer:
         ledger = self.ledgers.get(progress.model) or self._open(progress.model, now)
         if ledger is not None:
             ledger.add(rank, progress, now)
-            if progress.HasField("with_digests") and progress.with_digests.model == progress.model:
-                progress = progress.with_digests
+            if not ledger.compares_weights:
                 self._equals_of(progress.model, rank).add(rank, progress, now)
             self._digests.add(rank, progress, now)
             self._unsampled = True
@@ -130,4 +129,5 @@ class Observer:
             del self.ledgers[stalest]
             self._equals = {key: each for key, each in self._equals.items() if key[0] != stalest}
         ledger = self.ledgers[model] = Ledger(group, node_only=facts.node_only)
+        ledger.compares_weights = not facts.models[model].HasField("topology")
         return ledger

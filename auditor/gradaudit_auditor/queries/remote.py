@@ -6,26 +6,13 @@ from typing import Any
 
 import grpc
 
-from gradaudit_auditor.defaults import complete_incident, complete_run
 from gradaudit_auditor.errors import AuditorError, BadRequestError, NotFoundError
-from gradaudit_auditor.queries.interface import (
-    DEFAULT_LIMIT,
-    MAX_LIMIT,
-    Document,
-    Page,
-    Queries,
-    is_running,
-    name_matches,
-)
+from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
 from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1 import query_pb2
 from gradaudit_protos.v1.query_pb2_grpc import QueryStub
 
 _UNANSWERED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-
-
-class _OlderAuditorError(AuditorError):
-    """The server lacks this call."""
 
 
 class RemoteQueries(Queries):
@@ -52,23 +39,17 @@ class RemoteQueries(Queries):
         run_id: str | None = None,
         limit: int = MAX_LIMIT,
     ) -> list[Document]:
-        # An older auditor knows no patterns, and answers with every name.
         request = query_pb2.RunsRequest(
             name=_text(name),
             name_pattern=_text(name_pattern),
             run_id=_text(run_id),
-            limit=MAX_LIMIT if name_pattern else _limit(limit),
+            limit=_limit(limit),
             own_attempts=self._own_attempts,
         )
-        found = map(complete_run, _documents(self._ask("ListRuns", request)))
-        return [run for run in found if name_matches(run["name"], request.name_pattern)][
-            : _limit(limit)
-        ]
+        return _documents(self._ask("ListRuns", request))
 
     def running(self) -> list[Document]:
-        # An older auditor answers with its newest runs.
-        answer = self._ask("ListRuns", query_pb2.RunsRequest(running=True))
-        return [complete_run(run) for run in _documents(answer) if is_running(run)]
+        return _documents(self._ask("ListRuns", query_pb2.RunsRequest(running=True)))
 
     def incidents(
         self,
@@ -92,13 +73,11 @@ class RemoteQueries(Queries):
             own_attempts=self._own_attempts,
         )
         answer = self._ask("ListIncidents", request)
-        found = map(complete_incident, _documents(answer))
-        matching = [each for each in found if name_matches(each["run"], request.name_pattern)]
-        return Page(matching, answer.next_page or None)
+        return Page(_documents(answer), answer.next_page or None)
 
     def incident(self, id: str) -> Document:
         answer = self._ask("GetIncident", query_pb2.IncidentRequest(id=_text(id)))
-        return complete_incident(_documents(answer)[0])
+        return _documents(answer)[0]
 
     def hosts(self) -> list[Document]:
         return _documents(self._ask("ListHosts", query_pb2.HostsRequest()))
@@ -110,29 +89,20 @@ class RemoteQueries(Queries):
         request = query_pb2.HistoryRequest(
             run_id=_text(run_id), attempt=_text(attempt), own_attempts=self._own_attempts
         )
-        return self._ask_if_offered("GetHistory", request)
+        return _documents(self._ask("GetHistory", request))
 
     def ranks(self, run_id: str) -> Document | None:
-        found = self._ask_if_offered("GetRanks", query_pb2.RanksRequest(run_id=_text(run_id)))
+        found = _documents(self._ask("GetRanks", query_pb2.RanksRequest(run_id=_text(run_id))))
         return found[0] if found else None
 
     def acknowledge(self, id: str, *, note: str, by: str, undo: bool) -> None:
         """It takes the whole id, and the reporting token."""
         request = query_pb2.AcknowledgeRequest(id=id, note=_text(note), by=_text(by), undo=undo)
-        try:
-            self._ask("Acknowledge", request)
-        except _OlderAuditorError:
-            raise AuditorError("the auditor is too old to keep acknowledgements") from None
+        self._ask("Acknowledge", request)
 
     def close(self) -> None:
         while self._channels:
             self._channels.popitem()[1].close()
-
-    def _ask_if_offered(self, method: str, request: Any) -> list[Document]:
-        try:
-            return _documents(self._ask(method, request))
-        except _OlderAuditorError:
-            return []
 
     def _ask(self, method: str, request: Any) -> query_pb2.Documents:
         failures = []
@@ -173,7 +143,7 @@ class RemoteQueries(Queries):
         if code is grpc.StatusCode.UNAVAILABLE:
             return AuditorError(f"cannot reach the auditor at {address}: {self._reason(details)}")
         if code is grpc.StatusCode.UNIMPLEMENTED:
-            return _OlderAuditorError(f"the server at {address} is not a gradaudit auditor")
+            return AuditorError(f"the server at {address} is no gradaudit auditor, or an older one")
         return AuditorError(f"the auditor at {address} answered: {details or code.name}")
 
     def _reason(self, details: str) -> str:

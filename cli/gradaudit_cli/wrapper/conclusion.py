@@ -125,7 +125,7 @@ class Conclusion:
     def _outcome(self, unknown: list[Document], notes: list[str], *, stored: bool) -> Outcome:
         for line in notes:
             self._announcer.once(line)
-        # An older auditor, or none, has not counted these.
+        # A store has these only if it has heard the ranks.
         reasons = {entry["reason"] for entry in unknown}
         errors = sum(rank.agent_errors for rank in self._attached)
         if errors and unknowns.AGENT_ERRORS not in reasons:
@@ -143,8 +143,8 @@ class Conclusion:
             if run is None or not self._holds(run, ours):
                 summary = "some ranks never reached the auditor"
                 found.append(unknowns.unknown(unknowns.NEVER_REPORTED, summary))
-            elif run["complete"] is None:
-                found += self._unknown_here(end.run_id)
+            elif run["complete"] is None and run["attempt"] in ours:
+                found.append(unknowns.unknown(unknowns.UNCONFIRMED, "some ranks are still running"))
             found += [each for each in run["unknown"] if each["attempt"] in ours] if run else []
         return found
 
@@ -153,17 +153,6 @@ class Conclusion:
         delivered = set() if self._link.embedded else {b.rank.attempt_id for b in self._copies()}
         latest_is_ours = run["attempt"] in attempts
         return run["attempts"] >= len(attempts) and (latest_is_ours or attempts <= delivered)
-
-    def _unknown_here(self, run_id: str) -> list[Document]:
-        """An auditor of an older release does not say, so only this node's ranks can vouch."""
-        reports = [each for each in self._reports if each[1].rank.run_id == run_id]
-        found = InMemory(reports, time.time(), self._ending).unknown()
-        left = {(batch.rank.attempt_id, batch.rank.rank) for _, batch in reports if batch.goodbye}
-        worlds = {r.attempt_id: r.world_size for r in self._attached if r.run_id == run_id}
-        if not found and len(left) < sum(worlds.values()):
-            summary = "the auditor does not say whether every rank has confirmed"
-            found.append(unknowns.unknown(unknowns.UNCONFIRMED, summary))
-        return found
 
     def _across_nodes(self, answer: Answer, unknown: list[Document]) -> list[Document]:
         """Ranks that this node's auditor never heard may have confirmed in another node's file."""

@@ -39,9 +39,7 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     ROLE_RECEIVED: _Role.ValueType  # 2
     """This rank's own gradient was finite, or it waits for another rank."""
     ROLE_SUSPECT: _Role.ValueType  # 3
-    """This rank cannot tell alone: the value may have come through a collective, or a spike has
-    yet to be compared with the peers.
-    """
+    """This rank cannot tell alone: the value may have come through a collective."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
 
@@ -51,9 +49,7 @@ ROLE_ORIGIN: Role.ValueType  # 1
 ROLE_RECEIVED: Role.ValueType  # 2
 """This rank's own gradient was finite, or it waits for another rank."""
 ROLE_SUSPECT: Role.ValueType  # 3
-"""This rank cannot tell alone: the value may have come through a collective, or a spike has
-yet to be compared with the peers.
-"""
+"""This rank cannot tell alone: the value may have come through a collective."""
 global___Role = Role
 
 @typing.final
@@ -460,7 +456,7 @@ class Progress(google.protobuf.message.Message):
     BATCH_DIGESTS_FIELD_NUMBER: builtins.int
     SLICE_DIGESTS_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
-    WITH_DIGESTS_FIELD_NUMBER: builtins.int
+    SPOOLED_COPY_FIELD_NUMBER: builtins.int
     STEPS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     model: builtins.str
@@ -511,14 +507,14 @@ class Progress(google.protobuf.message.Message):
         """Now and then, from one replica. It replaces the one before."""
 
     @property
-    def with_digests(self) -> global___Progress:
-        """Under a `Topology` the digests travel in this copy, since an auditor that knows of none would
-        compare them over the whole group.
+    def spooled_copy(self) -> global___Progress:
+        """Only in the spool files of release 3cda624: the whole message, of which the rest lacks the
+        digests. Reading the file puts it in this one's place.
         """
 
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """In that copy, parallel to `rounds`: the step, and how many collectives the rank had made.
+        """Under a `Topology`, parallel to `rounds`: the step, and how many collectives the rank had made.
         Ranks that differ in that count are not at the same point of the script.
         """
 
@@ -547,12 +543,12 @@ class Progress(google.protobuf.message.Message):
         batch_digests: collections.abc.Iterable[global___BatchDigest] | None = ...,
         slice_digests: collections.abc.Iterable[global___SliceDigests] | None = ...,
         layers: global___LayerHistory | None = ...,
-        with_digests: global___Progress | None = ...,
+        spooled_copy: global___Progress | None = ...,
         steps: collections.abc.Iterable[builtins.int] | None = ...,
         collectives: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "layers", b"layers", "skipped_backward_step", b"skipped_backward_step", "with_digests", b"with_digests"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "batch_digests", b"batch_digests", "bypassed", b"bypassed", "collectives", b"collectives", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "layers", b"layers", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "slice_digests", b"slice_digests", "stack", b"stack", "step", b"step", "steps", b"steps", "weight_digests", b"weight_digests", "with_digests", b"with_digests"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "global_step", b"global_step", "layers", b"layers", "skipped_backward_step", b"skipped_backward_step", "spooled_copy", b"spooled_copy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_skipped_backward_step", b"_skipped_backward_step", "activity", b"activity", "batch_digests", b"batch_digests", "bypassed", b"bypassed", "collectives", b"collectives", "global_step", b"global_step", "idle_seconds", b"idle_seconds", "in_collective", b"in_collective", "joined", b"joined", "layers", b"layers", "local_norms", b"local_norms", "loss_scale", b"loss_scale", "model", b"model", "parameter_digests", b"parameter_digests", "reduced_norms", b"reduced_norms", "round", b"round", "rounds", b"rounds", "skipped_backward_step", b"skipped_backward_step", "slice_digests", b"slice_digests", "spooled_copy", b"spooled_copy", "stack", b"stack", "step", b"step", "steps", b"steps", "weight_digests", b"weight_digests"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
