@@ -16,6 +16,10 @@ class BadRequestError(AuditorError):
     """A query or a report is malformed, and sending it again will not help."""
 
 
+class RefusedError(AuditorError):
+    """The auditor answers, and does not accept the token."""
+
+
 class LimitError(AuditorError):
     """A report would exceed one of the auditor's limits."""
 

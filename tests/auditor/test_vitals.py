@@ -20,7 +20,14 @@ def test_a_long_curve_is_bounded_and_keeps_a_spike_of_one_step():
     assert len(curve.high) <= 1024
     assert [at for at, norm in enumerate(curve.high) if norm != 0.5] == [31_337 // curve.width]
     assert set(curve.low) == {0.5}
+    assert curve.high_at[31_337 // curve.width] == 31_337 % curve.width
     assert curve.global_steps[-1] == [50_000, 50_007]
+
+
+def test_a_curve_that_an_older_release_stored_goes_on_without_its_places():
+    curve = NormCurve(width=2, low=[1.0] * 1023, high=[2.0] * 1023, round=2046, step=2046)
+    curve.add(progress(range(2046, 2050), reduced_norms=[1.5, 9, 3, 4]))
+    assert (curve.width, curve.high[-3:], curve.high_at[-3:]) == (4, [2, 9, 4], [None, 3, 1])
 
 
 @pytest.mark.parametrize(("rounds", "step"), [(range(100, 110), 10), (range(40), 10)])
@@ -47,6 +54,8 @@ def test_the_curve_and_the_ranks_are_stored_and_go_on_after_a_restart(start, db)
     ranks = auditor.queries.ranks("run")
     assert ranks["states"] == ["exited"] * 4 + ["missing"]
     assert ranks["norm_ratios"] == [1, 1, 6, 1, None]
+    assert auditor.queries.ranks("run", "1") == auditor.queries.ranks("run", "first") == ranks
+    assert (ranks["job"], auditor.queries.ranks("run", "2")) == ({"script": "train.py"}, None)
     assert (ranks["hosts"][2], ranks["steps"][2]) == ("node-2", 8)
     auditor.close()
     auditor = start(db)

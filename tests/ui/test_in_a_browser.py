@@ -99,7 +99,9 @@ def test_from_the_list_to_the_layer_that_moved_first_and_on_to_the_line(browser,
     follow(browser, stands_out.click)
     assert text_of(browser, "h1") == LAYER
     assert f"weight norm of {LAYER} left its trend first" in text_of(browser, ".callout")
-    assert f"{LAYER} heads for the limit" in text_of(browser, ".near-limit")
+    # The run has ended, so it heads for no limit.
+    assert text_of(browser, ".near-limit") is None
+    assert query(folder, "runs")[0]["near_limit"] == []
     assert len(browser.find_elements("css selector", ".plot path.line")) == 3
     check_page(browser, first)
     follow(browser, find(browser, ".callout .headline a").click)

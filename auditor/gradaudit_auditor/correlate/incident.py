@@ -129,6 +129,7 @@ class Incident:
             "run_id": facts.run_id,
             "attempt": facts.attempt_id,
             "model": (model.class_name or None) if model else None,
+            "model_key": self.model or None,
             "count": self.count,
             "last_step": last.step,
             "last_global_step": last.global_step,

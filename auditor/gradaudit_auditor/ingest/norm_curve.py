@@ -1,7 +1,9 @@
 """A model's gradient norm over all of its steps, in bounded room and with every spike kept."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from gradaudit_protos.v1.ingest_pb2 import Progress
 
@@ -17,6 +19,9 @@ class NormCurve:
     # The least and the greatest finite norm after reduction. None where there was none.
     low: list[float | None] = field(default_factory=list)
     high: list[float | None] = field(default_factory=list)
+    # In which of the point's steps each was measured, from 0. None if an older release stored it.
+    low_at: list[int | None] = field(default_factory=list)
+    high_at: list[int | None] = field(default_factory=list)
     # Pairs of a step and the script's number for it.
     global_steps: list[list[int]] = field(default_factory=list)
     # How far it has been told.
@@ -31,6 +36,7 @@ class NormCurve:
             return
         if progress.step < self.step:  # A lone process has begun another trial.
             self.width, self.low, self.high, self.global_steps, self.step = 1, [], [], [], 0
+            self.low_at, self.high_at = [], []
         if not self.low and progress.rounds and progress.rounds[0] < progress.round:
             # A model's rounds need not begin at 0, and the first ones may have been dropped.
             self.round = progress.rounds[0]
@@ -52,17 +58,22 @@ class NormCurve:
 
     def _note(self, step: int, norm: float) -> None:
         while step // self.width >= _MOST_POINTS:
+            self._pad(2 * math.ceil(len(self.high) / 2))
+            self.low, self.low_at = _halved(self.low, self.low_at, self.width, min)
+            self.high, self.high_at = _halved(self.high, self.high_at, self.width, max)
             self.width *= 2
-            self.low = [min(known, default=None) for known in _pairs(self.low)]
-            self.high = [max(known, default=None) for known in _pairs(self.high)]
-        at = step // self.width
-        for values in (self.low, self.high):
-            values += [None] * (at + 1 - len(values))
+        at, within = divmod(step, self.width)
+        if at >= len(self.high_at):
+            self._pad(max(at + 1, len(self.high)))
         low, high = self.low[at], self.high[at]
         if low is None or norm < low:
-            self.low[at] = float(f"{norm:.5g}")
+            self.low[at], self.low_at[at] = float(f"{norm:.5g}"), within
         if high is None or norm > high:
-            self.high[at] = float(f"{norm:.5g}")
+            self.high[at], self.high_at[at] = float(f"{norm:.5g}"), within
+
+    def _pad(self, points: int) -> None:
+        for values in (self.low, self.high, self.low_at, self.high_at):
+            values.extend([None] * (points - len(values)))
 
     def _anchor(self, step: int, global_step: int) -> None:
         anchors = self.global_steps
@@ -73,6 +84,13 @@ class NormCurve:
         anchors.append([step, global_step])
 
 
-def _pairs(values: list[float | None]) -> list[list[float]]:
-    starts = range(0, len(values), 2)
-    return [[each for each in values[at : at + 2] if each is not None] for at in starts]
+def _halved(
+    values: list[float | None], places: list[int | None], width: int, choose: Callable[..., Any]
+) -> tuple[list[float | None], list[int | None]]:
+    """Keep the chosen one of each two neighbours, with its place in the wider point."""
+    pairs = ([x for x in (at, at + 1) if values[x] is not None] for at in range(0, len(values), 2))
+    kept = [choose(pair, key=values.__getitem__, default=2 * n) for n, pair in enumerate(pairs)]
+    return (
+        [values[at] for at in kept],
+        [None if (place := places[at]) is None else place + at % 2 * width for at in kept],
+    )

@@ -121,9 +121,9 @@ class DatabaseQueries(Queries):
         runs = self.run_rows(Selection(run_id=run_id)) if run_id else []
         return history_documents(runs[0], attempt, [self]) if runs else []
 
-    def ranks(self, run_id: str) -> Document | None:
+    def ranks(self, run_id: str, attempt: str | None = None) -> Document | None:
         runs = self.run_rows(Selection(run_id=run_id)) if run_id else []
-        return ranks_document(runs[0], [self], time.time()) if runs else None
+        return ranks_document(runs[0], attempt, [self], time.time()) if runs else None
 
     def attempts_observed(self, run_id: str, subjects: Iterable[str]) -> set[str]:
         table = schema.observations

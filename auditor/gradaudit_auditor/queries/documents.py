@@ -57,6 +57,13 @@ class RunRow:
         """Oldest first."""
         return [each.id for each in sorted(self.attempts, key=lambda a: (a.started, a.id))]
 
+    def attempt_named(self, name: str) -> AttemptRow | None:
+        """By its id, or by its number from 1."""
+        ids = self.attempt_ids()
+        numbered = {str(number): id for number, id in enumerate(ids, 1)}
+        id = name if name in ids else numbered.get(name)
+        return next((each for each in self.attempts if each.id == id), None)
+
 
 @dataclass(frozen=True, slots=True)
 class HostFault:
@@ -128,7 +135,8 @@ def _run_document(run: RunRow, now: float) -> Document:
         "agent_errors": sum(attempt.summary.agent_errors for attempt in run.attempts),
         "poisoned": (summary.weights or {}).get("poisoned"),
         "skipped_steps": sum(each["skipped_steps"] for each in weights if each),
-        "near_limit": summary.near_limit,
+        # A run that has ended heads nowhere.
+        "near_limit": summary.near_limit if latest.running(now) else [],
         "complete": None if running and not unknown else not unknown,
         "unknown": unknown,
     }

@@ -90,16 +90,19 @@ class Queries(ABC):
     def history(self, run_id: str, attempt: str | None = None) -> list[Document]:
         """One for each model of the attempt, by default the latest that has a history.
 
+        An attempt is given by its id, or by its number from 1.
+
         Keys: attempt, attempt_number, model, class_name, and `norms` and `layers`, which hold the
         fields of a `NormCurve` and of `Layers`, or None.
         """
         return []
 
-    def ranks(self, run_id: str) -> Document | None:
-        """The ranks of a run's latest attempt.
+    def ranks(self, run_id: str, attempt: str | None = None) -> Document | None:
+        """The ranks of an attempt, given by its id or its number, or else of the latest.
 
-        Keys: attempt, and lists by rank: states, hosts, devices, steps, norm_ratios. A state is
-        connected, exited, lost or missing.
+        Keys: attempt, attempt_number, job (the lowest rank's script and versions), and lists by
+        rank: states, hosts, devices, steps, norm_ratios. A state is connected, exited, lost or
+        missing.
         """
         return None
 

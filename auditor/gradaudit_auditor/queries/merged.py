@@ -155,10 +155,10 @@ class MergedQueries(Queries):
         run = view.runs.get(run_id)
         return history_documents(run, attempt, view.files) if run else []
 
-    def ranks(self, run_id: str) -> Document | None:
+    def ranks(self, run_id: str, attempt: str | None = None) -> Document | None:
         view = self._view(Selection(run_id=run_id))
         run = view.runs.get(run_id)
-        return ranks_document(run, view.files, time.time()) if run else None
+        return ranks_document(run, attempt, view.files, time.time()) if run else None
 
     def close(self) -> None:
         for file in self._files:

@@ -6,13 +6,14 @@ from typing import Any
 
 import grpc
 
-from gradaudit_auditor.errors import AuditorError, BadRequestError, NotFoundError
+from gradaudit_auditor.errors import AuditorError, BadRequestError, NotFoundError, RefusedError
 from gradaudit_auditor.queries.interface import DEFAULT_LIMIT, MAX_LIMIT, Document, Page, Queries
 from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1 import query_pb2
 from gradaudit_protos.v1.query_pb2_grpc import QueryStub
 
 _UNANSWERED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+_REFUSED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
 class RemoteQueries(Queries):
@@ -91,8 +92,9 @@ class RemoteQueries(Queries):
         )
         return _documents(self._ask("GetHistory", request))
 
-    def ranks(self, run_id: str) -> Document | None:
-        found = _documents(self._ask("GetRanks", query_pb2.RanksRequest(run_id=_text(run_id))))
+    def ranks(self, run_id: str, attempt: str | None = None) -> Document | None:
+        request = query_pb2.RanksRequest(run_id=_text(run_id), attempt=_text(attempt))
+        found = _documents(self._ask("GetRanks", request))
         return found[0] if found else None
 
     def acknowledge(self, id: str, *, note: str, by: str, undo: bool) -> None:
@@ -144,7 +146,8 @@ class RemoteQueries(Queries):
             return AuditorError(f"cannot reach the auditor at {address}: {self._reason(details)}")
         if code is grpc.StatusCode.UNIMPLEMENTED:
             return AuditorError(f"the server at {address} is no gradaudit auditor, or an older one")
-        return AuditorError(f"the auditor at {address} answered: {details or code.name}")
+        kind = RefusedError if code in _REFUSED else AuditorError
+        return kind(f"the auditor at {address} answered: {details or code.name}")
 
     def _reason(self, details: str) -> str:
         text = details.lower()

@@ -86,7 +86,7 @@ class QueryService(query_pb2_grpc.QueryServicer):
 
     async def GetRanks(self, request: query_pb2.RanksRequest, context: Any) -> Documents:
         def read() -> Documents:
-            found = self._queries.ranks(request.run_id)
+            found = self._queries.ranks(request.run_id, request.attempt)
             return _pack([found] if found else [])
 
         return await self._read(context, read)

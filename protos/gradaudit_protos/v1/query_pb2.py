@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradaudit_protos/v1/query.proto\x12\x0cgradaudit.v1\"w\n\x0bRunsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\x12\x14\n\x0cname_pattern\x18\x04 \x01(\t\x12\x14\n\x0cown_attempts\x18x \x03(\t\x12\x0f\n\x07running\x18y \x01(\x08\"\xa5\x01\n\x10IncidentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x12\n\x05since\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05limit\x18\x05 \x01(\r\x12\x0c\n\x04page\x18\x06 \x01(\t\x12\x14\n\x0cname_pattern\x18\x07 \x01(\t\x12\x14\n\x0cown_attempts\x18x \x03(\tB\x08\n\x06_since\"\x1d\n\x0fIncidentRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0cHostsRequest\"\x1f\n\rLayersRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"G\n\x0eHistoryRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\t\x12\x14\n\x0cown_attempts\x18\x03 \x03(\t\"\x1e\n\x0cRanksRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"H\n\x12\x41\x63knowledgeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04note\x18\x02 \x01(\t\x12\n\n\x02\x62y\x18\x03 \x01(\t\x12\x0c\n\x04undo\x18\x04 \x01(\x08\",\n\tDocuments\x12\x0c\n\x04json\x18\x01 \x03(\t\x12\x11\n\tnext_page\x18\x02 \x01(\t2\xae\x04\n\x05Query\x12>\n\x08ListRuns\x12\x19.gradaudit.v1.RunsRequest\x1a\x17.gradaudit.v1.Documents\x12H\n\rListIncidents\x12\x1e.gradaudit.v1.IncidentsRequest\x1a\x17.gradaudit.v1.Documents\x12\x45\n\x0bGetIncident\x12\x1d.gradaudit.v1.IncidentRequest\x1a\x17.gradaudit.v1.Documents\x12@\n\tListHosts\x12\x1a.gradaudit.v1.HostsRequest\x1a\x17.gradaudit.v1.Documents\x12\x42\n\nListLayers\x12\x1b.gradaudit.v1.LayersRequest\x1a\x17.gradaudit.v1.Documents\x12\x43\n\nGetHistory\x12\x1c.gradaudit.v1.HistoryRequest\x1a\x17.gradaudit.v1.Documents\x12?\n\x08GetRanks\x12\x1a.gradaudit.v1.RanksRequest\x1a\x17.gradaudit.v1.Documents\x12H\n\x0b\x41\x63knowledge\x12 .gradaudit.v1.AcknowledgeRequest\x1a\x17.gradaudit.v1.Documentsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgradaudit_protos/v1/query.proto\x12\x0cgradaudit.v1\"w\n\x0bRunsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\r\n\x05limit\x18\x03 \x01(\r\x12\x14\n\x0cname_pattern\x18\x04 \x01(\t\x12\x14\n\x0cown_attempts\x18x \x03(\t\x12\x0f\n\x07running\x18y \x01(\x08\"\xa5\x01\n\x10IncidentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x12\n\x05since\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05limit\x18\x05 \x01(\r\x12\x0c\n\x04page\x18\x06 \x01(\t\x12\x14\n\x0cname_pattern\x18\x07 \x01(\t\x12\x14\n\x0cown_attempts\x18x \x03(\tB\x08\n\x06_since\"\x1d\n\x0fIncidentRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0cHostsRequest\"\x1f\n\rLayersRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"G\n\x0eHistoryRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\t\x12\x14\n\x0cown_attempts\x18\x03 \x03(\t\"/\n\x0cRanksRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\t\"H\n\x12\x41\x63knowledgeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04note\x18\x02 \x01(\t\x12\n\n\x02\x62y\x18\x03 \x01(\t\x12\x0c\n\x04undo\x18\x04 \x01(\x08\",\n\tDocuments\x12\x0c\n\x04json\x18\x01 \x03(\t\x12\x11\n\tnext_page\x18\x02 \x01(\t2\xae\x04\n\x05Query\x12>\n\x08ListRuns\x12\x19.gradaudit.v1.RunsRequest\x1a\x17.gradaudit.v1.Documents\x12H\n\rListIncidents\x12\x1e.gradaudit.v1.IncidentsRequest\x1a\x17.gradaudit.v1.Documents\x12\x45\n\x0bGetIncident\x12\x1d.gradaudit.v1.IncidentRequest\x1a\x17.gradaudit.v1.Documents\x12@\n\tListHosts\x12\x1a.gradaudit.v1.HostsRequest\x1a\x17.gradaudit.v1.Documents\x12\x42\n\nListLayers\x12\x1b.gradaudit.v1.LayersRequest\x1a\x17.gradaudit.v1.Documents\x12\x43\n\nGetHistory\x12\x1c.gradaudit.v1.HistoryRequest\x1a\x17.gradaudit.v1.Documents\x12?\n\x08GetRanks\x12\x1a.gradaudit.v1.RanksRequest\x1a\x17.gradaudit.v1.Documents\x12H\n\x0b\x41\x63knowledge\x12 .gradaudit.v1.AcknowledgeRequest\x1a\x17.gradaudit.v1.Documentsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +34,11 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_HISTORYREQUEST']._serialized_start=418
   _globals['_HISTORYREQUEST']._serialized_end=489
   _globals['_RANKSREQUEST']._serialized_start=491
-  _globals['_RANKSREQUEST']._serialized_end=521
-  _globals['_ACKNOWLEDGEREQUEST']._serialized_start=523
-  _globals['_ACKNOWLEDGEREQUEST']._serialized_end=595
-  _globals['_DOCUMENTS']._serialized_start=597
-  _globals['_DOCUMENTS']._serialized_end=641
-  _globals['_QUERY']._serialized_start=644
-  _globals['_QUERY']._serialized_end=1202
+  _globals['_RANKSREQUEST']._serialized_end=538
+  _globals['_ACKNOWLEDGEREQUEST']._serialized_start=540
+  _globals['_ACKNOWLEDGEREQUEST']._serialized_end=612
+  _globals['_DOCUMENTS']._serialized_start=614
+  _globals['_DOCUMENTS']._serialized_end=658
+  _globals['_QUERY']._serialized_start=661
+  _globals['_QUERY']._serialized_end=1219
 # @@protoc_insertion_point(module_scope)

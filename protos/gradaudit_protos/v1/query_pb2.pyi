@@ -148,7 +148,7 @@ class HistoryRequest(google.protobuf.message.Message):
     OWN_ATTEMPTS_FIELD_NUMBER: builtins.int
     run_id: builtins.str
     attempt: builtins.str
-    """Without it, the latest that has a history."""
+    """Its id, or its number from 1. Without it, the latest that has a history."""
     @property
     def own_attempts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -167,13 +167,17 @@ class RanksRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RUN_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
     run_id: builtins.str
+    attempt: builtins.str
+    """Its id, or its number from 1. Without it, the latest."""
     def __init__(
         self,
         *,
         run_id: builtins.str = ...,
+        attempt: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["run_id", b"run_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "run_id", b"run_id"]) -> None: ...
 
 global___RanksRequest = RanksRequest
 

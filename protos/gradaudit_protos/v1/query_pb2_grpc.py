@@ -102,7 +102,7 @@ class QueryServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetRanks(self, request, context):
-        """One document about all ranks of a run's latest attempt, or none if there is no such run.
+        """One document about all ranks of an attempt, or none if there is no such attempt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

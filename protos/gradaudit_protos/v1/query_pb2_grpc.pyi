@@ -63,7 +63,7 @@ class QueryStub:
         gradaudit_protos.v1.query_pb2.RanksRequest,
         gradaudit_protos.v1.query_pb2.Documents,
     ]
-    """One document about all ranks of a run's latest attempt, or none if there is no such run."""
+    """One document about all ranks of an attempt, or none if there is no such attempt."""
 
     Acknowledge: grpc.UnaryUnaryMultiCallable[
         gradaudit_protos.v1.query_pb2.AcknowledgeRequest,
@@ -112,7 +112,7 @@ class QueryAsyncStub:
         gradaudit_protos.v1.query_pb2.RanksRequest,
         gradaudit_protos.v1.query_pb2.Documents,
     ]
-    """One document about all ranks of a run's latest attempt, or none if there is no such run."""
+    """One document about all ranks of an attempt, or none if there is no such attempt."""
 
     Acknowledge: grpc.aio.UnaryUnaryMultiCallable[
         gradaudit_protos.v1.query_pb2.AcknowledgeRequest,
@@ -175,7 +175,7 @@ class QueryServicer(metaclass=abc.ABCMeta):
         request: gradaudit_protos.v1.query_pb2.RanksRequest,
         context: _ServicerContext,
     ) -> typing.Union[gradaudit_protos.v1.query_pb2.Documents, collections.abc.Awaitable[gradaudit_protos.v1.query_pb2.Documents]]:
-        """One document about all ranks of a run's latest attempt, or none if there is no such run."""
+        """One document about all ranks of an attempt, or none if there is no such attempt."""
 
     @abc.abstractmethod
     def Acknowledge(
