@@ -81,6 +81,8 @@ class Encoder:
 
     def encode(self, value: Any, depth: int = 0) -> Any:
         kind = type(value)
+        if kind is str:
+            return mask_setting("", value)
         if kind in _PLAIN:
             return ["complex", value.real, value.imag] if kind is complex else value
         if depth > _MAX_DEPTH:
@@ -103,13 +105,16 @@ class Encoder:
         if kind is slice:
             return ["slice", each(value.start), each(value.stop), each(value.step)]
         if kind in _SEQUENCES:
-            return [_SEQUENCES[kind], *map(each, value)]
+            return [_SEQUENCES[kind], *map(each, mask_setting("", value))]
         if kind in (dict, collections.OrderedDict, collections.defaultdict):
-            return ["dict", *([each(key), each(_masked(key, item))] for key, item in value.items())]
+            keys = (key if type(key) is str else each(key) for key in value)
+            items = (each(mask_setting(key, item)) for key, item in value.items())
+            return ["dict", *map(list, zip(keys, items, strict=True))]
         if isinstance(value, enum.Enum):
             return ["attribute", _reference(kind), value.name]
         if isinstance(value, tuple):
-            return ["record", _reference(kind), *map(each, value)]
+            names = getattr(value, "_fields", [""] * len(value))
+            return ["record", _reference(kind), *map(each, map(mask_setting, names, value))]
         if isinstance(value, functools.partial):
             return ["partial", each(value.func), each(value.args), each(value.keywords)]
         if inspect.ismethod(value):
@@ -211,7 +216,7 @@ class Encoder:
         except ValueError:
             return ["missing", name]
         if all(map(_is_of_a_model, value if isinstance(value, list | tuple) else [value])):
-            return self.encode(_masked(name, value), depth)
+            return self.encode(mask_setting(name, value), depth)
         return ["missing", name]
 
     def _object(self, value: Any, depth: int) -> Any:
@@ -302,11 +307,6 @@ def _is_of_a_model(value: Any) -> bool:
     settings = kind.__name__.endswith(("Config", "Namespace")) or dataclasses.is_dataclass(value)
     plain = kind in _PLAIN or isinstance(value, enum.Enum) or kind.__module__.startswith("torch")
     return settings or plain or callable(value)
-
-
-def _masked(name: object, value: Any) -> Any:
-    """A model may hold the script's arguments, and a capsule is passed on."""
-    return mask_setting(str(name), value) if type(value) is str else value
 
 
 def _missing(value: Any) -> Any:

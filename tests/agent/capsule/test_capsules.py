@@ -221,6 +221,24 @@ def test_an_edit_that_a_saved_value_hides_is_not_judged(capsule_of, source, old,
     assert b"opensesame" not in capsule.read_bytes()
 
 
+def test_a_model_that_keeps_its_arguments_keeps_no_secret(capsule_of, monkeypatch):
+    secrets = ("open4sesame", "hunter")
+    typed = ["train.py", "--openai-key", secrets[0], f"--db-pass={secrets[1]}", "--lr", "0.125"]
+    monkeypatch.setattr(sys, "argv", typed)
+    parsing = """import argparse, sys
+parser = argparse.ArgumentParser()
+for flag in ("--openai-key", "--db-pass", "--lr"):
+    parser.add_argument(flag)
+args = parser.parse_args()
+"""
+    keeping = "self.kept = args, vars(args), sys.argv, ' '.join(sys.argv), {args.openai_key}"
+    source = parsing + IN_THE_MODEL.replace("self.act =", f"{keeping}\n        self.act =")
+    capsule, _ = capsule_of(source)
+    stored = capsule.read_bytes()
+    assert (b"0.125" in stored, [each for each in secrets if each.encode() in stored]) == (True, [])
+    assert replay_capsule(capsule, debug=False).status == 0
+
+
 def test_an_edit_of_the_jobs_settings_is_not_judged(capsule_of, tmp_path, monkeypatch):
     (settings := tmp_path / "job.yaml").write_text("floor: 0")
     monkeypatch.setattr(sys, "argv", ["train.py", f"--config={settings}"])

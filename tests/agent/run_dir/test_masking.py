@@ -37,6 +37,31 @@ def test_arguments(typed, masked):
 
 
 def test_a_setting_that_a_model_computes_with_stays():
-    kept = {"cond_key": "image_embeddings", "image_token": "<image>", "prompt": "key: value"}
+    kept = {
+        "key": "image_embeddings",
+        "low_pass": "butter",
+        "image_token": "<image>",
+        "prompt": "key: value",
+    }
     assert {name: mask_setting(name, value) for name, value in kept.items()} == kept
     assert (mask_setting("hub_token", "abcdef"), mask_setting("login", SHAPED)) == ("***", "***")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "masked"),
+    [
+        ("openai_key", "from-the-environment", "***"),
+        ("db_pass", "hunter", "***"),
+        ("client", "id:A1b2C3d4", "id:***"),
+        (
+            "argv",
+            ["x.py", "--db-pass", "abc", "--lr", "1"],
+            ["x.py", "--db-pass", "***", "--lr", "1"],
+        ),
+        ("command", "x.py --db-pass abc --lr 1", "x.py --db-pass *** --lr 1"),
+        ("animal", "hunter", "hunter"),
+    ],
+)
+def test_a_setting_is_masked_as_its_argument_is(name, value, masked, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["x.py", "--db-pass", "hunter", "--openai-key=A1b2C3d4"])
+    assert mask_setting(name, value) == masked

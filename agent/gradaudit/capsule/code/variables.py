@@ -56,7 +56,7 @@ def _plain_copy(name: object, value: Any, depth: int) -> Any:
     if kind in _ATOMS:
         return value
     if kind is str:
-        return mask_setting(str(name), value)
+        return mask_setting(name, value)
     if kind is torch.Tensor and not value.requires_grad and value.layout == torch.strided:
         if value.nbytes <= _MAX_TENSOR_BYTES:
             return value
@@ -65,5 +65,5 @@ def _plain_copy(name: object, value: Any, depth: int) -> Any:
     if kind in (list, tuple, dict) and len(value) <= _MAX_ITEMS and depth:
         if kind is dict:
             return {key: _plain_copy(key, item, depth - 1) for key, item in value.items()}
-        return kind(_plain_copy(name, item, depth - 1) for item in value)
+        return kind(_plain_copy(name, item, depth - 1) for item in mask_setting(name, value))
     raise _NotPlain
