@@ -14,6 +14,7 @@ from cli.stand_in import batch, identity, site
 from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
 from gradaudit.report.spool import Spool
 from gradaudit.run_dir.gitignore import make_ignored_folder
+from gradaudit.run_dir.job_record import record_path, write_job_record
 from gradaudit_auditor.offline import import_batches
 from gradaudit_protos.v1 import ingest_pb2 as wire
 
@@ -132,7 +133,7 @@ def test_a_running_job_is_left_alone(stock):
 def test_it_frees_the_spool_and_unlabelled_capsules_but_not_what_it_cannot_read(stock):
     stock.add_run("job")
     Spool(stock.dir, "process").put(batch(identity(run_id="away", run_name="away")))
-    stock.folder.path("of-an-old-release").write_bytes(b"x")
+    stock.folder.path(f"{'a' * 32}-0").write_bytes(b"x")
     strangers = [stock.dir / "store/node.2.db", stock.dir / "capsules/notes.txt"]
     for path in strangers:
         path.write_text("not a database, nor a capsule")
@@ -141,6 +142,28 @@ def test_it_frees_the_spool_and_unlabelled_capsules_but_not_what_it_cannot_read(
     assert "node.2.db is damaged" in said
     assert all(path.exists() for path in strangers)
     assert list(stock.dir.glob("spool/*/*")) == []
+
+
+def test_it_removes_no_file_that_gradaudit_did_not_write(stock):
+    stock.add_run("job")
+    write_job_record(stock.dir, "job", "job", "attempt")
+    (abandoned := stock.dir / "capsules/.gradaudit-abcd1234.partial").touch()
+    strangers = {
+        "job-records/results.json": '{"run_id": "job", "run": "job", "accuracy": 0.9}',
+        "job-records/list.json": "[]",
+        "capsules/my-copy.capsule": "x",
+        "capsules/.download.partial": "x",
+        "spool/mine/notes.finding": "x",
+        **{f"capsule-labels/{number}.json": "{}" for number in range(1002)},
+    }
+    for name, text in strangers.items():
+        (stock.dir / name).parent.mkdir(parents=True, exist_ok=True)
+        (stock.dir / name).write_text(text)
+    for path in (abandoned, stock.dir / "capsules/.download.partial"):
+        os.utime(path, (0, 0))
+    assert "Freed 1 run and 1 capsule" in stock("clean", "--all")
+    assert {name: (stock.dir / name).read_text() for name in strangers} == strangers
+    assert not (abandoned.exists() or record_path(stock.dir, "attempt").exists())
 
 
 def test_git_is_told_to_ignore_only_what_is_ours(tmp_path):

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ from gradaudit.run_dir.gitignore import make_ignored_folder
 
 SUFFIX = ".capsule"
 _REMEMBERED_REMOVALS = 1000
+# A capsule is named after its finding: the process's id, and a count.
+_FINDING_ID = re.compile(r"[0-9a-f]{32}-\d+")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -74,16 +77,18 @@ class CapsuleFolder:
         make_ignored_folder(self.labels)
 
     def stored(self) -> list[Stored]:
-        """Oldest first."""
+        """Those that a rank wrote, oldest first. Any other file is the user's."""
         found = []
         for path in self.capsules.glob(f"*{SUFFIX}"):
+            if not ((label := self.label(path.stem)).run_id or _FINDING_ID.fullmatch(path.stem)):
+                continue
             with contextlib.suppress(FileNotFoundError):  # Another job has just removed it.
                 status = path.stat()
                 found.append(
                     Stored(
                         name=path.stem,
                         path=path,
-                        label=self.label(path.stem),
+                        label=label,
                         size=status.st_size,
                         written_at=status.st_mtime,
                         replayed_at=_modified(self._marker(path.stem, "replayed")),
@@ -131,7 +136,8 @@ class CapsuleFolder:
             )
 
     def forget_old_removals(self) -> None:
-        labels = (each for each in self.labels.glob("*.json") if not self.path(each.stem).exists())
+        ours = (each for each in self.labels.glob("*.json") if _FINDING_ID.fullmatch(each.stem))
+        labels = (each for each in ours if not self.path(each.stem).exists())
         for path in sorted(labels, key=_modified)[:-_REMEMBERED_REMOVALS]:
             path.unlink(missing_ok=True)
 

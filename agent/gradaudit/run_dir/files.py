@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees all of it or none."""
+"""Making folders and files that are their owner's alone, and files that appear whole."""
 
 import os
 import tempfile
@@ -7,12 +7,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+# A file that is being written has these around a random name, until it is whole.
+PARTIAL_PREFIX, PARTIAL_SUFFIX = ".gradaudit-", ".partial"
+
+
+def make_private_folder(folder: Path) -> None:
+    """Make it and its missing parents, for their owner alone. One that exists keeps its mode."""
+    if not os.path.lexists(folder.parent):
+        make_private_folder(folder.parent)
+    folder.mkdir(0o700, exist_ok=True)
+
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Yield a file, readable by its owner alone, that replaces `path` when the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
+    make_private_folder(path.parent)
+    descriptor, partial = tempfile.mkstemp(PARTIAL_SUFFIX, PARTIAL_PREFIX, path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
             yield file

@@ -41,10 +41,12 @@ def write_job_record(folder: Path, run_id: str, run_name: str, attempt_id: str) 
 
 
 def read_job_record(path: Path) -> dict[str, str]:
+    """Empty if the file is absent, or is not one that `write_job_record` wrote."""
     try:
-        return {name: str(value) for name, value in json.loads(path.read_bytes()).items()}
+        record = {name: str(value) for name, value in json.loads(path.read_bytes()).items()}
     except (OSError, ValueError, AttributeError):
         return {}
+    return record if record.keys() - {"commit"} == {"run_id", "run", "arguments"} else {}
 
 
 def _commit() -> str:

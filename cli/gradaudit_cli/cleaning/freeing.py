@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradaudit.capsule.folder import CapsuleFolder, Stored
+from gradaudit.run_dir.files import PARTIAL_PREFIX, PARTIAL_SUFFIX
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.store.database import on_local_disk
 from gradaudit_auditor.store.removal import remove_runs
@@ -87,7 +88,7 @@ def carry_out(plan: Plan, folder: Path) -> list[str]:
 
 
 def _remove_leftovers(folder: Path, spools: set[Path]) -> None:
-    for path in folder.glob("capsules/.*.partial"):
+    for path in folder.glob(f"capsules/{PARTIAL_PREFIX}*{PARTIAL_SUFFIX}"):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                 path.unlink()

@@ -85,12 +85,10 @@ def take_inventory(folder: Path) -> Inventory:
         except (SpoolError, OSError) as error:
             inventory.problems.append(str(error))
     for path in folder.glob("job-records/*.json"):
-        record = read_job_record(path)
         with contextlib.suppress(FileNotFoundError):
-            run = inventory.run(
-                record.get("run_id", ""), record.get("run", ""), path.stat().st_mtime
-            )
-            run.job_records.append(path)
+            if record := read_job_record(path):
+                run = inventory.run(record["run_id"], record["run"], path.stat().st_mtime)
+                run.job_records.append(path)
     for capsule in CapsuleFolder(folder).stored():
         # One with no label is still named after its process.
         id = capsule.label.run_id or run_of_process.get(capsule.name.rpartition("-")[0], "")
