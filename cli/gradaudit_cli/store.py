@@ -41,6 +41,9 @@ def store_files(folder: Path) -> list[Path]:
 
 
 def checked_files(folder: Path) -> StoreFiles:
+    """A store that may not be listed is an error, and must not pass for an empty one."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        os.listdir(folder / "store")
     found = {path: defect_of(path) for path in sorted(folder.glob("store/*.db"))}
     return StoreFiles(
         [path for path, defect in found.items() if not defect and has_tables(path)],
@@ -81,7 +84,7 @@ def claim_store_file(folder: Path) -> Path:
     node = re.sub(r"[^\w.-]", "_", socket.gethostname())
     for number in itertools.count(1):
         try:
-            lock = os.open(store / f"{node}.{number}.lock", os.O_WRONLY | os.O_CREAT, 0o644)
+            lock = os.open(store / f"{node}.{number}.lock", os.O_WRONLY | os.O_CREAT, 0o600)
         except PermissionError:
             if os.access(store, os.W_OK):
                 continue  # another user's

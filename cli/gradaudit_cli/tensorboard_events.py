@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from gradaudit.run_dir.files import make_private_folder
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 
@@ -24,7 +25,7 @@ def check_folder(folder: Path) -> None:
     if importlib.util.find_spec("tensorboard") is None:
         raise Failure("--tensorboard needs the package: pip install tensorboard", USAGE_STATUS)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
     except OSError as error:
         raise Failure(f"--tensorboard cannot use {folder}: {error.strerror}") from None
 

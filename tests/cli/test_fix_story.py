@@ -60,6 +60,14 @@ def second(first, tmp_path) -> Path:
     return tmp_path / "second"
 
 
+def test_all_that_the_job_stored_is_its_owners_alone(first):
+    assert in_process(first, "export", "latest", "-o", "new/deep/fault.zip").returncode == 0
+    made = [first / ".gradaudit", *first.glob(".gradaudit/**/*"), *first.glob("new/**/*")]
+    assert {"store", "capsules", "job-records", "deep"} <= {path.name for path in made}
+    open_to_others = [path.name for path in made if path.stat().st_mode & 0o077]
+    assert open_to_others in ([], [".gitignore"])
+
+
 def test_the_whole_story(first, second, tmp_path):
     again, original = query(first, "incidents")
     assert [(each["global_step"], each["step"]) for each in (original, again)] == [

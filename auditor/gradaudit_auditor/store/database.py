@@ -116,7 +116,10 @@ class Database:
         def connect() -> sqlite3.Connection:
             if not self._writing:
                 return open_to_read(path)
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            # SQLite would follow the umask. It gives its logs the mode of this file.
+            with contextlib.suppress(FileExistsError):
+                path.touch(0o600, exist_ok=False)
             connection = sqlite3.connect(
                 uri(path, "mode=rwc"),
                 BUSY_SECONDS,
