@@ -6,8 +6,10 @@ from collections.abc import Iterable
 from typing import TypedDict
 
 from gradaudit_auditor.errors import NotFoundError
-from gradaudit_auditor.queries import Queries
+from gradaudit_auditor.queries import Document, Queries
+from gradaudit_auditor.queries.interface import name_matches
 
+LATEST = "latest"
 _SHORT_ID = 8
 _NEAREST = 3
 
@@ -41,9 +43,26 @@ def select_runs(queries: Queries, text: str | None) -> RunFilter:
         return {"name_pattern": text}
     if queries.runs(run_id=text, limit=1):
         return {"run_id": text}
+    if text != text.strip() and text.strip():
+        return select_runs(queries, text.strip())
     runs = queries.runs()
     names = [*(run["name"] for run in runs), *labels((r["name"], r["id"]) for r in runs).values()]
     raise NoSuchRunError(f"no run matches {text!r}; {_suggest(text, list(dict.fromkeys(names)))}")
+
+
+def is_selected(run: Document, chosen: RunFilter) -> bool:
+    exact = (chosen.get("name", run["name"]), chosen.get("run_id", run["id"]))
+    return exact == (run["name"], run["id"]) and name_matches(
+        run["name"], chosen.get("name_pattern")
+    )
+
+
+def newest_run(queries: Queries, text: str, *, rather_than: str = "") -> Document:
+    """The newest run that `text` selects, or the one before it if that has the id `rather_than`."""
+    chosen = select_runs(queries, None if text.strip().lower() == LATEST else text)
+    if not (found := queries.runs(**chosen, limit=2 if rather_than else 1)):
+        raise NotFoundError("there are no runs")
+    return found[-1] if found[0]["id"] == rather_than else found[0]
 
 
 def labels(runs: Iterable[tuple[str, str]]) -> dict[str, str]:

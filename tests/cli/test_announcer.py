@@ -43,6 +43,11 @@ def announcer(auditor: str = "auditor:7070", page=None) -> Announcer:
     return Announcer(diagnosis_seconds=30, source=source, page=page)
 
 
+def test_it_gives_the_rows_of_the_data_set(capsys):
+    announcer().incidents([incident(cause={"rows": [17, 4242]})], node(0), now=0)
+    assert "  from dataset[17], dataset[4242]\n" in capsys.readouterr().err
+
+
 def test_it_waits_for_the_diagnosis(capsys):
     subject = announcer()
     subject.incidents([incident(diagnosing=True)], node(0), now=0)

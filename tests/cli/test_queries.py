@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import time
@@ -106,7 +107,11 @@ def diagnosed(tmp_path) -> str:
 
 
 def test_show_explains_a_nan(tmp_path, diagnosed):
-    assert in_process(tmp_path, "show", diagnosed[:5]).stdout == NONFINITE.format(id=diagnosed)
+    whole = NONFINITE.format(id=diagnosed)
+    assert in_process(tmp_path, "show", diagnosed[:5], "--all").stdout == whole
+    short = re.sub(r"(?m)^  (operands|path|parameters|steps) .*\n", "", whole)
+    more = f"  more        gradaudit show {diagnosed} --all\n"
+    assert in_process(tmp_path, "show", diagnosed[:5]).stdout == short + more
     assert query(tmp_path, "show", "latest")["id"] == diagnosed
 
 
@@ -137,7 +142,7 @@ def test_show_explains_the_other_kinds(tmp_path):
         ),
     )
     shown = {
-        found["kind"]: in_process(tmp_path, "show", found["id"]).stdout
+        found["kind"]: in_process(tmp_path, "show", found["id"], "--all").stdout
         for found in query(tmp_path, "incidents")
     }
     wanted = {

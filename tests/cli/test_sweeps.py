@@ -111,7 +111,7 @@ def test_a_resumed_run_reads_as_its_logs_do(folder):
     assert rows(folder, "runs", "--name", "long")[0]["STEP"] == "60 (40)"
     second, first = rows(folder, "incidents", "--name", "long")
     assert (second["STEP"], second["ATTEMPT"], second["REPEATS"]) == ("23 (3)", "2", first["ID"])
-    shown = in_process(folder, "show", second["ID"]).stdout
+    shown = in_process(folder, "show", second["ID"], "--all").stdout
     for phrase in (
         "at global step 23 (step 3 of this attempt)",
         "of run long, attempt 2,",

@@ -16,7 +16,8 @@ from gradaudit_cli.commands.flags import json_flag, latest_of_flag, print_json, 
 from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.text import plain, say
-from gradaudit_cli.source import LATEST, Source
+from gradaudit_cli.run_names import LATEST
+from gradaudit_cli.source import Source
 from gradaudit_cli.ui import require_libraries
 
 CANNOT_REPLAY_STATUS = 4
@@ -33,8 +34,14 @@ Examples:
 @click.argument("id", metavar="ID|FILE")
 @source_flags
 @latest_of_flag
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Also show the operands, the path to the parameters, and how many steps it touched.",
+)
 @json_flag
-def show(id: str, source: Source, as_json: bool) -> None:
+def show(id: str, source: Source, everything: bool, as_json: bool) -> None:
     """Explain an incident, and say what to do next.
 
     ID may be cut short. `latest` is the newest error of the run with the newest incident. FILE is
@@ -56,7 +63,9 @@ def show(id: str, source: Source, as_json: bool) -> None:
         offer = [f"gradaudit replay {shlex.quote(str(file))}"] if holds_capsule(file) else []
     output = console()
     width = min(output.width, _PROSE_WIDTH)
-    output.print(explain(incident, width, offer), soft_wrap=True)
+    target = shlex.quote(str(file)) if file else incident["id"] + source.flags()
+    more = "" if everything else f"gradaudit show {target} --all"
+    output.print(explain(incident, width, offer, more=more), soft_wrap=True)
 
 
 @click.command(

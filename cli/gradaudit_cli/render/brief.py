@@ -33,8 +33,14 @@ def brief(incident: Document, source: str = "") -> list[str]:
     for name, prefix in (("site", ""), ("saved_site", "saved at ")):
         if site := incident["evidence"].get(name):
             lines.append(f"  {prefix}{location(site)}: {source_line(site)}".rstrip(": "))
+    if blamed := rows(incident):
+        lines.append(f"  from {listed(blamed)}")
     lines += [f"  {line}" for line in (*repeat_lines(incident), *checkpoint_lines(incident))]
     return [*lines, f"  more: gradaudit show {incident['id']}{source}"]
+
+
+def rows(incident: Document) -> list[str]:
+    return [f"dataset[{row}]" for row in incident["cause"]["rows"] or ()]
 
 
 def repeat_lines(incident: Document) -> list[str]:
@@ -75,6 +81,11 @@ def step_names(incident: Document, moments: Sequence[Document]) -> str:
         return ""
     resumed = incident["global_step"] not in (None, incident["step"])
     return numbered("step", known) + (" of this attempt" if resumed else "")
+
+
+def own_step(incident: Document, step: int) -> str:
+    """Another step of an incident, for which the script's number is not known."""
+    return step_names(incident, [{"step": step, "global_step": None}])
 
 
 def when(incident: Document) -> str:

@@ -21,6 +21,7 @@ _GUTTER = "bright_blue"
 _BARS = "▁▂▃▄▅▆▇█"
 _PLOTTED_STEPS = 48
 _POSITIONS = 8
+_DETAILS = ("operands", "path", "parameters", "steps")
 _VERDICTS = {
     "reproduced": "a replay of the step made it again, so it comes from the data or the code",
     "compiled_only": "it recurs compiled and not in eager mode, so suspect the compiler",
@@ -34,12 +35,19 @@ _SITE_REMARKS = {name: kind.site_remark for name, kind in DECLARED.items()}
 Row = tuple[str, Sequence[str]]
 
 
-def explain(incident: Document, width: int, replay: Sequence[str] = ()) -> Text:
-    """`replay` says how to replay it, or why that can no longer be done."""
+def explain(incident: Document, width: int, replay: Sequence[str] = (), *, more: str = "") -> Text:
+    """`replay` says how to replay it, or why that can no longer be done.
+
+    With `more`, the command that shows everything, the rows that few people read are left out.
+    """
     incident = complete_incident(incident)
     blocks = [_heading(incident)]
     blocks += [_excerpt(site, remark) for site, remark in sites(incident)]
-    blocks += [Text("\n").join(_lay_out(rows, width)) for rows in row_groups(incident, replay)]
+    groups = row_groups(incident, replay)
+    if more and any(label in _DETAILS and any(said) for rows in groups for label, said in rows):
+        groups = [[row for row in rows if row[0] not in _DETAILS] for rows in groups]
+        groups[-1].append(("more", [more]))
+    blocks += [Text("\n").join(_lay_out(rows, width)) for rows in groups]
     return Text("\n\n").join(block for block in blocks if block)
 
 
@@ -118,7 +126,7 @@ def _cause_rows(incident: Document) -> Iterator[Row]:
         "" if evidence["micro_batch"] is None else f"micro-batch {evidence['micro_batch']}",
     ]
     yield "batch", [", ".join(filter(None, batch))]
-    yield "rows", [", ".join(f"dataset[{row}]" for row in incident["cause"]["rows"] or ())]
+    yield "rows", [", ".join(brief.rows(incident))]
     if evidence["optimizer_state"]:
         yield "state", [f"the optimizer's {evidence['optimizer_state']}"]
     saved, current = evidence["saved_version"], evidence["current_version"]
