@@ -13,6 +13,7 @@ from gradaudit_auditor.errors import AuditorError
 from gradaudit_cli.commands.acknowledge import acknowledge
 from gradaudit_cli.commands.clean import clean
 from gradaudit_cli.commands.deliver import deliver
+from gradaudit_cli.commands.diff import diff
 from gradaudit_cli.commands.doctor import doctor
 from gradaudit_cli.commands.incident import export, keep, replay, show
 from gradaudit_cli.commands.layers import layers
@@ -26,7 +27,7 @@ from gradaudit_cli.render.text import say
 
 @click.group(
     commands=[
-        *(run, exec_, serve, runs, incidents, show, layers, hosts, ui),
+        *(run, exec_, serve, runs, incidents, show, layers, diff, hosts, ui),
         *(acknowledge, export, replay, keep, clean, deliver, doctor),
     ],
     invoke_without_command=True,

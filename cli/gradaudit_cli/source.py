@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 
 from gradaudit.options import Options
@@ -18,10 +19,9 @@ from gradaudit_auditor.queries import (
 from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.errors import NoStoreError
 from gradaudit_cli.render.text import counted, say
-from gradaudit_cli.run_names import select_runs
+from gradaudit_cli.run_names import LATEST, select_runs
 from gradaudit_cli.store import StoreFiles, checked_files, store_folder
 
-LATEST = "latest"
 ANSWER_SECONDS = 5.0
 
 
@@ -53,6 +53,11 @@ class Source:
         folder = None if self.auditor else store_folder(self.db, self.dir)
         return checked_files(folder) if folder else StoreFiles([], {})
 
+    @property
+    def job_dir(self) -> Path:
+        """Where the records of its jobs are looked for."""
+        return store_folder(self.db, self.dir) or self.dir
+
     def afresh(self) -> "Source":
         """The same source, whose folder is looked through again."""
         return replace(self)
@@ -71,14 +76,30 @@ class Source:
             for path, defect in self._files.defects.items()
         ]
         if any(folder.glob("spool/*/*")):
-            from gradaudit.report.spool import deliver_command, spooled_files
+            from gradaudit.report.spool import deliver_command
 
-            if waiting := len(spooled_files(folder)):
+            if waiting := self._undelivered(folder):
                 lines.append(
                     f"not listed: {counted(waiting, 'finding')} in the spool; once the job has"
                     f" ended, add them with `{deliver_command(folder)}`"
                 )
         return lines
+
+    def _undelivered(self, folder: Path) -> int:
+        """How many findings wait. Those of a run that reports here are only passing through."""
+        from gradaudit.report.spool import SpoolError, read_spooled, spooled_files
+
+        with open_files(self._files.sound) as queries:
+            running = {run["id"] for run in queries.running()}
+
+        def arrives(path: Path) -> bool:
+            try:
+                return read_spooled(path).rank.run_id in running
+            except (SpoolError, OSError) as error:
+                return isinstance(error, FileNotFoundError)
+
+        by_process = (list(own) for _, own in groupby(spooled_files(folder), lambda x: x.parent))
+        return sum(len(own) for own in by_process if not arrives(own[0]))
 
     def incident(self, id: str) -> Document:
         """Find an incident by a prefix of its id, or the newest error or else anything."""

@@ -1,7 +1,7 @@
 """A run's history and incidents as an event file, which TensorBoard reads."""
 
-import bisect
 import importlib.util
+import math
 import os
 import socket
 import textwrap
@@ -13,6 +13,8 @@ from typing import Any
 from gradaudit.run_dir.files import make_private_folder
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.errors import USAGE_STATUS, Failure
+from gradaudit_cli.norm_points import norm_points
+from gradaudit_cli.step_numbers import StepNumbers
 
 _TEXT_WIDTH = 100
 
@@ -64,7 +66,8 @@ class EventFile:
         for number, history in enumerate(histories):
             # A script's first model keeps its tags when a second one appears.
             suffix = f"_{number + 1}" if number else ""
-            anchors = history["norms"]["global_steps"] if history["norms"] else []
+            # The script's numbers, so that the curves line up with its own.
+            numbers = StepNumbers.of(history)
             series = {"norms": _norm_points(history, final), "layers": _layer_points(history)}
             for name, points in series.items():
                 key = (history["attempt"], history["model"], name)
@@ -74,7 +77,7 @@ class EventFile:
                         tags = (tag.replace("/", f"{suffix}/", 1) for tag in values)
                         pairs = zip(tags, values.values(), strict=True)
                         scalars = [{"tag": tag, "simple_value": x} for tag, x in pairs]
-                        yield _global_step(step, anchors), scalars
+                        yield int(numbers(step)), scalars
 
     def _of_incidents(
         self, incidents: Iterable[Document], final: bool
@@ -98,10 +101,9 @@ class EventFile:
 
 
 def _norm_points(history: Document, final: bool) -> Iterator[Point]:
-    if curve := history["norms"]:
-        for at, norm in enumerate(curve["high"] if final else curve["high"][:-1]):
-            if norm is not None:
-                yield at * curve["width"], {"model/gradient_norm": norm}
+    for point in norm_points(history, int)[: None if final else -1]:
+        if not math.isnan(point.high):
+            yield int(point.high_step), {"model/gradient_norm": point.high}
 
 
 def _layer_points(history: Document) -> Iterator[Point]:
@@ -116,12 +118,3 @@ def _layer_points(history: Document) -> Iterator[Point]:
         series |= {f"{name}/{layer['module'] or '(root)'}": layer[name] for name in MEASURES}
     for at, step in enumerate(layers[0]["steps"]):
         yield step, {tag: values[at] for tag, values in series.items() if values[at] is not None}
-
-
-def _global_step(step: int, anchors: Sequence[Sequence[int]]) -> int:
-    """The script's number, so that the curves line up with its own. Anchors are known pairs."""
-    if len(anchors) < 2:
-        return step + sum(theirs - ours for ours, theirs in anchors)
-    at = min(max(1, bisect.bisect(anchors, step, key=lambda pair: pair[0])), len(anchors) - 1)
-    (start, first), (end, last) = anchors[at - 1], anchors[at]
-    return first + (step - start) * (last - first) // (end - start)

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import click
 
-from gradaudit_auditor.errors import NotFoundError
 from gradaudit_auditor.queries import Document, Queries
 from gradaudit_cli.commands.flags import json_flag, print_json, source_flags
 from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.text import plain, say
-from gradaudit_cli.run_names import select_runs
+from gradaudit_cli.run_names import newest_run
 from gradaudit_cli.source import Source
 from gradaudit_cli.tensorboard_events import EventFile, check_folder
 
@@ -36,21 +35,20 @@ Examples:
 def layers(run: str, source: Source, tensorboard: Path | None, as_json: bool) -> None:
     """Show each layer's history in a run, most unusual first. RUN may be `latest`."""
     with source.open() as queries:
-        chosen = select_runs(queries, None if run == "latest" else run)
-        if not (newest := queries.runs(**chosen, limit=1)):
-            raise NotFoundError("there are no runs")
+        newest = newest_run(queries, run)
         if tensorboard:
-            _write_events(queries, newest[0], tensorboard, as_json)
+            _write_events(queries, newest, tensorboard, as_json)
             return
-        found = queries.layers(newest[0]["id"])
+        found = queries.layers(newest["id"])
     if as_json:
         print_json(found)
     elif not found:
-        say(f"run {newest[0]['name']} has no history of its layers")
+        say(f"run {newest['name']} has no history of its layers")
     else:
         from gradaudit_cli.render.layers import layer_lines
 
-        click.echo("\n".join(layer_lines(found[:_LISTED])))
+        several = len({layer["model"] for layer in found}) > 1
+        click.echo("\n".join(layer_lines(found[:_LISTED], several_models=several)))
         if len(found) > _LISTED:
             say(f"{len(found) - _LISTED:,} more layers are in --json")
 

@@ -1,0 +1,1 @@
+"""Compares two runs, for `gradaudit diff` and for its page. It needs neither torch nor NumPy."""
