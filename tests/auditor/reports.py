@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from gradaudit_protos.v1.ingest_pb2 import (
     ROLE_ORIGIN,
     ROLE_RECEIVED,
@@ -121,6 +123,15 @@ def progress(
         "weight_digests": [(digests or {}).get(number, 1000 + number) for number in rounds],
     }
     return Progress(model=MODEL, rounds=rounds, **{**defaults, **fields})
+
+
+def history(weight_norms: np.ndarray, **fields: Any) -> LayerHistory:
+    """From a row for each sample and a column for each layer. All else is 1."""
+    samples, layers = weight_norms.shape
+    numbers = np.ones((samples, 3 * layers + 3), "<f4")
+    numbers[:, 1 : 3 * layers : 3] = weight_norms
+    defaults = {"modules": [f"layers.{n}" for n in range(layers)], "steps": range(samples)}
+    return LayerHistory(numbers=numbers.tobytes(), **{**defaults, **fields})
 
 
 def growing_layers(count: int) -> LayerHistory:

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from auditor.harness import ThreadAuditor, wait_for
-from auditor.reports import Job, cause, finding, origin, progress, received
+from auditor.reports import Job, cause, finding, history, origin, progress, received
 from cli.harness import ROOT, in_process, query
-from gradaudit_protos.v1.ingest_pb2 import LayerHistory, NearLimit, Topology
+from gradaudit.report.spool import Spool
+from gradaudit_protos.kinds import DECLARED
+from gradaudit_protos.v1.ingest_pb2 import NearLimit, Topology
 from ui.reading import Reader, unsaid
 
 
@@ -30,15 +32,6 @@ def read(auditor, tmp_path):
 @pytest.fixture
 def released(tmp_path):
     return shutil.copytree(ROOT / "tests/released/50f09f3", tmp_path / "released")
-
-
-def history(weight_norms: np.ndarray, **fields) -> LayerHistory:
-    """From a row for each sample and a column for each layer. All else is 1."""
-    samples, layers = weight_norms.shape
-    numbers = np.ones((samples, 3 * layers + 3), "<f4")
-    numbers[:, 1 : 3 * layers : 3] = weight_norms
-    modules = [f"layers.{number}" for number in range(layers)]
-    return LayerHistory(modules=modules, steps=range(samples), numbers=numbers.tobytes(), **fields)
 
 
 def test_a_folder_with_no_store_and_an_empty_store_say_so(read, tmp_path):
@@ -74,7 +67,7 @@ def test_a_released_store_says_all_that_show_does_and_that_it_has_no_history(rel
         assert "There is no history of this run" in read(f"run?run={run['id']}").text
     for incident in query(released, "incidents", *source):
         assert f"./incidents/{incident['id']}" in listed
-        shown = in_process(released, "show", incident["id"], *source).stdout
+        shown = in_process(released, "show", incident["id"], "--all", *source).stdout
         assert not unsaid(shown, read(f"incidents/{incident['id']}").text)
     assert {path: path.read_bytes() for path in released.rglob("*.db")} == before
 
@@ -103,6 +96,9 @@ def test_sick_runs_come_gravest_first_and_a_filter_finds_runs(auditor, read):
     assert "layers.0 heads for the limit of float16" in read().text
     assert listed("?name=SWEEP-&only=errors") == [["Sweep-ill", "sweep-odd"], ["Sweep-ill"]]
     assert listed("?name=p[0]") == [[], ["sweep[0]"]]
+    assert (
+        listed("?name=sweep-[o]dd") == listed("?name=sweep-odd%23sweep-o") == listed("?name=*-odd")
+    )
     assert listed("?name=*-odd") == [["sweep-odd"], ["sweep-odd"]]
 
 
@@ -121,7 +117,7 @@ def test_an_alert_links_to_a_page_with_the_rows_the_ranks_place_and_the_note(
     text = read(address).text
     for words in ("dataset[4242]", "rank 3 is replica 1, stage 2", "step-2.pt", ": <drained>"):
         assert words in text
-    assert not unsaid(in_process(tmp_path, "show", "latest", *source).stdout, text)
+    assert not unsaid(in_process(tmp_path, "show", "latest", "--all", *source).stdout, text)
 
 
 def test_later_warnings_do_not_hide_an_error(auditor, read):
@@ -153,7 +149,7 @@ def test_one_layer_among_a_thousand_and_one_rank_among_thousands_stand_out(audit
     assert [title.partition(":")[0] for title in titles("out")] == ["layers.613"]
     assert "rank 3001: origin of an error" in titles("error")
     assert "node-3001" in page.text
-    assert len(page.elements) < 1500
+    assert len(page.elements) < 2000
 
 
 def test_every_link_leads_to_a_page_whatever_numbers_a_job_sends(auditor, read):
@@ -179,10 +175,16 @@ def test_an_address_that_is_mistyped_gets_the_reason(auditor, read):
     wait_for(lambda: auditor.queries.history("run"))
     for address, status, words in (
         ("run?from=soon", 400, "from must be a whole number"),
-        ("run?from=9&to=3", 400, "must come after the first"),
-        ("run?from=1,000,000", 200, "No finite value is known in these steps"),
+        ("run?attempt=2", 404, "has no attempt '2'"),
+        ("run?model=other", 404, "has no model 'other'"),
+        ("incidents?kind=nan", 400, "kind takes one of nonfinite"),
+        ("incidents?kind=Non-Finite", 200, "a nonfinite"),
+        ("incidents/?run=trian", 200, "No run matches 'trian'; the nearest: train"),
+        ("compare?run=run", 400, "Tick two runs"),
+        ("compare?run=run&run=train", 400, "the same run"),
+        ("run?from=1.5M&to=1,000,000", 200, "measured in steps 1,000,000 to 1,500,000"),
         ("run?measure=mood", 400, "measure takes one of"),
-        ("run?rank=2", 404, "this run's last is 1"),
+        ("run?rank=2", 404, "this attempt's last is 1"),
         ("run?run=other", 404, "other"),
         ("layer?module=head", 404, "no history of a layer 'head'"),
         ("?only=some", 400, "only takes one of"),
@@ -190,3 +192,23 @@ def test_an_address_that_is_mistyped_gets_the_reason(auditor, read):
         ("incidents/a/b", 404, "no such page"),
     ):
         assert words in read(address, status).text
+
+
+def test_a_finding_on_its_way_through_the_spool_brings_no_notice_to_deliver(tmp_path):
+    job = Job(1)
+    with contextlib.closing(ThreadAuditor(str(tmp_path / "store/node.1.db"))) as auditor:
+        auditor.stream(job.batch(0, origin(3))).ack()
+        Spool(tmp_path, "process").put(job.batch(0, origin(9, line=20)))
+        assert "gradaudit deliver" not in Reader(tmp_path)().text
+        auditor.end()
+        assert "gradaudit deliver" in Reader(tmp_path)().text
+
+
+def test_every_declared_kind_has_a_page_and_a_filter(auditor, read):
+    local = [name for name, kind in DECLARED.items() if not kind.compares_ranks]
+    for kind in local:
+        auditor.deliver(Job(1, kind).batch(0, finding(kind, 3, cause=cause())))
+    for kind in DECLARED:
+        links = [x for x in read(f"incidents?kind={kind}").values("href") if "incidents/" in x]
+        assert len(links) == (kind in local)
+        assert all(f"a {kind}" in read(link.removeprefix("./")).text for link in links)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from gradaudit_auditor.correlate.layers import MEASURES, OF_THE_MODEL
 from gradaudit_auditor.queries import Document
+from gradaudit_cli.norm_points import measured_norms, norm_points
+from gradaudit_cli.step_numbers import StepNumbers
 
 Numbers = NDArray[np.float64]
 
@@ -29,17 +31,19 @@ class Span:
 
 
 class History:
-    """What is not known is NaN."""
+    """Steps have the script's own numbers. What is not known is NaN."""
 
     def __init__(self, document: Document) -> None:
         self.attempt: str = document["attempt"]
         self.attempt_number: int = document["attempt_number"]
         self.model: str = document["model"]
         self.class_name: str | None = document["class_name"]
+        # Gives the script's number for one of the attempt's steps.
+        self.number = StepNumbers.of(document)
 
         layers = document["layers"] or {"modules": [], "steps": [], "numbers": ""}
         self.modules: list[str] = layers["modules"]
-        self.steps: Numbers = np.array(layers["steps"], float)
+        self.steps: Numbers = np.array(list(map(self.number, layers["steps"])), float)
         split = len(MEASURES) * len(self.modules)
         packed = np.frombuffer(base64.b64decode(layers["numbers"]), "<f4")
         numbers = np.where(np.isfinite(packed), packed, np.nan).astype(float)
@@ -50,17 +54,17 @@ class History:
         }
         self.of_model = dict(zip(OF_THE_MODEL, numbers[split:], strict=True))
 
-        norms = document["norms"] or {"width": 1, "low": [], "high": [], "global_steps": []}
-        # Each point has the least and the greatest norm of this many steps.
-        self.norm_width: int = norms["width"]
-        self.norm_low: Numbers = np.array(norms["low"], float)
-        self.norm_high: Numbers = np.array(norms["high"], float)
-        self.norm_steps: Numbers = np.arange(len(self.norm_high), dtype=float) * self.norm_width
-        self.global_steps: list[list[int]] = norms["global_steps"]
+        # Of each so many steps, the least and the greatest gradient norm are kept.
+        self.norm_width: int = document["norms"]["width"] if document["norms"] else 1
+        self.norms = measured_norms(norm_points(document, self.number))
+
+    @property
+    def first_step(self) -> int:
+        return int(self.number(0))
 
     @cached_property
     def last_step(self) -> int:
-        return int(max([0, *self.steps[-1:], *self.norm_steps[-1:]]))
+        return int(max([self.first_step, *self.steps[-1:], *self.norms]))
 
     def inside(self, module: str) -> list[int]:
         """The layers that are this module or part of it."""
@@ -83,6 +87,10 @@ class History:
 
 def is_inside(name: str, module: str) -> bool:
     return name == module or name.startswith(f"{module}.")
+
+
+def overlap(one: str, other: str) -> bool:
+    return is_inside(one, other) or is_inside(other, one)
 
 
 def furthest_first(latest: Numbers, among: Sequence[int]) -> list[int]:

@@ -10,6 +10,7 @@ from gradaudit_auditor.pages import incident_page
 from gradaudit_cli.render import brief
 from gradaudit_cli.render.tables import heads_for_limit
 from gradaudit_cli.render.text import counted, plain
+from gradaudit_cli.ui.layer_names import around_number
 from gradaudit_cli.ui.visit import Page, address
 
 STATIC = Path(__file__).with_name("static")
@@ -37,6 +38,7 @@ _ENVIRONMENT = jinja2.Environment(
 _ENVIRONMENT.filters["sentence"] = _sentence
 _ENVIRONMENT.globals.update(
     address=address,
+    around_number=around_number,
     brief=brief,
     counted=counted,
     heads_for_limit=heads_for_limit,
@@ -44,8 +46,8 @@ _ENVIRONMENT.globals.update(
 )
 
 
-def render(page: Page, *, root: str | None, gaps: Sequence[str] = ()) -> str:
+def render(page: Page, *, root: str | None, gaps: Sequence[str] = (), status: int = 200) -> str:
     """`root` leads from this page to the first one. With None, it is a file that stands alone."""
     style = Markup((STATIC / "style.css").read_text("utf-8")) if root is None else None
     template = _ENVIRONMENT.get_template(page.template)
-    return template.render(page.values, page=page, root=root, gaps=gaps, style=style)
+    return template.render(page.values, page=page, root=root, gaps=gaps, status=status, style=style)

@@ -13,8 +13,8 @@ from gradaudit_auditor.queries import Document, Queries
 from gradaudit_cli.capsules import replay_lines
 from gradaudit_cli.render import explanation
 from gradaudit_cli.render.stack import frame
-from gradaudit_cli.source import LATEST
-from gradaudit_cli.ui.history import Span
+from gradaudit_cli.run_names import LATEST
+from gradaudit_cli.ui.history import History, Span
 from gradaudit_cli.ui.pages.timeline import MEASURE_NAMES, choose_history, layer_plot
 from gradaudit_cli.ui.pictures.curves import Curve, Plot, plot
 from gradaudit_cli.ui.pictures.steps import StepAxis
@@ -77,9 +77,8 @@ def _page(incident: Document, queries: Queries, replay: Sequence[str]) -> Page:
         "plots": list(filter(None, _plots(incident, queries))),
         "json": escape(json.dumps(incident, indent=2)),
     }
-    unsettled = incident["kind"] == "rank_stall" and not incident["resolved"]
     title = f"{incident['kind']} in {incident['run']}"
-    return Page("incident.html", title, values, live=incident["diagnosing"] or unsettled)
+    return Page("incident.html", title, values)
 
 
 def _excerpt(site: Document, remark: str) -> Excerpt:
@@ -99,12 +98,16 @@ def _plots(incident: Document, queries: Queries) -> Iterator[Plot | None]:
     onset, evidence = incident["onset"], incident["evidence"]
     if onset and onset["measure"] in MEASURE_NAMES:
         histories = queries.history(incident["run_id"], incident["attempt"])
-        if history := choose_history(histories, module=onset["module"]):
-            # As far back before the onset as the fault lies after it, and somewhat more.
-            last = max(incident["step"] or history.last_step, onset["step"] + 1)
-            span = Span(max(0, onset["step"] - 3 * (last - onset["step"])), last)
-            axis = StepAxis.of(span, [incident])
-            yield layer_plot(history, onset["module"], onset["measure"], axis)
+        key, module = incident["model_key"], onset["module"]
+        if chosen := choose_history(histories, [incident], model=key, module=module):
+            history = History(chosen)
+            began = int(history.number(onset["step"]))
+            last = int(history.number(incident["step"])) if incident["step"] else history.last_step
+            last = max(last, began + 1)
+            # Three times as far back before the onset as the fault lies after it.
+            span = Span(max(history.first_step, began - 3 * (last - began)), last)
+            axis = StepAxis.of(span, [incident], history.number)
+            yield layer_plot(history, module, onset["measure"], axis)
     before = evidence["norm_history"]
     if len(before) > 1:
         norms = Curve(

@@ -1,9 +1,15 @@
 """The first page, with the runs and the suspect hosts, and the list of incidents."""
 
+import contextlib
+import glob
+
+from gradaudit.options import parse_word
 from gradaudit_auditor.errors import BadRequestError
 from gradaudit_auditor.queries import Document, Queries
-from gradaudit_auditor.queries.interface import MAX_LIMIT, name_matches
+from gradaudit_auditor.queries import Page as Found
+from gradaudit_auditor.queries.interface import MAX_LIMIT
 from gradaudit_cli.render.tables import Listing
+from gradaudit_cli.run_names import NoSuchRunError, RunFilter, is_selected, select_runs
 from gradaudit_cli.ui.pages.timeline import gravest, newest_and_errors
 from gradaudit_cli.ui.visit import Page, Visit
 from gradaudit_protos.kinds import KINDS
@@ -23,14 +29,15 @@ _FILTERS = {
 
 
 def runs_page(visit: Visit) -> Page:
-    queries, only, pattern = visit.queries, visit.text("only"), _pattern(visit.text("name"))
+    queries, only = visit.queries, visit.text("only")
     if only not in _FILTERS:
         raise BadRequestError(f"`only` takes one of {', '.join(filter(None, _FILTERS))}")
-    running = [run for run in queries.running() if name_matches(run["name"], pattern)]
+    chosen = _filter(queries, visit.text("name"))
+    running = [run for run in queries.running() if is_selected(run, chosen)]
     if only == "running":
         runs, searched = running, len(running)
     else:
-        runs = queries.runs(name_pattern=pattern, limit=MAX_LIMIT if only else _RUNS + 1)
+        runs = queries.runs(**chosen, limit=MAX_LIMIT if only else _RUNS + 1)
         searched = len(runs)
         runs = [run for run in runs if not only or run[only]]
     sick = Listing.of("runs", sorted(filter(_is_sick, running), key=_urgency))
@@ -50,36 +57,43 @@ def runs_page(visit: Visit) -> Page:
         "hosts": Listing.of("hosts", hosts[:_HOSTS]),
         "more_hosts": max(0, len(hosts) - _HOSTS),
     }
-    return Page("runs.html", "Runs", values, live=True)
+    return Page("runs.html", "Runs", values)
 
 
 def incidents_page(visit: Visit) -> Page:
-    run = visit.run() if visit.text("run") else None
-    chosen = {"run": run["id"] if run else None, "kind": visit.text("kind") or None}
-    page = visit.text("page")
-    found = visit.queries.incidents(
-        run_id=chosen["run"], kind=chosen["kind"], limit=_INCIDENTS, page=page
-    )
+    run, kind, problem = visit.exact("run"), parse_word(visit.text("kind"), KINDS), ""
+    if kind and kind not in KINDS:
+        raise BadRequestError(f"`kind` takes one of {', '.join(KINDS)}, not {kind[:40]!r}")
+    try:
+        chosen = select_runs(visit.queries, run if visit.text("run") else None)
+    except NoSuchRunError as error:
+        found, problem = Found([]), str(error)
+    else:
+        page = visit.text("page")
+        found = visit.queries.incidents(**chosen, kind=kind, limit=_INCIDENTS, page=page)
     values = {
-        "run": run,
-        "chosen": chosen,
+        "chosen": {"run": run or None, "kind": kind or None},
+        "problem": problem,
         "kinds": KINDS,
         "incidents": Listing.of("incidents", found.incidents),
         "next_page": found.next_page,
     }
-    return Page("incidents.html", "Incidents", values, live=not page)
+    return Page("incidents.html", "Incidents", values)
 
 
-def _pattern(text: str) -> str | None:
-    """A part of a name in either case, unless it is a pattern already."""
-    if not text or "*" in text or "?" in text:
-        return text or None
+def _filter(queries: Queries, text: str) -> RunFilter:
+    """A part of a name in either case. If no name has it, whatever `--name` takes."""
 
     def either(letter: str) -> str:
         cased = len(text) <= _LONGEST_CASELESS and letter.lower() != letter.upper()
-        return f"[{letter}{letter.swapcase()[0]}]" if cased else letter.replace("[", "[[]")
+        return f"[{letter}{letter.swapcase()[0]}]" if cased else glob.escape(letter)
 
-    return f"*{''.join(map(either, text))}*"
+    if not text:
+        return {}
+    part: RunFilter = {"name_pattern": f"*{''.join(map(either, text))}*"}
+    with contextlib.suppress(NoSuchRunError):
+        return part if queries.runs(**part, limit=1) else select_runs(queries, text)
+    return part
 
 
 def _is_sick(run: Document) -> bool:

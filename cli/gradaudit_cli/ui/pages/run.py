@@ -1,10 +1,11 @@
 """A run: its curves, its layers, its ranks and its incidents."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gradaudit_auditor.errors import BadRequestError, NotFoundError
+from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.checkpoints import onset_lines
 from gradaudit_cli.render.tables import Listing, why_unknown
 from gradaudit_cli.ui.history import History
@@ -24,9 +25,11 @@ def run_page(visit: Visit) -> Page:
     measure, within = visit.text("measure") or "weight_norm", visit.text("within")
     if measure not in MEASURE_NAMES:
         raise BadRequestError(f"`measure` takes one of {', '.join(MEASURE_NAMES)}")
-    drawn = (each for each in incidents if history and each["attempt"] == history.attempt)
-    onsets = [each for each in drawn if each["onset"]]
+    onsets = [each for each in timeline.own if each["onset"]]
     began = min(onsets, key=lambda each: each["onset"]["step"], default=None)
+    attempt = history.attempt if history else visit.text("attempt")
+    ranks = visit.queries.ranks(run["id"], attempt)
+    shown = {"measure": visit.text("measure") or None, "within": within or None}
     values = {
         "timeline": timeline,
         "run": run,
@@ -39,24 +42,23 @@ def run_page(visit: Visit) -> Page:
         "measure": measure,
         "measures": MEASURE_NAMES,
         "within": within,
-        "view": timeline.kept
-        | {"measure": visit.text("measure") or None, "within": within or None},
+        "view": timeline.kept | shown,
+        "pinned": timeline.pinned | shown,
+        "attempt_number": ranks["attempt_number"] if ranks else run["attempts"],
+        "namesakes": len(visit.queries.runs(name=run["name"], limit=2)) > 1,
         "heat_map": _heat_map(timeline, measure, within),
-        "ranks": _ranks(visit, timeline),
+        "ranks": ranks and _ranks(ranks, incidents, visit.number("rank")),
         "chosen_rank": visit.number("rank"),
         "incidents": Listing.of("incidents", incidents[:_LISTED_INCIDENTS]),
     }
-    return Page("run.html", run["name"], values, live=timeline.live)
+    return Page("run.html", run["name"], values)
 
 
 def _plots(history: History, axis: StepAxis) -> Iterator[Plot | None]:
     yield plot("Loss", [Curve("", history.steps, history.of_model["loss"])], axis, "sampled")
     width = history.norm_width
-    norms = Curve(
-        "", history.norm_steps, history.norm_high, history.norm_low if width > 1 else None
-    )
     remark = f"least and greatest of each {width:,} steps" if width > 1 else ""
-    yield plot("Gradient norm", [norms], axis, remark)
+    yield plot("Gradient norm", [Curve.of("", history.norms)], axis, remark)
     for name, title in (("learning_rate", "Learning rate"), ("loss_scale", "Loss scale")):
         values = history.of_model[name]
         if len(set(values[~np.isnan(values)])) > 1:
@@ -72,9 +74,8 @@ def _heat_map(timeline: Timeline, measure: str, within: str) -> HeatMap | None:
     return heat_map(history, measure, timeline.axis.span, layers) if layers else None
 
 
-def _ranks(visit: Visit, timeline: Timeline) -> RankGrid | None:
-    size, chosen = timeline.run["world_size"], visit.number("rank")
+def _ranks(ranks: Document, incidents: Sequence[Document], chosen: int | None) -> RankGrid | None:
+    size = len(ranks["states"])
     if chosen is not None and chosen >= size:
-        raise NotFoundError(f"there is no rank {chosen}: this run's last is {size - 1}")
-    ranks = visit.queries.ranks(timeline.run["id"]) if size > 1 else None
-    return rank_grid(ranks, timeline.incidents, chosen) if ranks else None
+        raise NotFoundError(f"there is no rank {chosen}: this attempt's last is {size - 1}")
+    return rank_grid(ranks, incidents, chosen) if size > 1 else None

@@ -38,6 +38,7 @@ class Cell:
 
 @dataclass(frozen=True, slots=True)
 class RankGrid:
+    size: int
     cells: list[Cell]
     ranks_per_cell: int
     states: list[tuple[str, int]]
@@ -81,6 +82,7 @@ def rank_grid(ranks: Document, incidents: Sequence[Document], chosen: int | None
         listed = range(len(states)) if len(states) <= _LISTED else odd[:_LISTED]
     hosts, devices, steps = ranks["hosts"], ranks["devices"], ranks["steps"]
     return RankGrid(
+        size=len(states),
         cells=cells,
         ranks_per_cell=size,
         states=counts.most_common(),

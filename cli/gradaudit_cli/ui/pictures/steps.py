@@ -1,7 +1,7 @@
 """The axis of steps that a page's pictures share, with its incidents marked."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from matplotlib.ticker import MaxNLocator
 
@@ -25,10 +25,10 @@ class Tick:
 @dataclass(frozen=True, slots=True)
 class Mark:
     percent: float
-    # A severity, `onset` or `checkpoint`.
+    # A severity, `onset`, `checkpoint` or `parting`.
     style: str
     text: str
-    address: str
+    address: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,18 +38,29 @@ class StepAxis:
     marks: list[Mark]
 
     @classmethod
-    def of(cls, span: Span, incidents: Iterable[Document] = ()) -> "StepAxis":
+    def of(
+        cls,
+        span: Span,
+        incidents: Iterable[Document] = (),
+        number: Callable[[float], float] = float,
+    ) -> "StepAxis":
+        """`number` gives the place on the axis of one of an incident's own steps."""
         locator = MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10])
         steps = map(int, locator.tick_values(span.first, span.last))
         ticks = [Tick(span.percent(x), _label(x)) for x in steps if span.first <= x <= span.last]
         marks: dict[tuple[int, str], Mark] = {}
         for incident in sorted(incidents, key=lambda each: _rank(each["severity"])):
             for step, style, text in _moments(incident):
-                if step is not None and span.first <= step <= span.last:
-                    mark = Mark(span.percent(step), style, text, incident_page(incident["id"]))
+                if step is not None and span.first <= (at := number(step)) <= span.last:
+                    mark = Mark(span.percent(at), style, text, incident_page(incident["id"]))
                     kind = "incident" if style == incident["severity"] else style
                     marks.setdefault((int(mark.percent * _PLACES / 100), kind), mark)
         return cls(span, ticks, list(marks.values())[::-1])
+
+    def marking(self, step: int | None, style: str, text: str) -> "StepAxis":
+        if step is None or not self.span.first <= step <= self.span.last:
+            return self
+        return replace(self, marks=[*self.marks, Mark(self.span.percent(step), style, text)])
 
     @property
     def styles(self) -> list[str]:

@@ -1,4 +1,11 @@
-// Follows a live page: asks for it again, and puts the answer in the place of the old one.
+// Keeps a page current: asks for it again every few seconds, and says whether that works.
+
+import { patch } from "./patch.js";
+
+const PAUSE_MS = 3000;
+const PATIENCE_MS = 20000;
+// A page that is slow to make takes at most a fifth of its server's time.
+const PAUSE_PER_ANSWER_TIME = 4;
 
 // The token has become a cookie. Without it, the address is safe to send on.
 const address = new URL(location);
@@ -7,72 +14,66 @@ if (address.searchParams.has("token")) {
   history.replaceState(null, "", address);
 }
 
-const PAUSE_MS = 3000;
-const PATIENCE_MS = 20000;
-
 const main = document.querySelector("main");
-const stale = document.querySelector("#stale");
+const notice = document.querySelector("#stale");
 const button = document.querySelector("#follow");
-let shown = main.innerHTML;
-let answeredAt = new Date();
+let shownAt = new Date();
+let paused = false;
+// Why the latest answer could not be shown, if it could not.
+let trouble = "";
 
-const following = () => button.getAttribute("aria-pressed") === "true";
-
-button.addEventListener("click", () => {
-  button.setAttribute("aria-pressed", !following());
-  button.textContent = following() ? "Live" : "Paused";
-});
-
-// What the reader types, selects or drags must not vanish under their hands.
-function inUse() {
-  const fields = [...main.querySelectorAll("input:not([type=hidden])")];
-  const options = [...main.querySelectorAll("option[selected]")];
-  return (
-    document.activeElement.matches("input, select") ||
-    fields.some((field) => field.value !== field.defaultValue) ||
-    options.some((option) => !option.selected) ||
-    !getSelection().isCollapsed ||
-    main.matches(":active")
-  );
+function showState() {
+  const state = paused ? "Paused" : trouble || "failed" in main.dataset ? "Not live" : "Live";
+  button.textContent = button.dataset.state = state;
+  button.setAttribute("aria-pressed", !paused);
+  const reason = paused ? "Paused." : trouble;
+  const age = shownAt.toDateString() === new Date().toDateString() ? shownAt.toLocaleTimeString() : shownAt.toLocaleString();
+  const text = reason && `${reason} This is how things stood at ${age}.`;
+  if (notice.textContent !== text) notice.textContent = text;
+  notice.hidden = !text;
 }
 
-function replace(page) {
-  const fresh = page.querySelector("main");
-  main.toggleAttribute("data-live", fresh.hasAttribute("data-live"));
-  if (fresh.innerHTML === shown) return;
-  shown = fresh.innerHTML;
-  const stops = () => [...main.querySelectorAll("a, button, [tabindex]")];
-  const twins = (element) => stops().filter((each) => each.href === element.href);
-  const focused = document.activeElement;
-  const place = twins(focused).indexOf(focused);
-  main.replaceChildren(...fresh.childNodes);
-  document.title = page.title;
-  twins(focused)[place]?.focus({ preventScroll: true });
-}
-
+// Returns why not, if the page could not be brought up to date.
 async function refresh() {
-  let reason = "The server of these pages does not answer.";
+  const silent = "The server of these pages does not answer.";
+  let answer, text;
   try {
-    const answer = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
-    const page = new DOMParser().parseFromString(await answer.text(), "text/html");
-    // What was known is worth more than a message, as long as it says how old it is.
-    if (answer.ok || main.querySelector("#reason")) {
-      if (!inUse()) replace(page);
-      answeredAt = new Date();
-      stale.hidden = true;
-      return;
-    }
-    reason = page.querySelector("#reason").textContent;
+    answer = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    text = await answer.text();
   } catch {
-    // The reason above holds, also for a proxy's own page of error.
+    return silent;
   }
-  stale.textContent = `${reason} This is how things stood at ${answeredAt.toLocaleTimeString()}.`;
-  stale.hidden = false;
+  const page = new DOMParser().parseFromString(text, "text/html");
+  const fresh = page.querySelector("main#main");
+  // Not one of our pages: a refused token's line, or a proxy's own page.
+  if (!fresh) return answer.status === 401 && text.length < 200 ? text.trim() : silent;
+  // What was known is worth more than a message, as long as it says how old it is.
+  const reason = page.querySelector("#reason");
+  if (reason && !main.querySelector("#reason")) return `${page.querySelector("h1").textContent}. ${reason.textContent}`;
+  if (!paused) {
+    patch(main, fresh);
+    document.title = page.title;
+    shownAt = new Date();
+  }
+  return "";
 }
 
-while (main.hasAttribute("data-live")) {
-  button.hidden = false;
-  await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
-  if (following() && !document.hidden) await refresh();
+let wake = () => {};
+button.addEventListener("click", () => {
+  paused = !paused;
+  if (paused) showState();
+  wake();
+});
+// Also when Back brings the page out of the browser's cache.
+document.addEventListener("visibilitychange", () => wake());
+
+showState();
+button.hidden = false;
+for (let pause = PAUSE_MS; ; ) {
+  await new Promise((resolve) => setTimeout((wake = resolve), pause));
+  if (paused || document.hidden) continue;
+  const started = performance.now();
+  trouble = await refresh();
+  showState();
+  pause = trouble ? PAUSE_MS : Math.max(PAUSE_MS, PAUSE_PER_ANSWER_TIME * (performance.now() - started));
 }
-button.hidden = true;

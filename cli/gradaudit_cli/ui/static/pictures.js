@@ -1,11 +1,17 @@
-// Reads a plot's values with the pointer or the arrow keys, zooms by dragging, and moves through
+// Reads a plot's values with the pointer, a tap or the arrow keys, zooms by dragging, and moves through
 // the heat map's rows and the ranks. The pages work without it.
 
 const LEAST_DRAG_PERCENT = 2;
+const GAP_PX = 6;
 const MOVES = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, PageUp: -20, PageDown: 20, Home: -Infinity, End: Infinity };
 
 const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
-const readingsOf = (area) => (area.readings ??= JSON.parse(area.dataset.readings));
+
+function readingsOf(area) {
+  // A live page changes them.
+  if (area.parsed !== area.dataset.readings) area.readings = JSON.parse((area.parsed = area.dataset.readings));
+  return area.readings;
+}
 
 function percentOf(event, area) {
   const box = area.getBoundingClientRect();
@@ -13,37 +19,47 @@ function percentOf(event, area) {
 }
 
 function overlay(area, name) {
-  const made = () => Object.assign(document.createElement("div"), { className: name });
-  return area.querySelector(`.${name}`) ?? area.appendChild(made());
+  const found = area.querySelector(`.${name}`) ?? area.appendChild(document.createElement("div"));
+  found.className ||= name;
+  found.toggleAttribute("data-overlay", true);
+  return found;
 }
 
 function read(area, index) {
   if (!readingsOf(area).length) return;
   area.index = clamp(index, 0, readingsOf(area).length - 1);
   const [percent, text] = readingsOf(area)[area.index];
-  const cursor = overlay(area, "cursor");
-  const label = overlay(cursor, "reading");
-  cursor.style.left = `${percent}%`;
+  const label = overlay(area, "reading");
+  overlay(area, "cursor").style.left = `${percent}%`;
   label.setAttribute("role", "status");
-  label.classList.toggle("leftwards", percent > 50);
   label.textContent = text;
+  // Beside the cursor where there is room, and always within the plot.
+  const [at, width] = [(area.clientWidth * percent) / 100, label.offsetWidth + GAP_PX];
+  label.style.translate = `${clamp(percent > 50 ? at - width : at + GAP_PX, 0, Math.max(0, area.clientWidth - width))}px`;
+}
+
+function readAtPointer(event) {
+  const area = event.target.closest?.("[data-readings]");
+  if (!area) return;
+  const pointer = percentOf(event, area);
+  const distances = readingsOf(area).map(([percent]) => Math.abs(percent - pointer));
+  read(area, distances.indexOf(Math.min(...distances)));
+  // A finger does not hover, so the reading stays for as long as the plot has the focus.
+  if (event.pointerType !== "mouse") area.focus({ preventScroll: true });
 }
 
 // An element, and the percent of its width at which the drag began.
 let drag = null;
 
 document.addEventListener("pointerdown", (event) => {
+  readAtPointer(event);
   const area = event.target.closest("[data-first]");
   const drags = area && event.pointerType === "mouse" && !event.button && !event.target.href;
   drag = drags ? { area, start: percentOf(event, area) } : null;
 });
 
 document.addEventListener("pointermove", (event) => {
-  const area = event.target.closest?.("[data-readings]");
-  if (area) {
-    const distances = readingsOf(area).map(([percent]) => Math.abs(percent - percentOf(event, area)));
-    read(area, distances.indexOf(Math.min(...distances)));
-  }
+  readAtPointer(event);
   if (drag) {
     const end = percentOf(event, drag.area);
     const [left, width] = [Math.min(drag.start, end), Math.abs(drag.start - end)];
@@ -60,11 +76,10 @@ document.addEventListener("pointerup", (event) => {
   if (Math.abs(end - start) < LEAST_DRAG_PERCENT) return;
   const [first, last] = [area.dataset.first, area.dataset.last].map(Number);
   const step = (percent) => first + ((last - first) * percent) / 100;
-  const address = new URL(location);
-  address.searchParams.set("from", Math.floor(step(Math.min(start, end))));
-  address.searchParams.set("to", Math.ceil(step(Math.max(start, end))));
-  address.hash = "curves";
-  location.assign(address);
+  const form = document.querySelector("#zoom");
+  form.elements.from.value = Math.floor(step(Math.min(start, end)));
+  form.elements.to.value = Math.ceil(step(Math.max(start, end)));
+  form.requestSubmit();
 });
 
 document.addEventListener("keydown", (event) => {
