@@ -11,7 +11,7 @@ from gradaudit_auditor.correlate.facts import Ending, Facts
 from gradaudit_auditor.defaults import complete_incident
 from gradaudit_auditor.errors import BadRequestError, LimitError
 from gradaudit_auditor.ingest.attempt import Attempt
-from gradaudit_auditor.ingest.checks import check_rank
+from gradaudit_auditor.ingest.checks import checked_rank
 from gradaudit_auditor.queries.interface import Document
 from gradaudit_auditor.queries.links import link
 from gradaudit_protos.v1.ingest_pb2 import Batch, RunEnd
@@ -61,7 +61,7 @@ class InMemory:
 
     def _add(self, batch: Batch, received: float) -> None:
         rank = batch.rank
-        check_rank(rank, _LIMITS)
+        checked_rank(rank, _LIMITS)
         key = (rank.run_id, rank.attempt_id)
         if key not in self._attempts:
             self._attempts[key] = Attempt(Facts.of(rank), _LIMITS, auditor="", now=received)

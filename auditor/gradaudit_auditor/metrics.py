@@ -19,7 +19,7 @@ EXPORTED_SUSPECTS = 8
 # How far the alert rules look back for a run's earlier count.
 OLD_SECONDS = 6 * 3600
 # These are exported as zeros from the start, so that `increase` sees the first of each.
-DROP_REASONS = ("auditor_slow", "queue_full", "spool_full")
+DROP_REASONS = ("queue_full", "spool_full")
 REFUSAL_REASONS = ("attempts", "findings", "malformed", "models", "ranks", "rate", "runs", "token")
 
 # Name, labels and help. A name that ends in `_total` is a counter.
@@ -49,7 +49,7 @@ METRICS = (
     ("reports_refused_total", "reason", "Reports that this auditor refused."),
     ("batches_received_total", "", "Batches taken from ranks and spools."),
     ("findings_received_total", "", "Findings taken, counting each revision and repeat."),
-    ("streams", "", "Open streams from ranks."),
+    ("streams", "", "Open streams, from nodes and from ranks that have no wrapper."),
     ("store_up", "", "1 while the database takes writes."),
     ("store_errors_total", "", "Failed calls of the database."),
     ("store_commits_total", "", "Commits of reports."),
@@ -93,7 +93,7 @@ def _of_run(run: Run, now: float) -> Iterator[Sample]:
     yield "stalls", (), attempt.unresolved_stalls if summary.outcome() == "running" else 0
 
     exited = {rank for rank, member in facts.members.items() if member.goodbye}
-    connected = len(attempt.streams.keys() & facts.members.keys() - exited)
+    connected = len(attempt.connected.keys() & facts.members.keys() - exited)
     yield "ranks", ("connected",), connected
     yield "ranks", ("exited",), len(exited)
     yield "ranks", ("lost",), len(facts.members) - len(exited) - connected

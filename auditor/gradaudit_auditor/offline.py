@@ -9,7 +9,7 @@ from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate.facts import Ending, Facts
 from gradaudit_auditor.errors import AuditorError, BadRequestError, LimitError
 from gradaudit_auditor.ingest.attempt import Attempt
-from gradaudit_auditor.ingest.checks import check_id, check_rank
+from gradaudit_auditor.ingest.checks import check_id, checked_rank
 from gradaudit_auditor.store.writer import Store
 from gradaudit_protos.v1.ingest_pb2 import Batch, RunEnd
 
@@ -44,7 +44,7 @@ class _Importer:
 
     def add(self, batch: Batch) -> None:
         rank = batch.rank
-        check_rank(rank, self._limits)
+        checked_rank(rank, self._limits)
         attempt = self._attempt(rank.run_id, rank.attempt_id, Facts.of(rank))
         if attempt is not None:
             attempt.add(rank, batch, time.time(), spooled=True)

@@ -9,7 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from ranks import fault
+from messages import fault
 
 from gradaudit_auditor.offline import import_batches
 from gradaudit_protos.kinds import KINDS

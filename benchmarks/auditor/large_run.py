@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from ranks import MODEL, PARAMETERS, fault, identity, layer_history
+from messages import MODEL, PARAMETERS, fault, identity, layer_history
 
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate.facts import Facts

@@ -1,6 +1,6 @@
-"""Drives a real `gradaudit serve` with simulated ranks. docs/auditor.md explains each figure.
+"""Drives a real `gradaudit serve` with simulated nodes. docs/auditor.md explains each figure.
 
-The last line of output is a JSON object of the figures at the largest size.
+The last line of output is a JSON object of the figures, by the number of ranks.
 """
 
 import argparse
@@ -19,35 +19,41 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
 from archive import time_queries
 from from_tests import Postgres, find_binaries, self_signed
-from ranks import LAYERS, LAYERS_SECONDS, Job, fault, identity, report_seconds, simulate
+from messages import LAYERS, LAYERS_SECONDS, RANKS_PER_NODE, fault, identity
+from nodes import Job, simulate
 
+from gradaudit.report.pacing import report_seconds
+from gradaudit_auditor.config import Limits
 from gradaudit_auditor.queries import open_auditor
 from gradaudit_protos.connect import Credentials
-from gradaudit_protos.v1.ingest_pb2 import Batch
+from gradaudit_protos.v1.ingest_pb2 import Batch, Bundle
 from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub
 
 GRADAUDIT = [str(Path(sys.executable).with_name("gradaudit"))]
-RANKS_PER_PROCESS = 4096
-FAULTS = 200
+NODES_PER_PROCESS = 8192
 PATIENCE_SECONDS = 180
+PHASES = ("steady", "faults", "scrapes", "storm", "restart")
 _BYSTANDER_PAUSE_SECONDS = 0.25
+# All the wrappers of a job together ask for its incidents this often, each on a new connection.
+_POLL_SECONDS = 0.1
+# By the number of ranks.
 TARGETS = {
-    "cores": 0.5,
-    "rss_mb": 1024,
-    "incident_p99_s": 1,
-    "storm_s": 15,
-    "bystander_s": 2,
-    "reconnect_s": 60,
-    "scrape_s": 0.2,
-    "scrape_kb": 200,
-    "query_s": 1,
+    16_384: {
+        "cores": 0.25,
+        "rss_mb": 512,
+        "incident_p99_s": 1,
+        "storm_s": 5,
+        "bystander_s": 2,
+        "reconnect_s": 10,
+    },
+    131_072: {"cores": 1, "rss_mb": 2048, "storm_s": 60, "storm_rss_mb": 2048},
 }
 
 
@@ -60,32 +66,31 @@ def wait_for(what: str, condition: Callable[[], object], pause: float) -> None:
 
 
 class Auditor:
-    def __init__(self, folder: Path, db: str, *, tls: bool) -> None:
+    def __init__(self, folder: Path, db: str, *, ranks: int, tls: bool) -> None:
         with (
             socket.create_server(("127.0.0.1", 0)) as one,
             socket.create_server(("127.0.0.1", 0)) as two,
         ):
             self.address, self._metrics = (f"127.0.0.1:{s.getsockname()[1]}" for s in (one, two))
         self._ready = folder / "address"
-        self._db = db
-        self._secrets: dict[str, str] = {}
-        self.reporting = self.reading = Credentials()
+        self._flags = ["--db", db, "--limit", f"ranks={max(ranks + 1, Limits().ranks)}"]
+        secrets, cert = {"TOKEN": "report", "READ_TOKEN": "read"}, ""
         if tls:
             cert, key = self_signed(folder)
-            secrets = {"TLS_CERT": cert, "TLS_KEY": key, "TOKEN": "report", "READ_TOKEN": "read"}
-            self._secrets = {f"GRADAUDIT_{name}": value for name, value in secrets.items()}
-            self.reporting = Credentials(token="report", tls_ca=cert)
-            self.reading = Credentials(token="read", tls_ca=cert)
+            secrets |= {"TLS_CERT": cert, "TLS_KEY": key}
+        self._secrets = {f"GRADAUDIT_{name}": value for name, value in secrets.items()}
+        self.reporting = Credentials(token="report", tls_ca=cert)
+        self.reading = Credentials(token="read", tls_ca=cert)
         self.start()
 
     def start(self) -> None:
         self._ready.unlink(missing_ok=True)
-        options = ["--listen", self.address, "--metrics", self._metrics, "--db", self._db]
+        options = ["--listen", self.address, "--metrics", self._metrics, *self._flags]
         self.process = psutil.Popen(
             [*GRADAUDIT, "serve", *options, "--address-file", self._ready],
             stdout=subprocess.DEVNULL,
             env=os.environ | self._secrets,
-            # Linux shares the CPU by session, and the auditor is not one of the simulated ranks.
+            # Linux shares the CPU by session, and the auditor is not one of the simulated nodes.
             start_new_session=True,
         )
         wait_for("the auditor", lambda: self._ready.exists() or self.process.poll(), 0.01)
@@ -113,13 +118,13 @@ class Auditor:
 
 
 class World:
-    """The processes that simulate the ranks."""
+    """The processes that simulate the nodes."""
 
     def __init__(self, job: Job) -> None:
-        context, size = multiprocessing.get_context("spawn"), job.world_size
+        context, size = multiprocessing.get_context("spawn"), job.world_size // RANKS_PER_NODE
         self._pipes, self._processes = [], []
-        for first in range(0, size, RANKS_PER_PROCESS):
-            numbers = range(first, min(size, first + RANKS_PER_PROCESS))
+        for first in range(0, size, NODES_PER_PROCESS):
+            numbers = range(first, min(size, first + NODES_PER_PROCESS))
             ours, theirs = context.Pipe()
             process = context.Process(target=simulate, args=(theirs, numbers, job))
             process.start()
@@ -132,11 +137,11 @@ class World:
             pipe.send((method, arguments))
         for pipe in self._pipes:
             if not pipe.poll(PATIENCE_SECONDS):
-                raise TimeoutError(f"gave up waiting for the ranks: {method}")
+                raise TimeoutError(f"gave up waiting for the nodes: {method}")
             pipe.recv()
 
     def originate(self, rank: int, round: int) -> None:
-        pipe = self._pipes[rank // RANKS_PER_PROCESS]
+        pipe = self._pipes[rank // RANKS_PER_NODE // NODES_PER_PROCESS]
         pipe.send(("originate", (rank, round)))
         pipe.recv()
 
@@ -152,12 +157,12 @@ class Bystander:
     def __init__(self, auditor: Auditor) -> None:
         self._auditor = auditor
         self._queries = open_auditor(auditor.address, auditor.reading, timeout=PATIENCE_SECONDS)
-        self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._batches: queue.SimpleQueue[Bundle | None] = queue.SimpleQueue()
         self._channel = auditor.reporting.open_channel(auditor.address)
-        self._call = IngestStub(self._channel).Report(
+        self._call = IngestStub(self._channel).Stream(
             iter(self._batches.get, None), metadata=auditor.reporting.metadata()
         )
-        self._batches.put(Batch(rank=identity(0, 1, "bystander")))
+        self._batches.put(Bundle(batches=[Batch(rank=identity(0, 1, "bystander"))]))
         self._round = 0
         self.time_a_fault()
 
@@ -170,7 +175,8 @@ class Bystander:
 
         self._round += 10
         started, spent = time.monotonic(), self._auditor.cpu_seconds()
-        self._batches.put(Batch(findings=[fault(self._round, line=self._round)]))
+        batch = Batch(findings=[fault(self._round, line=self._round)])
+        self._batches.put(Bundle(number=self._round, batches=[batch]))
         wait_for("the other run's incident", shows, 0.05)
         return time.monotonic() - started, self._auditor.cpu_seconds() - spent
 
@@ -183,29 +189,37 @@ class Bystander:
 class Trial:
     """One size, through every phase."""
 
-    def __init__(self, size: int, auditor: Auditor, world: World) -> None:
-        self._size, self._auditor, self._world = size, auditor, world
+    def __init__(self, size: int, auditor: Auditor, world: World, faults: int) -> None:
+        self._size, self._auditor, self._world, self._faults = size, auditor, world, faults
         self._queries = open_auditor(auditor.address, auditor.reading, timeout=PATIENCE_SECONDS)
+        # The step, origins and receivers of each incident that the run must have.
+        self._expected: list[tuple[int, int, int]] = []
 
-    def run(self) -> dict[str, float]:
-        figures: dict[str, float] = {"ranks": self._size}
-        for phase in (self._steady, self._single_faults, self._scrapes, self._storm, self._restart):
-            measured = {name: round(value, 3) for name, value in phase().items()}
+    def run(self, phases: Collection[str]) -> dict[str, float]:
+        self._world.all("start", report_seconds(self._size) / 2)
+        wait_for("all ranks", lambda: self._auditor.has_connected(self._size), 1)
+        figures: dict[str, float] = {}
+        steps = (self._steady, self._single_faults, self._scrapes, self._storm, self._restart)
+        for step in (step for name, step in zip(PHASES, steps, strict=True) if name in phases):
+            measured = {name: round(value, 3) for name, value in step().items()}
+            self._check_incidents()
             print(f"{self._size:>6} ranks: {measured}", flush=True)
             figures |= measured
         self._queries.close()
         return figures
 
     def _steady(self) -> dict[str, float]:
-        auditor, interval = self._auditor, report_seconds(self._size)
-        self._world.all("connect", interval)
-        wait_for("all ranks", lambda: auditor.has_connected(self._size), 0.5)
-        time.sleep(2)
+        auditor = self._auditor
+        time.sleep(5)
         started, spent = time.monotonic(), auditor.cpu_seconds()
-        time.sleep(max(LAYERS_SECONDS, 2 * interval))
+        seconds = max(LAYERS_SECONDS, 2 * report_seconds(self._size))
+        for poll in range(round(seconds / _POLL_SECONDS)):
+            with open_auditor(auditor.address, auditor.reading, timeout=PATIENCE_SECONDS) as fresh:
+                fresh.incidents(run_id="bench")
+            time.sleep(max(0, started + (poll + 1) * _POLL_SECONDS - time.monotonic()))
+            if time.monotonic() - started >= seconds:
+                break
         cores = (auditor.cpu_seconds() - spent) / (time.monotonic() - started)
-        if self._queries.incidents().incidents:
-            raise RuntimeError("a healthy run has an incident")
         rss_mb = auditor.rss_mb()
         if self._queries.history("bench")[0]["layers"]["modules"] != LAYERS:
             raise RuntimeError("the layers' history was not stored")
@@ -213,19 +227,20 @@ class Trial:
 
     def _single_faults(self) -> dict[str, float]:
         latencies = []
-        for round in range(10, 10 * FAULTS + 10, 10):
+        for round in range(10, 10 * self._faults + 10, 10):
             rank, started = random.randrange(self._size), time.monotonic()
             self._world.originate(rank, round)
             wait_for("an incident", lambda: self._newest(round, 1), 0.005)  # noqa: B023
             latencies.append(time.monotonic() - started)
             if round == 10:
                 self._world.all("receive", rank, round)
+            self._expected.append((round, 1, self._size - 1 if round == 10 else 0))
             time.sleep(0.02)
-        self._world.all("acknowledged")
+        self._world.all("committed")
         latencies.sort()
         return {
-            "incident_p50_s": latencies[FAULTS // 2],
-            "incident_p99_s": latencies[math.ceil(0.99 * FAULTS) - 1],
+            "incident_p50_s": latencies[self._faults // 2],
+            "incident_p99_s": latencies[math.ceil(0.99 * self._faults) - 1],
         }
 
     def _scrapes(self) -> dict[str, float]:
@@ -241,15 +256,13 @@ class Trial:
         auditor = self._auditor
 
         def until_it_is_over() -> None:
-            self._world.all("acknowledged")
+            self._world.all("committed")
             wait_for("the whole incident", lambda: self._newest(100_000, self._size), 0.05)
 
         with contextlib.closing(Bystander(auditor)) as bystander, ThreadPoolExecutor() as threads:
-            # Simulated ranks take turns to send. This way the auditor finds all reports waiting.
-            self._world.all("hold_layers", math.inf)
+            # Simulated nodes take turns to send. This way the auditor finds all reports waiting.
             auditor.process.suspend()
             self._world.all("storm", 100_000)
-            self._world.all("hold_layers", time.monotonic() + LAYERS_SECONDS)
             started, spent = time.monotonic(), auditor.cpu_seconds()
             auditor.process.resume()
             over, waits = threads.submit(until_it_is_over), [bystander.time_a_fault()]
@@ -257,7 +270,7 @@ class Trial:
                 waits.append(bystander.time_a_fault())
             over.result()
             seconds, spent = time.monotonic() - started, auditor.cpu_seconds() - spent
-        self._check_count()
+        self._expected.append((100_000, self._size, 0))
         return {
             "storm_s": seconds,
             "storm_cpu_s": spent,
@@ -269,18 +282,12 @@ class Trial:
         }
 
     def _restart(self) -> dict[str, float]:
-        self._auditor.process.suspend()
-        self._world.all("disconnect")
-        self._auditor.kill()
         started = time.monotonic()
+        self._auditor.kill()
         self._auditor.start()
-        self._world.all("connect", 0)
-        wait_for("all ranks", lambda: self._auditor.has_connected(self._size), 0.25)
+        wait_for("all ranks", lambda: self._auditor.has_connected(self._size), 0.5)
         seconds = time.monotonic() - started
         self._queries.close()
-        self._check_count()
-        if not self._newest(100_000, self._size):
-            raise RuntimeError("the restart lost findings")
         return {
             "reconnect_s": seconds,
             "reconnect_cpu_s": self._auditor.cpu_seconds(),
@@ -293,50 +300,62 @@ class Trial:
             for one in self._queries.incidents(run_id="bench", limit=1).incidents
         )
 
-    def _check_count(self) -> None:
-        incidents = list(self._queries.all_incidents(run_id="bench"))
-        if len(incidents) != FAULTS + 1 or incidents[-1]["received_count"] != self._size - 1:
-            raise RuntimeError(f"{len(incidents)} incidents, or findings lost")
+    def _check_incidents(self) -> None:
+        found = sorted(
+            (each["step"], len(each["origin_ranks"]), each["received_count"])
+            for each in self._queries.all_incidents(run_id="bench")
+        )
+        if found != self._expected:
+            raise RuntimeError(
+                f"incidents were lost or made up: {set(found) ^ set(self._expected)}"
+            )
 
 
-def measure(size: int, *, postgresql: bool, tls: bool) -> dict[str, float]:
+def measure(size: int, options: argparse.Namespace) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         db = f"{name}/auditor.db"
-        if postgresql:
-            binaries = find_binaries() or sys.exit("--postgresql needs PostgreSQL's initdb")
+        if not options.sqlite:
+            binaries = find_binaries() or sys.exit("this needs PostgreSQL's initdb, or --sqlite")
             db = stack.enter_context(contextlib.closing(Postgres(binaries))).new_database()
-        auditor = Auditor(Path(name), db, tls=tls)
+        auditor = Auditor(Path(name), db, ranks=size, tls=not options.no_tls)
         stack.callback(auditor.kill)
         job = Job(size, auditor.address, auditor.reporting, epoch=time.time())
-        return Trial(size, auditor, stack.enter_context(contextlib.closing(World(job)))).run()
+        world = stack.enter_context(contextlib.closing(World(job)))
+        return Trial(size, auditor, world, options.faults).run(options.phases)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="*", default=[1638, 16384])
+    parser.add_argument("--ranks", type=int, nargs="*", default=list(TARGETS))
+    parser.add_argument("--phases", nargs="+", choices=PHASES, default=PHASES)
+    parser.add_argument("--faults", type=int, default=200, help="in the phase `faults`")
     parser.add_argument("--stored", type=int, default=1_000_000, help="incidents; 0 skips queries")
-    parser.add_argument("--postgresql", action="store_true", help="a throwaway one, not SQLite")
-    parser.add_argument("--tls", action="store_true", help="with both tokens")
+    parser.add_argument("--sqlite", action="store_true", help="not a throwaway PostgreSQL")
+    parser.add_argument("--no-tls", action="store_true")
     options = parser.parse_args()
+    if any(size < 1 or size % RANKS_PER_NODE for size in options.ranks):
+        parser.error(f"--ranks must be multiples of {RANKS_PER_NODE}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     for name in [name for name in os.environ if name.startswith("GRADAUDIT_")]:
         del os.environ[name]
-    most, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], max([0, *options.ranks]) + 200
-    if most < needed:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if most < (needed := max([0, *options.ranks]) // RANKS_PER_NODE + 200):
         sys.exit(f"this needs {needed} open files, and `ulimit -Hn` allows {most}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    figures: dict[str, float] = {}
-    for size in sorted(options.ranks):
-        figures = measure(size, postgresql=options.postgresql, tls=options.tls)
+    figures = {size: measure(size, options) for size in options.ranks}
     if options.stored:
         with tempfile.TemporaryDirectory() as name:
             medians = time_queries(GRADAUDIT, Path(name) / "archive.db", options.stored)
         print(f"{options.stored:,} incidents: {medians}")
-        figures["query_s"] = max(medians.values())
-    missed = [name for name, target in TARGETS.items() if figures.get(name, 0) > target]
+    missed = [
+        f"{name} at {size:,} ranks"
+        for size, measured in figures.items()
+        for name, target in TARGETS.get(size, {}).items()
+        if measured.get(name, 0) > target
+    ]
     print(f"missed: {', '.join(missed)}" if missed else "every measured figure meets its target")
-    print(json.dumps({name: figures[name] for name in ("ranks", *TARGETS) if name in figures}))
+    print(json.dumps(figures))
     return bool(missed)
 
 

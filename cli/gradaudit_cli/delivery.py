@@ -47,7 +47,7 @@ class Courier:
                 outcome.kept.append(f"{_name(path, batch)} was refused: {refusal}")
                 continue
             if all(ack.committed.get(found.id, -1) >= found.revision for found in batch.findings):
-                _remove(path, batch)
+                remove_file(path, batch)
                 outcome.delivered += _is_finding(path)
             else:
                 outcome.kept.append(f"{_name(path, batch)} was not committed")
@@ -108,7 +108,7 @@ def import_spool(
             outcome.kept.append(f"{_name(path, batch)} was refused as malformed")
             continue
         outcome.delivered += _is_finding(path)
-        _remove(path, batch)
+        remove_file(path, batch)
     return outcome
 
 
@@ -141,7 +141,7 @@ def read_files(paths: Sequence[Path], outcome: Delivery) -> list[tuple[Path, Bat
     return readable
 
 
-def _remove(path: Path | None, delivered: Batch) -> None:
+def remove_file(path: Path | None, delivered: Batch) -> None:
     with contextlib.suppress(OSError, SpoolError):
         # A live agent may have put a later revision in its place.
         if path is not None and read_spooled(path) == delivered:

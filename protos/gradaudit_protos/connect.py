@@ -1,6 +1,7 @@
 """How a client reaches an auditor: which one, over what channel, with what token."""
 
 import os
+import random
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     import grpc
 
 KEEPALIVE_MS = 60_000
+# About as many TLS handshakes as an auditor makes.
+_CONNECTIONS_PER_SECOND = 500
+_LONGEST_PAUSE = 30.0
 
 _CHANNEL_OPTIONS = (
     # Clusters often set proxy variables for downloads; an auditor is never behind them.
@@ -53,9 +57,29 @@ class Credentials:
 
         if not self.tls_ca:
             return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.secure_channel(address, self._tls(), _CHANNEL_OPTIONS)
+
+    def open_async_channel(self, address: str) -> "grpc.aio.Channel":
+        import grpc
+
+        if not self.tls_ca:
+            return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.aio.secure_channel(address, self._tls(), _CHANNEL_OPTIONS)
+
+    def _tls(self) -> "grpc.ChannelCredentials":
+        import grpc
+
         authority = Path(os.path.expanduser(self.tls_ca))
         roots = None if self.tls_ca.lower() == "system" else authority.read_bytes()
-        return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
+        return grpc.ssl_channel_credentials(roots)
+
+    def refusal(self, code: "grpc.StatusCode", details: str) -> str:
+        """Say why a stream of reports ended. Empty if trying again is likely to help."""
+        if code.name == "UNAVAILABLE":
+            return self.tls_mismatch(details) or ""
+        if code.name == "UNIMPLEMENTED":
+            return "it is of an older release than this job, or no gradaudit auditor"
+        return "" if code.name in ("OK", "CANCELLED") else details or code.name
 
     def tls_mismatch(self, details: str) -> str | None:
         """gRPC calls these UNAVAILABLE, like an outage, though waiting will not cure them."""
@@ -66,6 +90,20 @@ class Credentials:
                 " certificate has not expired"
             )
         return None
+
+
+class Backoff:
+    """Random pauses between attempts to connect, so that a job's streams do not come at once."""
+
+    def __init__(self) -> None:
+        self._random = random.Random()  # The script owns the global generator.
+        self._failures = 0
+
+    def pause(self, streams: float, lasted: float) -> float:
+        """Seconds to wait, in a job of so many streams, after one that was open for `lasted`."""
+        self._failures = 1 if lasted > _LONGEST_PAUSE else self._failures + 1
+        longest = max(streams / _CONNECTIONS_PER_SECOND, min(self._failures, 4))
+        return self._random.uniform(0.1, min(longest, _LONGEST_PAUSE))
 
 
 def read_secret(name: str, env: Mapping[str, str] = os.environ) -> str:

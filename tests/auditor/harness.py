@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gradaudit_auditor.queries import open_auditor
 from gradaudit_auditor.server import Addresses, ServerConfig, serve
 from gradaudit_protos.connect import Credentials
-from gradaudit_protos.v1.ingest_pb2 import Ack, Batch, RunEnd
+from gradaudit_protos.v1.ingest_pb2 import Ack, Batch, Bundle, RunEnd
 from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub
 
 T = TypeVar("T")
@@ -37,22 +37,39 @@ def wait_for(condition: Callable[[], T]) -> T:
 
 
 class Stream:
-    """One rank's `Report` call."""
+    """A `Stream` call. A batch that is sent on it is a bundle of its own, from one rank."""
 
     def __init__(self, stub: IngestStub, metadata: Any = ()) -> None:
-        self._outgoing: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
-        self.call = stub.Report(iter(self._outgoing.get, None), metadata=metadata, timeout=120)
+        self._outgoing: queue.SimpleQueue[Bundle | None] = queue.SimpleQueue()
+        self.call = stub.Stream(iter(self._outgoing.get, None), metadata=metadata, timeout=120)
+        self._numbered: list[Batch] = []
+        self._committed = 0
 
     def send(self, batch: Batch) -> "Stream":
-        self._outgoing.put(batch)
+        bundle = Bundle(batches=[batch])
+        if batch.findings or batch.goodbye:
+            self._numbered.append(batch)
+            bundle.number = len(self._numbered)
+        return self.send_bundle(bundle)
+
+    def send_bundle(self, bundle: Bundle) -> "Stream":
+        self._outgoing.put(bundle)
         return self
 
     def ack(self) -> Ack:
-        return next(self.call)
+        """Wait for the next commit, and return what it covers."""
+        return next(self._acks())
 
     def finish(self) -> list[Ack]:
         self._outgoing.put(None)
-        return list(self.call)
+        return list(self._acks())
+
+    def _acks(self) -> Iterator[Ack]:
+        for receipt in self.call:
+            if batches := self._numbered[self._committed : receipt.committed]:
+                self._committed = receipt.committed
+                revisions = {each.id: each.revision for batch in batches for each in batch.findings}
+                yield Ack(committed=revisions, goodbye=batches[-1].goodbye)
 
     def abandon(self) -> None:
         self.call.cancel()
@@ -69,9 +86,9 @@ class Client:
         self._metadata = credentials.metadata()
         self._streams: list[Stream] = []
 
-    def stream(self, first: Batch) -> Stream:
+    def stream(self, first: Batch | None = None) -> Stream:
         self._streams.append(Stream(self.stub, self._metadata))
-        return self._streams[-1].send(first)
+        return self._streams[-1].send(first) if first else self._streams[-1]
 
     def deliver(self, batch: Batch) -> Ack:
         return self.stub.Deliver(batch, metadata=self._metadata, timeout=PATIENCE)

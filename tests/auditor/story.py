@@ -24,7 +24,7 @@ class Story:
         return self.take(self.job.batch(rank, *items, **fields))
 
     def take(self, batch: Batch) -> "Story":
-        if batch.rank.rank not in self.attempt.streams:
+        if batch.rank.rank not in self.attempt.connected:
             self.attempt.connect(batch.rank)
         self.attempt.add(batch.rank, batch, self.now)
         return self.wait(0)

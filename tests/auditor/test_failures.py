@@ -19,8 +19,7 @@ from auditor.reports import Job, finding, origin, progress
 from gradaudit_auditor.store import schema
 from gradaudit_auditor.store.database import Database
 
-# Set it to 30 for the full trial.
-KILLS = int(os.environ.get("AUDITOR_KILLS", "3"))
+KILLS = 3
 RANKS = 8
 
 

@@ -8,8 +8,9 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from auditor.reports import MODEL, Job, origin
+from gradaudit_protos.folds import fold
 from gradaudit_protos.kinds import KINDS
-from gradaudit_protos.v1.ingest_pb2 import Batch, RunEnd
+from gradaudit_protos.v1.ingest_pb2 import Batch, Bundle, Finding, RunEnd
 
 BATCHES = 250
 TEXTS = ["", "\0", "a\0b", "'; --", '"\n\\', "\x1b[2J", "%s{0}", "\U0001f4a5", "x" * 5000]
@@ -82,7 +83,7 @@ def test_no_message_breaks_the_auditor(start, db):
     auditor, dice = start(db), random.Random(db.startswith("postgres"))
     deliver = auditor.channel.unary_unary("/gradaudit.v1.Ingest/Deliver")
     end_run = auditor.channel.unary_unary("/gradaudit.v1.Ingest/EndRun")
-    report = auditor.channel.stream_stream("/gradaudit.v1.Ingest/Report")
+    report = auditor.channel.stream_stream("/gradaudit.v1.Ingest/Stream")
 
     def message(kind):
         data = bytearray(scramble(dice, kind()).SerializeToString())
@@ -90,13 +91,25 @@ def test_no_message_breaks_the_auditor(start, db):
             data[dice.randrange(len(data))] = dice.randrange(256)
         return bytes(data)
 
+    def bundle(first):
+        """Two ranks' batches, whose findings are also folded."""
+        made = scramble(dice, Bundle()) if dice.random() < 0.2 else Bundle(number=1)
+        for sender in range(2):
+            batch = scramble(dice, made.batches.add())
+            batch.sender, batch.rank.run_id = sender, first.rank.run_id
+            made.folds.extend(fold((sender, each) for each in batch.findings))
+        for each in made.folds:
+            each.own[:] = [message(Finding) if dice.random() < 0.1 else own for own in each.own]
+        return made.SerializeToString()
+
     codes = []
     for _ in range(BATCHES):
         try:
             if (roll := dice.random()) < 0.6:
                 deliver(message(Batch), timeout=30)
             elif roll < 0.99:
-                list(report(iter([message(Batch), message(Batch)]), timeout=30))
+                first = scramble(dice, Batch())
+                list(report(iter([bundle(first), bundle(first)]), timeout=30))
             else:
                 end_run(message(RunEnd), timeout=30)
             codes.append("OK")

@@ -14,7 +14,7 @@ def test_a_crowd_is_served_in_order_and_other_work_goes_on_meanwhile():
         served.append(number)
 
     async def storm():
-        turns = Turns(threads_have_work=lambda: True)
+        turns = Turns()
         streams = [asyncio.create_task(stream(turns, number)) for number in range(5000)]
         for _ in range(20):  # Another run's commit and query take some passes of the loop.
             await asyncio.sleep(0)
@@ -32,7 +32,7 @@ def test_a_crowd_that_arrives_one_in_each_pass_is_taken_in_before_it_is_served(m
     monkeypatch.setattr("gradaudit_auditor.ingest.turns._FREE", 0)
 
     async def storm():
-        turns, streams = Turns(threads_have_work=lambda: False), []
+        turns, streams = Turns(), []
         for _ in range(200):
             streams.append(asyncio.create_task(turns.wait()))
             await asyncio.sleep(0)

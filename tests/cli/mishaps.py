@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -14,7 +15,16 @@ from pathlib import Path
 
 import psutil
 
-from cli.harness import GRADAUDIT, auditor, background, environment, in_process, python, wait_until
+from cli.harness import (
+    GRADAUDIT,
+    auditor,
+    background,
+    environment,
+    has_ended,
+    in_process,
+    python,
+    wait_until,
+)
 from cli.reporting_job import MOMENTS, STEP
 from cli.stand_in import SUMMARY, batch, identity
 from deploy.rig import check, unavailable
@@ -31,6 +41,8 @@ MISHAPS = (
     "absent",
     "closed_pipe",
     "rank_dies",
+    "wrapper_paused",
+    "wrapper_killed",
 )
 # An auditor that is absent can be neither paused nor killed.
 PAIRS = [
@@ -100,6 +112,29 @@ def fill(folder: Path) -> None:
             file.write(bytes(4096))
 
 
+def _command_line(process: psutil.Process) -> list[str]:
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+def _check_report(folder: Path, said: str | None, faults: list, *, unknown: bool) -> list[dict]:
+    """Hold the report, the pages and the output to each other. Return the report's errors."""
+    report = json.loads((folder / "report.json").read_text())
+    errors = [each for each in report if each["severity"] == "error"]
+    assert [(each["origin_ranks"], each["step"]) for each in errors] == faults
+    if faults:
+        assert len((folder / "pages.jsonl").read_text().splitlines()) == 1
+        assert said is None or SUMMARY in said
+    if unknown:
+        assert report
+        assert all(each["unknown"] for each in report)
+    if said is not None:
+        assert ("no errors" in said) == (report == [])
+        assert ("unknown: " in said) == any("unknown" in each for each in report)
+    return errors
+
+
 def play(tmp_path: Path, mishaps: Collection[str], seed: int, *, faulty: bool = True) -> None:
     """The seed picks the ranks, the moments, the damage and the kind of auditor."""
     chance = random.Random(f"{seed} {sorted(mishaps)}")
@@ -110,7 +145,10 @@ def play(tmp_path: Path, mishaps: Collection[str], seed: int, *, faulty: bool = 
     shared = hits_auditor and ("size_limit" in mishaps or chance.random() < 0.3)
     dies = "rank_dies" in mishaps
     found = faulty and not (dies and dying == origin and moment == "before")
-    print(f"{origin=} {dying=} {moment=} {full_at_start=} {how=} {shared=} {found=}")
+    # A wrapper is killed before the fault, or once it has the finding.
+    killed = "wrapper_killed" in mishaps
+    late = killed and not dies and "wrapper_paused" not in mishaps and chance.random() < 0.5
+    print(f"{late=} {origin=} {dying=} {moment=} {full_at_start=} {how=} {shared=} {found=}")
 
     folder = tmp_path / "my dir"
     folder.mkdir()
@@ -136,7 +174,8 @@ def play(tmp_path: Path, mishaps: Collection[str], seed: int, *, faulty: bool = 
         command = [*(SIZE_LIMIT if "size_limit" in mishaps else ())]
         command += CLOSED_PIPE if "closed_pipe" in mishaps else ()
         command += [GRADAUDIT, "exec", *source, "--name", "tv", "--report", "report.json"]
-        command += ["--on-incident", "echo paging; cat >> pages.jsonl", "--", *JOB, "--gate"]
+        command += ["--on-incident", "echo paging; cat >> pages.jsonl", "--", *JOB]
+        command += ["--last-gate" if late else "--gate"]
         command += ["--faulty", origin] if faulty else ()
         command += ["--dies", dying, "--when", moment] if dies else ()
         with background(tmp_path, command) as wrapper:
@@ -149,21 +188,27 @@ def play(tmp_path: Path, mishaps: Collection[str], seed: int, *, faulty: bool = 
                 victim.suspend()
             if "killed" in mishaps:
                 victim.kill()
-            assert wrapper.finish() == (1 if dies else 0)
+            job = [each for each in wrapper.descendants() if JOB[-1] in _command_line(each)]
+            if "wrapper_paused" in mishaps:
+                wrapper.process.send_signal(signal.SIGSTOP)
+            elif killed:
+                wrapper.process.kill()
+                wrapper.process.wait()
+            if killed or "wrapper_paused" in mishaps:
+                wrapper.process.stdin.close()
+                wrapper.process.stdin = None
+                wait_until(lambda: all(map(has_ended, job)), "the ranks to end by themselves")
+                wrapper.process.send_signal(signal.SIGKILL if killed else signal.SIGCONT)
+            assert wrapper.finish() == (-signal.SIGKILL if killed else 1 if dies else 0)
             said = wrapper.stderr
 
-        report = json.loads((tmp_path / "report.json").read_text())
-        errors = [each for each in report if each["severity"] == "error"]
-        assert [(e["origin_ranks"], e["step"]) for e in errors] == [([origin], STEP)] * found
-        if found:
-            assert len((tmp_path / "pages.jsonl").read_text().splitlines()) == 1
-            assert SUMMARY in said or "closed_pipe" in mishaps
-        if dies or remote:
-            assert report
-            assert all(each["unknown"] for each in report)
-        if "closed_pipe" not in mishaps:
-            assert ("no errors" in said) == (report == [])
-            assert ("unknown: " in said) == any("unknown" in each for each in report)
+        if killed:
+            assert not (tmp_path / "report.json").exists()
+            assert "no errors" not in said
+        else:
+            told = None if "closed_pipe" in mishaps else said
+            faults = [([origin], STEP)] * found
+            errors = _check_report(tmp_path, told, faults, unknown=dies or remote)
 
         # Everything is put right, and the user does as the messages say.
         if "unwritable" in mishaps:
@@ -177,7 +222,8 @@ def play(tmp_path: Path, mishaps: Collection[str], seed: int, *, faulty: bool = 
                 unheard.close()
             stack.enter_context(auditor(tmp_path, "--listen", address))
         on_disk = bool(spooled_files(folder))
-        if "closed_pipe" in mishaps:
+        was_printed = SUMMARY in said
+        if "closed_pipe" in mishaps or killed:
             said = f"`{shlex.join(['gradaudit', 'deliver', *source])}`"
         for suggestion in suggested_commands(said):
             paste(suggestion, tmp_path)
@@ -187,8 +233,13 @@ def play(tmp_path: Path, mishaps: Collection[str], seed: int, *, faulty: bool = 
             result = in_process(tmp_path, what, *source, "--name", "tv", "--json")
             return json.loads(result.stdout or "[]")
 
-        incidents = [each["id"] for each in stored("incidents")]
-        if on_disk or not ("not kept" in said or "closed_pipe" in mishaps):
-            assert incidents == [each["id"] for each in errors]
+        incidents = stored("incidents")
+        if not killed:
+            if on_disk or not ("not kept" in said or "closed_pipe" in mishaps):
+                assert [each["id"] for each in incidents] == [each["id"] for each in errors]
+        elif not {"unwritable", "full"} & set(mishaps):
+            assert [each["origin_ranks"] for each in incidents] == [[origin]] * found
+        elif not late:  # With neither a disk nor a wrapper, the rank's own output is left.
+            assert was_printed == found
         for run in stored("runs"):
             assert not (run["complete"] and (dies or run["errors"] != found)), run

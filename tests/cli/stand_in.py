@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import select
 import sys
 import time
 import uuid
@@ -9,10 +10,9 @@ from typing import Any
 
 from gradaudit.options import Options
 from gradaudit.report.spool import Spool
-from gradaudit.run_dir.launch import Attached, Launch
-from gradaudit_protos.connect import Credentials, auditor_for
+from gradaudit.report.wrapper_line import WrapperLine
+from gradaudit.run_dir.launch import Launch
 from gradaudit_protos.v1 import ingest_pb2 as wire
-from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub
 
 SUMMARY = "sqrt has an infinite slope at 0"
 
@@ -74,36 +74,33 @@ class StandIn:
         self.options = Options.from_env()
         names = {"run_id": self.options.run_id, "run_name": self.options.name}
         self.identity = identity(rank, **(names | fields))
-        shared = ("run_id", "run_name", "attempt_id", "process_id", "rank", "world_size", "pid")
-        facts = {name: getattr(self.identity, name) for name in shared}
-        launch.announce(Attached(agent_errors=agent_errors, **facts))
+        self._line = WrapperLine(launch)
+        first = wire.Batch(rank=self.identity, agent_errors=agent_errors)
+        self._line.send(wire.Bundle(batches=[first], note={"auditor": self.options.auditor}))
         self._made = 0
         atexit.register(self._say_goodbye)
 
     def _say_goodbye(self) -> None:
-        from gradaudit.report.wrapper_copies import WrapperCopies
-
-        made = {self.identity.process_id: self._made}
-        copies = WrapperCopies(self.launch, wire.Batch)
-        last = wire.Batch(rank=self.identity, findings_made=made, goodbye=True)
-        copies.goodbye(last, committed=False)
-        copies.flush()
+        last = wire.Batch(findings_made={self.identity.process_id: self._made}, goodbye=True)
+        bundle = wire.Bundle(number=self._made + 1, batches=[last], note={"last_words": last})
+        bundle.note.last_words.rank.CopyFrom(self.identity)
+        self._line.send(bundle)
 
     def spool(self, step: int = 3, *, held: bool = False, **fields: Any) -> None:
+        """Make a finding that never reaches the wrapper."""
         self._made += 1
         spool = Spool(self.options.dir, self.identity.process_id)
         spool.put(batch(self.identity, step, **fields), held=held)
 
     def send(self, step: int = 3, **fields: Any) -> None:
+        """Make a finding, and wait until an auditor has committed it."""
         self._made += 1
-        while not (self.options.auditor or self.launch.address_file.exists()):
-            time.sleep(0.02)
-        addresses = self.options.auditor or self.launch.address_file.read_text()
-        credentials = Credentials.from_env()
-        with credentials.open_channel(auditor_for(addresses, self.identity.run_id)) as channel:
-            IngestStub(channel).Deliver(
-                batch(self.identity, step, **fields), timeout=60, metadata=credentials.metadata()
-            )
+        made = batch(self.identity, step, **fields)
+        made.ClearField("rank")
+        self._line.send(wire.Bundle(number=self._made, batches=[made]))
+        while self._line.receipt.committed < self._made and not self._line.ended:
+            select.select([self._line.socket], [], [])
+            self._line.exchange()
 
 
 def pause() -> None:

@@ -166,3 +166,7 @@ def test_the_deliver_command_works_when_pasted_from_a_folder_with_a_space(tmp_pa
 
 def test_a_damaged_store_and_a_killed_auditor_together(tmp_path):
     play(tmp_path, ("damaged", "killed"), seed=1)
+
+
+def test_a_wrapper_that_is_paused_and_then_killed_stalls_no_rank_and_loses_no_finding(tmp_path):
+    play(tmp_path, ("wrapper_paused", "wrapper_killed"), seed=1)

@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from cli.harness import has_ended, wait_until
-from gradaudit.run_dir.launch import Attached
 from gradaudit_auditor.defaults import complete_incident
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
+from gradaudit_cli.wrapper.attached import Attached
 from gradaudit_cli.wrapper.pager import CommandPager
 
 

@@ -128,19 +128,15 @@ def test_disabled_it_becomes_the_plain_job(tmp_path):
     assert not (tmp_path / ".gradaudit").exists()
 
 
-def test_options_reach_the_job_and_another_auditors_secrets_do_not(tmp_path):
+def test_options_reach_the_job_and_the_embedded_auditors_token_does_not(tmp_path):
     flags = ["--ignore", "gradient_spike", "--ignore", "missing_gradient:head", "--deep-every", "5"]
     result = gradaudit(
         tmp_path,
         *["exec", *flags, "--", "env"],
         GRADAUDIT_DEEP_EVERY="9",
         GRADAUDIT_STALL_SECONDS="20",
-        GRADAUDIT_TLS_CA="ca.pem",
-        GRADAUDIT_TOKEN="theirs",
-        GRADAUDIT_TOKEN_FILE="token",
     )
     env = dict(line.partition("=")[::2] for line in result.stdout.splitlines())
     assert env["GRADAUDIT_IGNORE"] == "gradient_spike,missing_gradient:head"
     assert (env["GRADAUDIT_DEEP_EVERY"], env["GRADAUDIT_STALL_SECONDS"]) == ("5", "20.0")
-    assert env["GRADAUDIT_TOKEN"] not in ("", "theirs")
-    assert not {"GRADAUDIT_TLS_CA", "GRADAUDIT_TOKEN_FILE"} & env.keys()
+    assert not any("TOKEN" in name for name in env if name.startswith("GRADAUDIT_"))

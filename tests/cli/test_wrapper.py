@@ -247,11 +247,13 @@ def test_a_report_that_cannot_be_written_keeps_the_jobs_status(tmp_path):
         ([sys.executable, "-I", "-c", "pass"], "no Python process loaded the agent"),
         (python("pass"), "no Python process of the job imported torch"),
         (
-            python("from gradaudit.launch import Launch; Launch.from_env().mark('torch')"),
+            python("from gradaudit.run_dir.launch import Launch; Launch.from_env().mark('torch')"),
             "but nothing trained",
         ),
         (
-            python("from gradaudit.launch import Launch; Launch.from_env().decline('too old')"),
+            python(
+                "from gradaudit.run_dir.launch import Launch; Launch.from_env().decline('too old')"
+            ),
             "not audited: too old",
         ),
     ],

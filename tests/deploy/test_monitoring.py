@@ -18,6 +18,7 @@ from cli.harness import GRADAUDIT, TWO_RANKS, auditor, background, query, wait_u
 from cli.stand_in import batch, identity
 from deploy.rig import DEPLOY, adapted, check, program
 from gradaudit_protos.connect import Credentials
+from gradaudit_protos.v1.ingest_pb2 import Bundle
 from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub
 
 JOB = Path(__file__).with_name("faulty_job.py")
@@ -109,12 +110,12 @@ def run_with_a_growing_layer(address: str, name: str):
     recent, ended = progress(range(5)), threading.Event()
     recent.layers.CopyFrom(growing_layers(1))
 
-    def batches():
-        yield Job(1, run_name=name).batch(0, recent)
+    def bundles():
+        yield Bundle(batches=[Job(1, run_name=name).batch(0, recent)])
         ended.wait()
 
     with Credentials().open_channel(address) as channel:
-        call = IngestStub(channel).Report(batches())
+        call = IngestStub(channel).Stream(bundles())
         try:
             yield
         finally:

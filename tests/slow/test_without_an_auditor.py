@@ -109,11 +109,12 @@ def test_a_diagnosis_outlasts_a_peers_crash_in_a_rank_with_loader_workers(tmp_pa
 
 def test_fork_support_is_off_before_grpc_reads_the_setting(tmp_path):
     code = """
-        import torch, gradaudit
+        import socket, torch, gradaudit
         import torch.distributed as dist
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-        gradaudit.attach(model)
+        (unheard := socket.socket()).bind(("127.0.0.1", 0))
+        gradaudit.attach(model, auditor="%s:%d" % unheard.getsockname())
         model(torch.ones(1)).backward()
         from grpc._cython import cygrpc
         print(cygrpc.is_fork_support_enabled())

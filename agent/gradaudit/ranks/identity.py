@@ -68,7 +68,6 @@ class RunIdentity:
             pid=os.getpid(),
             job=_job(),
             stall_seconds=options.stall_seconds,
-            report_seconds=max(1.0, world_size / 1100),
             ignores_mismatch=options.ignores("collective_mismatch"),
             node_only=not options.auditor and on_this_node < world_size,
         )

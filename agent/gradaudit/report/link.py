@@ -1,22 +1,20 @@
-"""The way to the auditor. It opens at first use, so gRPC and threads wait for training."""
+"""The way to the auditor. It opens at first use, so its threads wait for training."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import os
 import threading
 from typing import TYPE_CHECKING
 
 import torch
 
-from gradaudit.guard import ERRORS, guard
+from gradaudit.guard import ERRORS
 from gradaudit.options import Options
 from gradaudit.ranks.collectives import COLLECTIVES
 from gradaudit.ranks.identity import RunIdentity
+from gradaudit.report.pacing import report_seconds
 from gradaudit.report.progress import ModelProgress
 from gradaudit.report.waits import Waits
-from gradaudit.run_dir.launch import Attached, Launch
+from gradaudit.run_dir.launch import Launch
 
 if TYPE_CHECKING:
     from gradaudit.report.reporter import Reporter
@@ -41,19 +39,13 @@ class Link:
 
     def _open_once(self, device: torch.device) -> Reporter:
         if self.opened is None:
-            # gRPC reads this as it is imported. With fork support on, a forked DataLoader worker
-            # hangs; unset, gRPC logs at every fork.
-            os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
             from gradaudit.report.reporter import Reporter
-            from gradaudit_protos.connect import Credentials
 
             rank = self._identity.describe_rank(self._options, device)
-            self.opened = Reporter(
-                rank, self._options, Credentials.from_env(), self.launch, Waits()
-            )
+            rank.report_seconds = report_seconds(rank.world_size)
+            self.opened = Reporter(rank, self._options, self.launch, Waits())
             COLLECTIVES.observer = self.opened.stalls if rank.world_size > 1 else None
-            ERRORS.on_first = self._announce
-            self._announce()
+            ERRORS.on_first = self.opened.hurry
         return self.opened
 
     def follow(self, progress: ModelProgress, device: torch.device) -> None:
@@ -82,12 +74,3 @@ class Link:
         if self.opened is not None:
             COLLECTIVES.observer = None
             self.opened.close()
-            if ERRORS.count:
-                guard(self._announce)
-
-    def _announce(self) -> None:
-        if self.opened and self.launch and self.launch.folder.exists():
-            names = {field.name for field in dataclasses.fields(Attached)} - {"agent_errors"}
-            facts = {name: getattr(self.opened.rank, name) for name in names}
-            with contextlib.suppress(OSError):  # The reporter tells the wrapper too.
-                self.launch.announce(Attached(**facts, agent_errors=ERRORS.count))

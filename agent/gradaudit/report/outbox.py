@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradaudit.guard import log
@@ -21,11 +21,12 @@ class _Waiting:
     # A write that failed is tried again, but nobody waits for that.
     tried: bool = False
     spooled: bool = False
-    sent: bool = False
+    # The number of the bundle that carried it on the present line.
+    sent_in: int | None = None
 
 
 class Outbox:
-    """Any thread may `put`, `withdraw` and `commit`. Only one of them touches the disk."""
+    """Any thread may `put` and `withdraw`. Only one of them touches the disk."""
 
     def __init__(self, spool: Spool, dropped: Counter[str]) -> None:
         self._spool = spool
@@ -36,8 +37,7 @@ class Outbox:
         self._spool_failed = False
         self._made: set[str] = set()
 
-    def put(self, finding: Finding, hold_seconds: float | None) -> bool:
-        """Return whether there was room for it."""
+    def put(self, finding: Finding, hold_seconds: float | None) -> None:
         held_until = None if hold_seconds is None else time.monotonic() + hold_seconds
         copy = Finding()
         copy.CopyFrom(finding)
@@ -45,11 +45,10 @@ class Outbox:
             # The earliest findings are the ones that explain the later ones.
             if finding.id not in self._waiting and len(self._waiting) >= MAX_FINDINGS:
                 self._dropped["spool_full"] += 1
-                return False
+                return
             self._waiting[finding.id] = _Waiting(copy, held_until)
             self._finished.discard(finding.id)
             self._made.add(finding.id)
-        return True
 
     def withdraw(self, finding_id: str) -> None:
         with self._lock:
@@ -57,11 +56,11 @@ class Outbox:
             if self._waiting.pop(finding_id, None):
                 self._finished.add(finding_id)
 
-    def commit(self, revisions: Mapping[str, int]) -> None:
+    def commit(self, number: int) -> None:
+        """Forget what was sent in the bundles up to this one."""
         with self._lock:
-            for finding_id, revision in revisions.items():
-                waiting = self._waiting.get(finding_id)
-                if waiting and waiting.finding.revision <= revision:
+            for finding_id, waiting in list(self._waiting.items()):
+                if waiting.sent_in is not None and waiting.sent_in <= number:
                     del self._waiting[finding_id]
                     self._finished.add(finding_id)
 
@@ -79,7 +78,10 @@ class Outbox:
     def all_on_disk(self) -> bool:
         return all(waiting.spooled for waiting in self._snapshot())
 
-    def release_held(self, before: float) -> list[Finding]:
+    def held(self) -> list[Finding]:
+        return [each.finding for each in self._snapshot() if each.held_until is not None]
+
+    def release_held(self, before: float) -> None:
         with self._lock:
             due = [
                 waiting.finding
@@ -87,17 +89,17 @@ class Outbox:
                 if waiting.held_until is not None and waiting.held_until <= before
             ]
             self._waiting |= {finding.id: _Waiting(finding, None) for finding in due}
-        return due
 
-    def take_unsent(self, limit: int) -> list[Finding]:
-        unsent = [each for each in self._snapshot() if not each.sent and each.held_until is None]
+    def take_unsent(self, limit: int, number: int) -> list[Finding]:
+        """Return findings for the bundle with this number."""
+        unsent = [e for e in self._snapshot() if e.sent_in is None and e.held_until is None]
         for waiting in unsent[:limit]:
-            waiting.sent = True
+            waiting.sent_in = number
         return [waiting.finding for waiting in unsent[:limit]]
 
     def send_again(self) -> None:
         for waiting in self._snapshot():
-            waiting.sent = False
+            waiting.sent_in = None
 
     def all_spooled(self) -> bool:
         return all(waiting.tried for waiting in self._snapshot())

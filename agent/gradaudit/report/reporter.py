@@ -1,9 +1,12 @@
-"""The background thread that carries findings and progress away from the training thread."""
+"""The background thread that carries findings and progress away from the training thread.
+
+Under a wrapper they go to the wrapper. With none, or once it is gone, they go to `--auditor`.
+Either way a finding also waits in the spool until an auditor has committed it.
+"""
 
 import itertools
 import math
 import os
-import random
 import threading
 import time
 from collections import Counter
@@ -14,19 +17,21 @@ from gradaudit import sites
 from gradaudit.guard import ERRORS, guard, log
 from gradaudit.notices import declined
 from gradaudit.options import Options
+from gradaudit.report.alarm import Alarm
 from gradaudit.report.explanation import explanation
 from gradaudit.report.journal import open_journal
+from gradaudit.report.line import Line
 from gradaudit.report.outbox import Outbox
+from gradaudit.report.pacing import next_report
 from gradaudit.report.progress import ModelProgress
 from gradaudit.report.spool import Spool, deliver_command
 from gradaudit.report.spooler import Spooler
 from gradaudit.report.stalls import Stalls
-from gradaudit.report.stream import Stream
-from gradaudit.report.wrapper_copies import WrapperCopies
+from gradaudit.report.wrapper_line import WrapperLine
 from gradaudit.run_dir.job_record import write_job_record
 from gradaudit.run_dir.launch import Launch
-from gradaudit_protos.connect import Credentials, auditor_for
-from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Ack, Batch, Finding, Progress, Rank
+from gradaudit_protos.connect import Backoff, Credentials, auditor_for
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Batch, Bundle, Finding, Progress, Rank
 
 if TYPE_CHECKING:  # It needs torch, and a reporter does not.
     from gradaudit.report.waits import Waits
@@ -39,46 +44,39 @@ _FINDINGS_PER_BATCH = 16
 _MAX_BACKLOG = 4
 _MOST_WITH_LAYERS = 3 << 20
 _REMOVED_MODELS = 8
-_MAX_RETRY_SECONDS = 30.0
 
 
 class Reporter:
     def __init__(
-        self,
-        rank: Rank,
-        options: Options,
-        credentials: Credentials,
-        launch: Launch | None,
-        waits: "Waits | None" = None,
+        self, rank: Rank, options: Options, launch: Launch | None, waits: "Waits | None" = None
     ) -> None:
         self.rank = rank
         self.training_thread = threading.get_ident()
         self.stalls = Stalls(options.stall_seconds, self.publish, open_journal(launch, rank), waits)
         self._options = options
-        self._credentials = credentials
         self._launch = launch
         self._models: dict[str, ModelProgress] = {}
         self._dropped: Counter[str] = Counter()
         self._outbox = Outbox(Spool(options.dir, rank.process_id), self._dropped)
         self._spooler = Spooler(self._outbox, self._batch_of, self._notify)
-        self._copies = launch and WrapperCopies(launch, self._batch_of)
-        if self._copies:
-            self._copies.attach()
         self._latest_rounds: dict[str, Progress] = {}
-        self._goodbye: Batch | None = None
+        self._last_words: Batch | None = None
         self._final_progress: list[Progress] = []
-        self._told_declined = 0
-        self._numbers = itertools.count()
+        self._finding_numbers = itertools.count()
+        self._bundle_numbers = itertools.count(1)
         self._logged: set[str] = set()
-        self._wake = threading.Event()
+        self._alarm = Alarm()
         self._changed = threading.Condition()
-        self._stream: Stream | None = None
-        self._announced: dict[str, bytes] = {}
-        self._random = random.Random()  # The script owns the global generator.
+        self._line: Line | None = None
+        self._told = _Told()
+        self._backoff = Backoff()
         self._next_report = self._next_attempt = self._connected_at = 0.0
-        self._failures = 0
-        self._urgent = self._said_goodbye = self._goodbye_heard = False
+        self._urgent = self._progress_flows = False
+        # How many turns of the thread have begun, and the latest that has ended.
+        self._turns_begun = self._turns_ended = 0
         self._exit_by: float | None = None
+        # Here, so that the wrapper knows even of a process that ends in the next instant.
+        guard(self._keep_connected, time.monotonic())
         self._thread = threading.Thread(target=self._run, name="gradaudit-reporter", daemon=True)
         self._thread.start()
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -89,65 +87,73 @@ class Reporter:
         self._models = self._models | {progress.model.key: progress}
         self.stalls.follow(progress)
         self._next_report = 0.0
-        self._wake.set()
+        self._alarm.ring()
 
     def publish(
         self, finding: Finding, *, at_once: bool = True, hold_seconds: float | None = None
     ) -> None:
         """Queue a new finding, or a new revision of one. It returns at once."""
-        finding.id = finding.id or f"{self.rank.process_id}-{next(self._numbers)}"
+        finding.id = finding.id or f"{self.rank.process_id}-{next(self._finding_numbers)}"
         finding.time = finding.time or time.time()
         finding.revision += 1
-        if self._outbox.put(finding, hold_seconds) and self._copies:
-            self._copies.put(finding, held=hold_seconds is not None)
+        self._outbox.put(finding, hold_seconds)
         if at_once and (finding.role == ROLE_ORIGIN or self.rank.world_size <= _SMALL_WORLD):
-            self._hurry()
+            self.hurry()
         if hold_seconds is None and not self._options.auditor and self._launch is None:
             self._log(finding)
 
     def withdraw(self, finding: Finding) -> None:
         self._outbox.withdraw(finding.id)
-        if self._copies:
-            self._copies.withdraw(finding.id)
-        self._wake.set()
+        self._alarm.ring()
+
+    def hurry(self) -> None:
+        """Send what there is now, without waiting for the next report."""
+        self._urgent = True
+        self._alarm.ring()
 
     def wait_until_spooled(self) -> None:
-        """After this the findings outlive the process, in the spool or in the wrapper."""
-        self._wait_for(self._all_put_away, SPOOL_SECONDS)
-
-    def _all_put_away(self) -> bool:
-        return self._outbox.all_spooled() and not (self._copies and self._copies.untried)
+        """Wait until the findings outlive the process, in the spool and in the wrapper."""
+        self._wait_for(self._outbox.all_spooled, SPOOL_SECONDS)
 
     def wait_until_stored(self) -> None:
-        self._wait_for(
-            lambda: self._outbox.all_committed() or (self._failures > 0 and self._stream is None),
-            EXIT_SECONDS,
-        )
+        """Wait until an auditor has committed the findings, if one is listening."""
+
+        def stored() -> bool:
+            line = self._line
+            absent = line is None or (isinstance(line, WrapperLine) and line.receipt.auditor_away)
+            return absent or self._outbox.all_committed()
+
+        self._wait_for(stored, EXIT_SECONDS)
         self.wait_until_spooled()
 
     def close(self) -> None:
         guard(self.stalls.note_exit)
-        self._release_held(math.inf)
+        self._outbox.release_held(math.inf)
         self._next_attempt = 0.0
         self._exit_by = time.monotonic() + EXIT_SECONDS
-        self._hurry()
+        self.hurry()
         self._thread.join(EXIT_SECONDS + 0.5)
-        self._spooler.close(self._goodbye if self._must_spool_goodbye() else None, SPOOL_SECONDS)
-        if self._launch is None and self._options.auditor:
+        # A healthy run with no auditor leaves no files.
+        wanted = self._launch or self._options.auditor or self._outbox.made
+        keep = wanted and not self._goodbye_is_safe()
+        self._spooler.close(self._last_words if keep else None, SPOOL_SECONDS)
+        if (self._launch or self._options.auditor) and not isinstance(self._line, WrapperLine):
             self._log_what_is_left()
 
-    def _must_spool_goodbye(self) -> bool:
-        """A wrapper does that itself, and a healthy run with no auditor leaves no files."""
-        if self._goodbye_heard or self._launch is not None:
+    def _goodbye_is_safe(self) -> bool:
+        """Whether the wrapper has it, or else the auditor has committed it."""
+        if (line := self._line) is None or not self._told.goodbye:
             return False
-        return bool(self._options.auditor or self._outbox.made)
+        if isinstance(line, WrapperLine):
+            return not line.backlog
+        return line.receipt.committed >= self._told.goodbye
 
     def _log_what_is_left(self) -> None:
-        """With no wrapper, nobody else can say that the auditor lacks something."""
+        """With no wrapper left, nobody else can say that the auditor lacks something."""
         left = self._outbox.uncommitted()
         for finding in left:
             self._log(finding)
-        if self._goodbye_heard or not (left or os.environ.get("LOCAL_RANK", "0") == "0"):
+        if self._goodbye_is_safe() or not (left or os.environ.get("LOCAL_RANK", "0") == "0"):
             return
         command = deliver_command(self._options.dir, self._options.auditor)
         if not left:
@@ -158,23 +164,19 @@ class Reporter:
             kept = "the spool could not be written, so its findings are in this log only"
         log.warning("gradaudit: the auditor has not confirmed this run's end; %s", kept)
 
-    def _release_held(self, before: float) -> None:
-        for finding in self._outbox.release_held(before):
-            if self._copies:
-                self._copies.put(finding, held=False)
-
     def _notify(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
-    def _hurry(self) -> None:
-        self._urgent = True
-        self._wake.set()
-
     def _wait_for(self, condition: Callable[[], bool], seconds: float) -> None:
-        self._hurry()
+        """Wait for a whole turn of the thread, which sends what waits, and for the condition."""
+        under_way = self._turns_begun
+        self.hurry()
         with self._changed:
-            self._changed.wait_for(condition, seconds)
+            if self._thread.is_alive():
+                self._changed.wait_for(
+                    lambda: self._turns_ended > under_way and condition(), seconds
+                )
 
     def _log(self, finding: Finding) -> None:
         if finding.diagnosing or finding.id in self._logged or finding.role != ROLE_ORIGIN:
@@ -184,112 +186,143 @@ class Reporter:
 
     def _run(self) -> None:
         while True:
-            self._wake.clear()
+            self._turns_begun += 1
             exit_by = self._exit_by
             guard(self._work, exit_by is not None)
+            self._turns_ended = self._turns_begun
             self._notify()
+            now = time.monotonic()
             if exit_by is None:
-                self._wake.wait(min(1.0, self._options.stall_seconds / 4))
-            elif self._goodbye_heard or self._stream is None or time.monotonic() >= exit_by:
+                pause = min(1.0, self._options.stall_seconds / 4)
+                pause = min(pause, max(0.001, self._next_report - now))
+            elif self._line is None or self._goodbye_is_safe() or now >= exit_by:
                 break
             else:
-                self._wake.wait(exit_by - time.monotonic())
-        if self._copies and self._goodbye:
-            self._copies.goodbye(self._goodbye, committed=self._goodbye_heard)
-            guard(self._copies.flush)
-        if self._stream is not None:
-            guard(self._stream.close)
+                pause = exit_by - now
+            self._alarm.wait(pause, self._line)
+        if self._line is not None:
+            guard(self._line.close)
+        self._alarm.close()
 
     def _work(self, exiting: bool) -> None:
         now = time.monotonic()
-        guard(self.stalls.check, self._models.values(), self.training_thread)
-        self._release_held(now)
-        urgent, self._urgent = self._urgent, False
-        if exiting and self._goodbye is None:
-            self._goodbye = self._last_batch()
-            if self._copies:
-                self._copies.goodbye(self._goodbye, committed=False)
-        if self._copies:
-            self._copies.flush()
-        self._keep_connected(now)
         due = now >= self._next_report
         if due:
-            self._next_report = now + self.rank.report_seconds * 0.95
-        if self._stream is not None and not self._said_goodbye and (urgent or due or exiting):
-            self._send(self._stream, due or exiting, exiting)
+            self._next_report = next_report(self.rank, now)
+        guard(self._keep_connected, now)
+        guard(self.stalls.check, self._models.values(), self.training_thread)
+        self._outbox.release_held(now)
+        urgent, self._urgent = self._urgent, False
+        if exiting and self._last_words is None:
+            self._last_words = self._last_batch()
+        if (line := self._line) is not None and not self._told.goodbye:
+            self._send(line, due=due, urgent=urgent or exiting)
         if self._outbox.has_work_for_disk():
             self._spooler.wake(write=urgent or due)
 
     def _keep_connected(self, now: float) -> None:
-        if self._stream is not None and self._stream.ended:
-            if self._stream.refusal:
-                self._warn_once("the auditor takes no reports", self._stream.refusal)
-            self._stream.close()
-            self._stream = None
-            self._back_off(now)
-        if self._stream is None and now >= self._next_attempt:
-            try:
-                self._connect(now)
-            except OSError as error:
-                if not isinstance(error, _NoAuditor):
-                    self._warn_once("cannot connect to the auditor", str(error))
-                self._back_off(now)
+        if (line := self._line) is not None:
+            if isinstance(line, WrapperLine):
+                line.exchange()
+            self._outbox.commit(line.receipt.committed)
+            if not line.ended or self._goodbye_is_safe():
+                return
+            if line.refusal:
+                self._warn_once("the auditor takes no reports", line.refusal)
+            self._line = None
+            line.close()
+            self._back_off(now, lasted=now - self._connected_at)
+        if now >= self._next_attempt:
+            if line := self._connect_to_wrapper() or self._connect_to_auditor():
+                self._begin(line, now)
+            else:
+                self._back_off(now, lasted=0)
 
-    def _connect(self, now: float) -> None:
-        if self._options.auditor:
-            address = auditor_for(self._options.auditor, self.rank.run_id)
-        elif self._launch is not None and self._launch.address_file.exists():
-            address = self._launch.address_file.read_text().strip()
-        else:
-            raise _NoAuditor
-        self._stream = Stream(address, self._credentials, self._acknowledged, self._wake.set)
-        self._announced, self._told_declined = {}, 0
-        self._connected_at, self._next_report = now, 0.0
+    def _connect_to_wrapper(self) -> Line | None:
+        try:
+            return WrapperLine(self._launch) if self._launch else None
+        except OSError:  # It was killed, or it runs on another machine.
+            return None
+
+    def _connect_to_auditor(self) -> Line | None:
+        if not self._options.auditor:
+            return None
+        from gradaudit.report.stream import Stream
+
+        address = auditor_for(self._options.auditor, self.rank.run_id)
+        try:
+            return Stream(address, Credentials.from_env(), self._alarm.ring)
+        except (OSError, ValueError) as error:
+            self._warn_once("cannot connect to the auditor", str(error))
+            return None
+
+    def _begin(self, line: Line, now: float) -> None:
+        self._told, self._connected_at = _Told(), now
         self._outbox.send_again()
+        first = Bundle(batches=[Batch(rank=self.rank)])
+        if isinstance(line, WrapperLine):
+            first.note.auditor = self._options.auditor
+        line.send(first)
+        self._line = line
 
-    def _back_off(self, now: float) -> None:
-        """Spread the attempts out, the more so the more ranks would make them together."""
-        was_stable = self._connected_at and now - self._connected_at > _MAX_RETRY_SECONDS
-        self._failures = 1 if was_stable else self._failures + 1
-        self._connected_at = 0.0
-        longest = min(self.rank.report_seconds * min(self._failures, 4), _MAX_RETRY_SECONDS)
-        self._next_attempt = now + self._random.uniform(0.1, longest)
-        if self._exit_by is not None:
-            self._next_attempt = math.inf
+    def _back_off(self, now: float, lasted: float) -> None:
+        pause = self._backoff.pause(self.rank.world_size, lasted)
+        self._next_attempt = now + pause if self._exit_by is None else math.inf
 
-    def _send(self, stream: Stream, with_progress: bool, goodbye: bool) -> None:
-        batch = Batch(agent_errors=ERRORS.count)
-        if goodbye and self._goodbye:
+    def _send(self, line: Line, *, due: bool, urgent: bool) -> None:
+        """Send what is new. Progress stays in its queue while no auditor would take it."""
+        goodbye, to_wrapper = self._last_words is not None, isinstance(line, WrapperLine)
+        congested = line.backlog >= _MAX_BACKLOG
+        flowed, self._progress_flows = self._progress_flows, not line.receipt.auditor_away
+        due |= self._progress_flows and not flowed
+        # The wrapper gets each finding within a turn, in case this process is killed.
+        if not goodbye and (congested or not (due or urgent or to_wrapper)):
+            return
+        batch = self._news()
+        if goodbye:
             batch.progress.extend(self._final_progress)
-        elif with_progress:
+        elif due and self._progress_flows:
             batch.progress.extend(self._drain())
         for progress in batch.progress:
             if progress.HasField("layers") and batch.ByteSize() > _MOST_WITH_LAYERS:
                 progress.ClearField("layers")  # An auditor would refuse the whole batch.
-        if stream.backlog >= _MAX_BACKLOG and not goodbye:
-            self._dropped["auditor_slow"] += sum(len(each.rounds) for each in batch.progress)
-            return
-        if not self._announced:
-            batch.rank.CopyFrom(self.rank)
-            self._announced[""] = b""
-        for key, each in self._models.items():
-            if self._announced.get(key) != (described := each.model.SerializeToString()):
-                self._announced[key] = described
-                batch.models.append(each.model)
-        batch.dropped.update(self._all_dropped())
-        if len(reasons := _not_audited()) > self._told_declined:
-            self._told_declined = len(reasons)
-            batch.not_audited.extend(reasons)
-        while True:
-            batch.findings.extend(self._outbox.take_unsent(_FINDINGS_PER_BATCH))
+        last = False
+        while not last:
+            number = next(self._bundle_numbers)
+            batch.findings.extend(self._outbox.take_unsent(_FINDINGS_PER_BATCH, number))
             last = len(batch.findings) < _FINDINGS_PER_BATCH
-            self._said_goodbye = batch.goodbye = goodbye and last
-            if batch.goodbye:
+            if goodbye and last:
+                batch.goodbye, self._told.goodbye = True, number
                 batch.findings_made[self.rank.process_id] = self._outbox.made
-            stream.send(batch)
-            if last:
-                return
-            batch = Batch(agent_errors=ERRORS.count)
+            bundle = Bundle(number=number if batch.findings or batch.goodbye else 0)
+            if to_wrapper:
+                self._add_note(bundle, goodbye=batch.goodbye)
+            if due or batch.ByteSize() or bundle.HasField("note"):
+                if to_wrapper and not (due or urgent):
+                    bundle.note.may_wait = True
+                bundle.batches.append(batch)
+                line.send(bundle)
+            batch = Batch()
+
+    def _news(self) -> Batch:
+        """The models, counters and gaps in the audit of which this line has not heard."""
+        batch, told = Batch(), self._told
+        for key, each in self._models.items():
+            if told.models.get(key) != (described := each.model.SerializeToString()):
+                told.models[key] = described
+                batch.models.append(each.model)
+        if (counters := self._counters()) != told.counters:
+            told.counters = counters
+            batch.MergeFrom(counters)
+        return batch
+
+    def _add_note(self, bundle: Bundle, *, goodbye: bool) -> None:
+        if (held := self._outbox.held()) != self._told.held:
+            self._told.held = held
+            bundle.note.held.SetInParent()
+            bundle.note.held.findings.extend(held)
+        if goodbye and self._last_words is not None:
+            bundle.note.last_words.CopyFrom(self._last_words)
 
     def _drain(self) -> list[Progress]:
         drained = [each.drain() for each in self._current_models()]
@@ -308,20 +341,23 @@ class Reporter:
         """
         earlier = [each for each in self._latest_rounds.values() if each.rounds]
         self._final_progress = self._drain()
-        return Batch(
+        batch = Batch(
             rank=self.rank,
             models=[each.model for each in self._models.values()],
             progress=earlier + self._final_progress,
-            dropped=self._all_dropped(),
-            agent_errors=ERRORS.count,
-            not_audited=_not_audited(),
             findings_made={self.rank.process_id: self._outbox.made},
             goodbye=True,
         )
+        batch.MergeFrom(self._counters())
+        return batch
 
-    def _all_dropped(self) -> Counter[str]:
+    def _counters(self) -> Batch:
         overwritten = sum(each.overwritten for each in self._models.values())
-        return self._dropped + Counter(queue_full=overwritten)
+        return Batch(
+            dropped=self._dropped + Counter(queue_full=overwritten),
+            agent_errors=ERRORS.count,
+            not_audited=[sites.printable(reason) for reason in declined()],
+        )
 
     def _current_models(self) -> list[ModelProgress]:
         """Peers may still wait in a model that this rank has left, but not in a whole sweep's."""
@@ -334,13 +370,6 @@ class Reporter:
         models = [each.model for each in known if each]
         return Batch(rank=self.rank, models=models, findings=findings)
 
-    def _acknowledged(self, ack: Ack) -> None:
-        self._outbox.commit(ack.committed)
-        if self._copies:
-            self._copies.committed(ack.committed)
-        self._goodbye_heard |= ack.goodbye
-        self._wake.set()
-
     def _warn_once(self, trouble: str, reason: str) -> None:
         if trouble not in self._logged and os.environ.get("LOCAL_RANK", "0") == "0":
             self._logged.add(trouble)
@@ -348,9 +377,13 @@ class Reporter:
             log.warning("gradaudit: %s; findings wait in the spool", text)
 
 
-def _not_audited() -> list[str]:
-    return [sites.printable(reason) for reason in declined()]
+class _Told:
+    """What the present line has been sent."""
 
-
-class _NoAuditor(OSError):
-    """None was asked for, or the embedded one is still starting."""
+    def __init__(self) -> None:
+        # Serialised, by key.
+        self.models: dict[str, bytes] = {}
+        self.counters = Batch()
+        self.held: list[Finding] = []
+        # The number of the bundle that held the goodbye.
+        self.goodbye = 0

@@ -52,7 +52,7 @@ class Spool:
 
     def _write(self, path: Path, batch: Batch) -> None:
         make_ignored_folder(self._folder.parent)
-        write_atomically(path, framed(batch.SerializeToString()))
+        write_atomically(path, _framed(batch.SerializeToString()))
 
     def _path(self, finding_id: str, held: bool) -> Path:
         return self._folder / f"{finding_id}.{'held' if held else 'finding'}"
@@ -81,7 +81,7 @@ def read_spooled(path: Path) -> Batch:
     with path.open("rb") as file:
         data = file.read(_MAX_FILE_BYTES)
     try:
-        batch = Batch.FromString(unframed(data, str(path)))
+        batch = Batch.FromString(_unframed(data, str(path)))
     except DecodeError as error:
         raise SpoolError(f"{path} is damaged: {error}") from None
     for progress in batch.progress:
@@ -91,11 +91,11 @@ def read_spooled(path: Path) -> Batch:
     return batch
 
 
-def framed(payload: bytes) -> bytes:
+def _framed(payload: bytes) -> bytes:
     return _MAGIC + zlib.crc32(payload).to_bytes(4, "big") + payload
 
 
-def unframed(data: bytes, source: str) -> bytes:
+def _unframed(data: bytes, source: str) -> bytes:
     if not data.startswith(_MAGIC):
         raise SpoolError(f"{source} is not a spool file of a format that this release knows")
     checksum, payload = data[len(_MAGIC) :][:4], data[len(_MAGIC) + 4 :]

@@ -1,60 +1,58 @@
-"""One gRPC stream to an auditor. No call here blocks, whatever the auditor does."""
+"""A rank's own gRPC stream to an auditor, for when it has no wrapper. No call here blocks."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable
 
+# gRPC reads this as it is imported. With fork support on, a forked DataLoader worker hangs; unset,
+# gRPC logs at every fork.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
 import grpc
 
+from gradaudit.report.line import Line
 from gradaudit_protos.connect import Credentials
-from gradaudit_protos.v1.ingest_pb2 import Ack, Batch
+from gradaudit_protos.v1.ingest_pb2 import Bundle, Receipt
 from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub
 
 
-class Stream:
-    def __init__(
-        self,
-        address: str,
-        credentials: Credentials,
-        on_ack: Callable[[Ack], None],
-        on_end: Callable[[], None],
-    ) -> None:
-        self.ended = False
-        # Why the auditor would not have this stream, where trying again is unlikely to help.
-        self.refusal = ""
+class Stream(Line):
+    def __init__(self, address: str, credentials: Credentials, wake: Callable[[], None]) -> None:
+        """`wake` is called from another thread, after each answer and at the stream's end."""
+        super().__init__()
         self._credentials = credentials
-        self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+        self._bundles: queue.SimpleQueue[Bundle | None] = queue.SimpleQueue()
         self._channel = credentials.open_channel(address)
-        self._call = IngestStub(self._channel).Report(
-            iter(self._batches.get, None), metadata=credentials.metadata()
+        self._call = IngestStub(self._channel).Stream(
+            iter(self._bundles.get, None), metadata=credentials.metadata()
         )
         self._reader = threading.Thread(
-            target=self._read, args=(on_ack, on_end), name="gradaudit-acks", daemon=True
+            target=self._read, args=(wake,), name="gradaudit-receipts", daemon=True
         )
         self._reader.start()
 
     @property
     def backlog(self) -> int:
-        return self._batches.qsize()
+        return self._bundles.qsize()
 
-    def send(self, batch: Batch) -> None:
-        self._batches.put(batch)
+    def send(self, bundle: Bundle) -> None:
+        self._bundles.put(bundle)
 
     def close(self) -> None:
-        self._batches.put(None)
+        self._bundles.put(None)
         self._call.cancel()
         self._channel.close()
         self._reader.join(0.2)
 
-    def _read(self, on_ack: Callable[[Ack], None], on_end: Callable[[], None]) -> None:
+    def _read(self, wake: Callable[[], None]) -> None:
+        receipt: Receipt
         try:
-            for ack in self._call:
-                on_ack(ack)
+            for receipt in self._call:
+                self.receipt = receipt
+                wake()
         except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.UNAVAILABLE:
-                self.refusal = self._credentials.tls_mismatch(error.details() or "") or ""
-            elif error.code() is not grpc.StatusCode.CANCELLED:
-                self.refusal = error.details() or error.code().name
+            self.refusal = self._credentials.refusal(error.code(), error.details() or "")
         finally:
             self.ended = True
-            on_end()
+            wake()

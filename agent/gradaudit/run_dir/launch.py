@@ -1,16 +1,12 @@
-"""What a wrapper and the agents on its node tell each other, through a private local folder.
+"""What a wrapper and the agents on its node tell each other, through a private local folder."""
 
-None of it depends on an auditor, so the wrapper knows who attached even when there is none.
-"""
-
-import json
 import os
 import sys
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from gradaudit.run_dir.files import write_atomically
@@ -19,20 +15,6 @@ from gradaudit.stopping import STOPPED_STATUS as STOPPED_STATUS
 LAUNCH_VARIABLE = "GRADAUDIT_LAUNCH"
 BOOT_FOLDER = Path(__file__).parents[1] / "startup" / "boot"
 _MAX_SOCKET_PATH = 100
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Attached:
-    """One process in which the agent audits a model."""
-
-    run_id: str
-    run_name: str
-    attempt_id: str
-    process_id: str
-    rank: int
-    world_size: int
-    pid: int
-    agent_errors: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +32,13 @@ class Launch:
 
     @property
     def address_file(self) -> Path:
-        """Holds the embedded auditor's HOST:PORT once it listens. Agents read it to reconnect."""
+        """Holds the embedded auditor's HOST:PORT once it listens."""
         return self.folder / "auditor"
 
     @contextmanager
-    def inbox_address(self) -> Iterator[str]:
-        """The Unix socket on which the wrapper takes copies of findings."""
-        path = self.folder / "inbox"
+    def socket_address(self) -> Iterator[str]:
+        """The Unix socket on which the wrapper takes its ranks' reports."""
+        path = self.folder / "socket"
         if len(os.fsencode(path)) <= _MAX_SOCKET_PATH:
             yield str(path)
             return
@@ -65,15 +47,6 @@ class Launch:
             yield f"/proc/self/fd/{descriptor}/{path.name}"
         finally:
             os.close(descriptor)
-
-    def announce(self, rank: Attached) -> None:
-        path = self.folder / "ranks" / f"{rank.process_id}.json"
-        write_atomically(path, json.dumps(asdict(rank)).encode())
-
-    def attached(self) -> list[Attached]:
-        """Every process that has attached so far, oldest first."""
-        paths = sorted(self.folder.glob("ranks/*.json"), key=lambda path: path.stat().st_mtime)
-        return [Attached(**json.loads(path.read_bytes())) for path in paths]
 
     def mark(self, event: str) -> None:
         """Record that some process got as far as `python` or `torch`, or has `stopped` the job."""

@@ -33,6 +33,8 @@ class Report:
     """One rank's finding: the fields that rules compare, and the rest still serialised."""
 
     __slots__ = (
+        "_own",
+        "_shared",
         "action",
         "born",
         "count",
@@ -46,7 +48,6 @@ class Report:
         "measured",
         "model",
         "norm",
-        "payload",
         "place",
         "poisoned",
         "rank",
@@ -68,11 +69,9 @@ class Report:
 
     def __init__(self, rank: int, finding: Finding, received: float) -> None:
         cause, evidence = finding.cause, finding.evidence
-        self.rank = rank
         # When the first revision arrived, on the auditor's clock.
         self.received = received
-        self.payload = finding.SerializeToString()
-        self.id = finding.id
+        self._shared = finding.SerializeToString()
         self.revision = finding.revision
         self.kind = finding.kind
         self.severity = finding.severity if finding.severity in SEVERITIES else "error"
@@ -87,20 +86,43 @@ class Report:
         self.last = _last_moment(finding, self.born)
         self.action = evidence.action
         self.poisoned = evidence.weights_poisoned
-        self.time = finding.time if 0 < finding.time < math.inf else received
         self.diagnosing = finding.diagnosing
         self.resolved = finding.resolved
         self.verdict = finding.verdict
         self.has_cause = cause.ByteSize() > 0
         self.place = _place(finding) if self.has_cause else None
-        self.measured = evidence.HasField("local_max")
         self.share_overflows = evidence.share_overflows
-        self.norm = evidence.norm
-        self.usual_norm = evidence.usual_norm
-        self.waited = evidence.waited_seconds if math.isfinite(evidence.waited_seconds) else 0.0
         self.failed = evidence.collective_failed
         # A `Wait` and a `Remains`, or None. As copies, they do not keep the whole batch alive.
         self.wait, self.remains = _copy(finding, "wait"), _copy(finding, "remains")
+        self._read_own(rank, finding, b"")
+
+    def completed(self, rank: int, own: Finding, payload: bytes) -> "Report":
+        """One rank's report in a fold, of which this is the shared part. They share its memory."""
+        report = object.__new__(Report)
+        for name in self.__slots__:
+            setattr(report, name, getattr(self, name))
+        report._read_own(rank, own, payload)
+        return report
+
+    def _read_own(self, rank: int, own: Finding, payload: bytes) -> None:
+        evidence = own.evidence
+        self.rank, self._own = rank, payload
+        self.id = own.id
+        self.time = own.time if 0 < own.time < math.inf else self.received
+        self.measured = evidence.HasField("local_max")
+        self.norm = evidence.norm
+        self.usual_norm = evidence.usual_norm
+        self.waited = evidence.waited_seconds if math.isfinite(evidence.waited_seconds) else 0.0
+
+    @property
+    def payload(self) -> bytes:
+        """The serialised `Finding`."""
+        return self._shared + self._own
+
+    @property
+    def size(self) -> int:
+        return len(self._shared) + len(self._own)
 
     def finding(self) -> Finding:
         return Finding.FromString(self.payload)
@@ -197,7 +219,7 @@ class Member:
                 self.models[model.key] = Model.FromString(model.SerializeToString())
                 changed = True
         for process, count in batch.findings_made.items():
-            if count and len(self.made) < MAX_PROCESSES:
+            if len(self.made) < MAX_PROCESSES:
                 self.made[process[:200]] = count
         if batch.goodbye:
             self.goodbye = changed = True
@@ -336,14 +358,14 @@ class Facts:
             if old.revision >= report.revision:
                 return False
             report.received = min(report.received, old.received)
-            self.finding_bytes -= len(old.payload)
+            self.finding_bytes -= old.size
             episode = self._episodes[old.kind][old.model, old.round]
             del episode.reports[key]
             episode.memo = None
             if not episode.reports:
                 del self._episodes[old.kind][old.model, old.round]
         self.reports[key] = report
-        self.finding_bytes += len(report.payload)
+        self.finding_bytes += report.size
         episodes = self._episodes.setdefault(report.kind, {})
         if (report.model, report.round) not in episodes:
             episodes[report.model, report.round] = Episode(report.model, report.round)

@@ -71,7 +71,8 @@ class PeerNorms:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Culprit:
     rank: int
-    # `busy`, `exited` or `silent`.
+    # `busy` or `exited`; `stopped` if its wrapper does not hear it, and `silent` if nothing of it
+    # or its wrapper is heard.
     state: str
     # `Site`s as documents, innermost first.
     stack: list[dict[str, Any]] = field(default_factory=list)
@@ -86,6 +87,8 @@ class Blame:
     culprits: list[Culprit] = field(default_factory=list)
     # Ranks that may be culprits or may be waiting too.
     unheard: list[int] = field(default_factory=list)
+    # Those of them whose wrapper is heard, and does not hear them.
+    stopped: list[int] = field(default_factory=list)
     # The wait is still within what a checkpoint or a compilation is allowed.
     excused: bool = False
 

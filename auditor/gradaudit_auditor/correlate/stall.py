@@ -19,6 +19,10 @@ _ACTIVITIES = {
     "compile": "It is compiling.",
     "diagnosis": "It is diagnosing a fault.",
 }
+_STOPPED = "The host and the wrapper are alive. Check whether the process was killed or frozen."
+_SILENT = (
+    "Check the host and its network, and whether the process or its wrapper was killed or frozen."
+)
 
 
 def stall_incidents(facts: Facts, patience: Patience) -> list[Incident]:
@@ -144,7 +148,8 @@ def _incident(facts: Facts, episode: Episode, patience: Patience) -> Incident | 
         if lead.wait is not None and not lead.wait.by_wrapper:
             evidence.why = evidence.why.replace("each reduction", "each collective", 1)
     else:
-        _explain_unknown(facts, incident, [rank for rank in blame.unheard if rank not in waiters])
+        unheard = [rank for rank in blame.unheard if rank not in waiters]
+        _explain_unknown(facts, incident, unheard, sorted(set(blame.stopped) - waiters))
     return incident
 
 
@@ -175,10 +180,10 @@ def _explain(incident: Incident, culprit: Culprit) -> None:
         f" rank {culprit.rank} had not reached the one that {name_ranks(incident.received_ranks)}"
         " had entered."
     )
-    if culprit.state == "silent":
+    if culprit.state in ("stopped", "silent"):
         summary += f"{subject} has stopped reporting"
         evidence.why += " Every other rank is known to wait, so it is named by elimination."
-        evidence.fix = "Check whether its process was killed or frozen, or its host went down."
+        evidence.fix = _STOPPED if culprit.state == "stopped" else _SILENT
     elif culprit.state == "exited":
         summary += f"{subject} has exited"
         evidence.fix = (
@@ -211,7 +216,9 @@ def _name_step(step: int, stall: Finding) -> str:
     return f"step {step} of this attempt"
 
 
-def _explain_unknown(facts: Facts, incident: Incident, unheard: list[int]) -> None:
+def _explain_unknown(
+    facts: Facts, incident: Incident, unheard: list[int], stopped: list[int]
+) -> None:
     finding, evidence = incident.finding, incident.finding.evidence
     finding.summary = "ranks wait in a collective, and it is not known for whom"
     if facts.others_elsewhere:
@@ -219,10 +226,13 @@ def _explain_unknown(facts: Facts, incident: Incident, unheard: list[int]) -> No
         evidence.fix = "Report to one auditor from all nodes with --auditor."
     elif unheard:
         evidence.why = f"Nothing recent was heard from {name_ranks(unheard)}."
-        evidence.fix = "Check those processes, their hosts and the network between them."
-        hosts = {facts.members[rank].host if rank in facts.members else "" for rank in unheard}
+        evidence.fix = _STOPPED if len(stopped) == len(unheard) else _SILENT
+        if stopped:
+            evidence.notes.append(f"The node of {name_ranks(stopped)} still reports.")
+        gone = set(unheard) - set(stopped)
+        hosts = {facts.members[rank].host if rank in facts.members else "" for rank in gone}
         if len(hosts) == 1 and "" not in hosts:
-            evidence.notes.append(f"All ranks that went silent run on {hosts.pop()}.")
+            finding.summary = f"ranks wait in a collective, and node {hosts.pop()} has gone silent"
     else:
         evidence.why = "No rank was seen outside a collective while they waited."
         evidence.fix = "Check the network, and that all ranks issue collectives in the same order."

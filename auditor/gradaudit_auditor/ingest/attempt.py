@@ -1,6 +1,7 @@
 """One attempt as an auditor holds it: its facts, its live ranks, and what is not stored yet."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from gradaudit_auditor import history, unknowns
@@ -13,7 +14,7 @@ from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.errors import BadRequestError, LimitError
 from gradaudit_auditor.history import Outline
 from gradaudit_auditor.ingest.blame import RECONNECT_SECONDS
-from gradaudit_auditor.ingest.checks import check_batch
+from gradaudit_auditor.ingest.checks import check_batch, check_finding, check_id, parse
 from gradaudit_auditor.ingest.observer import Observer
 from gradaudit_auditor.ingest.vitals import Vitals
 from gradaudit_auditor.store.records import (
@@ -24,7 +25,8 @@ from gradaudit_auditor.store.records import (
     dump_member,
     dump_settings,
 )
-from gradaudit_protos.v1.ingest_pb2 import Batch, Progress, Rank
+from gradaudit_protos.folds import has_only_own_fields
+from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Progress, Rank
 
 # The stored step is at most this old, and the stored sign of life at most the second.
 PROGRESS_SECONDS = 5
@@ -56,8 +58,8 @@ class Attempt:
         self.summary = Summary()
         self.heard = now
         self.listening_since = now
-        # Open streams by rank.
-        self.streams: dict[int, int] = {}
+        # How many streams carry each rank. Two may for a moment, as a node reconnects.
+        self.connected: dict[int, int] = {}
         # How many errors and warnings name each rank as their origin.
         self.suspects: Counter[int] = Counter()
         self.unresolved_stalls = 0
@@ -123,26 +125,65 @@ class Attempt:
         self._count_members()
 
     def connect(self, rank: Rank) -> None:
-        self.streams[rank.rank] = self.streams.get(rank.rank, 0) + 1
+        self.connected[rank.rank] = self.connected.get(rank.rank, 0) + 1
         self._streamed, self._delivered, self._owner = True, False, self._auditor
         member = self.facts.members.get(rank.rank)
-        if member is not None and member.goodbye:
+        # A paused wrapper may still pass on the start of a process that has long said goodbye.
+        if member is not None and member.goodbye and rank.process_id not in member.made:
             member.goodbye = False
             self._unsaved.ranks.add(rank.rank)
 
-    def disconnect(self, rank: Rank) -> None:
-        self.streams[rank.rank] -= 1
-        if not self.streams[rank.rank]:
-            del self.streams[rank.rank]
+    def disconnect(self, rank: int) -> None:
+        self.connected[rank] -= 1
+        if not self.connected[rank]:
+            del self.connected[rank]
 
     def add(self, rank: Rank, batch: Batch, now: float, *, spooled: bool = False) -> dict[str, int]:
         """Take all of a batch or none. Returns the revisions to acknowledge once saved."""
         facts, number = self.facts, rank.rank
+        if number >= facts.world_size:
+            raise BadRequestError(
+                f"rank {number} is outside this attempt's {facts.world_size} ranks"
+            )
         self._check(number, batch)
-        self.heard = max(self.heard, now)
-        self._delivered |= spooled
-        if facts.add_member(rank) | facts.members[number].hear(batch):
+        if facts.add_member(rank):
             self._unsaved.ranks.add(number)
+        self._delivered |= spooled
+        self._take(number, batch, now, spooled=spooled)
+        if spooled and batch.HasField("end"):
+            self.end(Ending.of(batch.end))
+        return {each.id: facts.reports[number, each.id].revision for each in batch.findings}
+
+    def add_from(self, rank: int, batch: Batch, now: float) -> None:
+        """Take a later batch of a rank that `add` has taken one of."""
+        self._check_member(rank)
+        self._check(rank, batch)
+        self._take(rank, batch, now, spooled=False)
+
+    def add_fold(self, shared: bytes, parts: Sequence[tuple[int, bytes]], now: float) -> None:
+        """Take all or none of the findings that are `shared` with one rank's part added."""
+        finding = parse(Finding, shared)
+        check_finding(finding)
+        common, reports = self._report(0, finding, now), []
+        for rank, payload in parts:
+            self._check_member(rank)
+            own = parse(Finding, payload)
+            check_id("a finding's id", own.id)
+            if not has_only_own_fields(own):
+                raise BadRequestError("a rank's part of a fold has a field that must be shared")
+            reports.append(common.completed(rank, own, payload))
+        self._check_room([(each.rank, each.id, each.size) for each in reports])
+        self.heard = max(self.heard, now)
+        for report in reports:
+            self._keep(report)
+        self._advance_to(common, finding)
+
+    def _take(self, rank: int, batch: Batch, now: float, *, spooled: bool) -> None:
+        facts = self.facts
+        self.heard = max(self.heard, now)
+        self.observer.silent.discard(rank)
+        if facts.members[rank].hear(batch):
+            self._unsaved.ranks.add(rank)
         for model in batch.models:
             if facts.add_model(model):
                 self._unsaved.models.add(model.key)
@@ -150,21 +191,24 @@ class Attempt:
             if facts.ending is not None and not spooled:
                 self._doubt_ending(progress.step, now)
             self._follow(progress)
-            self.observer.add(number, progress, now)
+            self.observer.add(rank, progress, now)
             self._vitals.add(progress)
-        revisions = {}
         for finding in batch.findings:
-            if finding.kind == "rank_stall":
-                self.observer.number(finding)
-            report = Report(number, finding, now)
-            if facts.add_report(report):
-                self._unsaved.findings.add((number, finding.id))
-            revisions[finding.id] = facts.reports[number, finding.id].revision
-            if report.last_round >= self._alone_at.get(report.model, (0, 0))[0]:
-                self._advance(*(report.last if finding.HasField("last_step") else report.born))
-        if spooled and batch.HasField("end"):
-            self.end(Ending.of(batch.end))
-        return revisions
+            self._keep(report := self._report(rank, finding, now))
+            self._advance_to(report, finding)
+
+    def _report(self, rank: int, finding: Finding, now: float) -> Report:
+        if finding.kind == "rank_stall":
+            self.observer.number(finding)
+        return Report(rank, finding, now)
+
+    def _keep(self, report: Report) -> None:
+        if self.facts.add_report(report):
+            self._unsaved.findings.add((report.rank, report.id))
+
+    def _advance_to(self, report: Report, finding: Finding) -> None:
+        if report.last_round >= self._alone_at.get(report.model, (0, 0))[0]:
+            self._advance(*(report.last if finding.HasField("last_step") else report.born))
 
     def end(self, ending: Ending) -> None:
         self.facts.ending = ending.merged(self.facts.ending)
@@ -219,7 +263,7 @@ class Attempt:
             attempt_id=facts.attempt_id,
             version=self._version,
             auditor=self._owner,
-            heard=now if self.streams else self.heard,
+            heard=now if self.connected else self.heard,
             settings=dump_settings(facts),
             summary=replace(summary),
             ranks=[(rank, dump_member(facts.members[rank])) for rank in unsaved.ranks],
@@ -228,7 +272,7 @@ class Attempt:
             observations=[(*key, facts.observations.dump(*key)) for key in unsaved.observations],
         )
         rows.observations += self._vitals.rows(
-            self.observer.ledgers, self.streams, now, last=closed
+            self.observer.ledgers, self.connected, now, last=closed
         )
         return Change(
             rows=rows, label=label, incidents=changed, withdrawn=withdrawn, heartbeat=not news
@@ -256,8 +300,6 @@ class Attempt:
 
     def _check(self, rank: int, batch: Batch) -> None:
         facts, limits = self.facts, self._limits
-        if rank >= facts.world_size:
-            raise BadRequestError(f"rank {rank} is outside this attempt's {facts.world_size} ranks")
         check_batch(batch, facts.world_size)
         if batch.models:
             new = {model.key for model in batch.models if model.key not in facts.models}
@@ -266,14 +308,21 @@ class Attempt:
                     "models", f"an attempt may have {limits.models_per_attempt} models"
                 )
         if batch.findings:
-            size = facts.finding_bytes + _FINDING_OVERHEAD * len(facts.reports)
-            for finding in batch.findings:
-                old = facts.reports.get((rank, finding.id))
-                size += finding.ByteSize() + (-len(old.payload) if old else _FINDING_OVERHEAD)
-            if size > limits.finding_bytes:
-                raise LimitError(
-                    "findings", f"an attempt may have {limits.finding_bytes} bytes of findings"
-                )
+            self._check_room([(rank, each.id, each.ByteSize()) for each in batch.findings])
+
+    def _check_member(self, rank: int) -> None:
+        if rank not in self.facts.members:
+            raise BadRequestError(f"the first batch of rank {rank} was refused")
+
+    def _check_room(self, findings: Sequence[tuple[int, str, int]]) -> None:
+        """Refuse findings, each a rank, an id and a size, that would exceed the limit."""
+        facts, most = self.facts, self._limits.finding_bytes
+        total = facts.finding_bytes + _FINDING_OVERHEAD * len(facts.reports)
+        for rank, id, size in findings:
+            old = facts.reports.get((rank, id))
+            total += size + (-old.size if old else _FINDING_OVERHEAD)
+        if total > most:
+            raise LimitError("findings", f"an attempt may have {most} bytes of findings")
 
     def _doubt_ending(self, step: int, now: float) -> None:
         """An ending came from one node. If steps go on long after, that node has merely left."""
@@ -318,7 +367,7 @@ class Attempt:
     def _state(self, now: float) -> str:
         if self.facts.members and self._exited == len(self.facts.members):
             return "finished"
-        if self.streams:
+        if self.connected:
             return "running"
         if self.facts.ending is not None:
             return "lost"
@@ -338,7 +387,7 @@ class Attempt:
         if self.facts.ending is not None or self._exited >= self.facts.world_size:
             return True
         elsewhere = self._owner != self._auditor and self.summary.state == "running"
-        if self.streams or elsewhere:
+        if self.connected or elsewhere:
             return False
         return self._delivered or self.summary.state == "lost"
 
@@ -374,4 +423,4 @@ class Attempt:
         age, saved = abs(now - self._saved_at), self._saved_summary
         if self.summary != saved:
             return age >= PROGRESS_SECONDS or saved is None or saved.state != self.summary.state
-        return bool(self.streams) and age >= HEARTBEAT_SECONDS
+        return bool(self.connected) and age >= HEARTBEAT_SECONDS

@@ -19,7 +19,6 @@ from gradaudit_auditor.errors import AuditorError, LimitError
 from gradaudit_auditor.history import Document
 from gradaudit_auditor.ingest.attempt import Attempt
 from gradaudit_auditor.ingest.run import Run
-from gradaudit_auditor.ingest.turns import Turns
 from gradaudit_auditor.ingest.worker import Worker
 from gradaudit_auditor.store.acknowledging import write_acknowledgement
 from gradaudit_auditor.store.records import Change
@@ -77,6 +76,7 @@ class Auditor:
     ) -> None:
         self.runs: dict[str, Run] = {}
         self.streams = 0
+        self.connected_ranks = 0
         self.health = Health()
         self.limits = config.limits
         self.ui_url = config.ui_url
@@ -127,25 +127,25 @@ class Auditor:
 
     def connect(self, run: Run, attempt: Attempt, rank: Rank) -> None:
         self.check_room(run.id)
-        run.streams += 1
-        self.streams += 1
+        run.connected_ranks += 1
+        self.connected_ranks += 1
         if rank.rank not in attempt.facts.members:
             run.welcome()
         attempt.connect(rank)
 
-    def disconnect(self, run: Run, attempt: Attempt, rank: Rank) -> None:
-        run.streams -= 1
-        self.streams -= 1
+    def disconnect(self, run: Run, attempt: Attempt, rank: int) -> None:
+        run.connected_ranks -= 1
+        self.connected_ranks -= 1
         attempt.disconnect(rank)
 
     def check_room(self, run_id: str) -> None:
-        """Refuse a stream that would exceed the limit on ranks or on runs."""
+        """Refuse a rank that would exceed the limit on ranks or on runs."""
         limits = self.limits
-        if self.streams >= limits.ranks:
+        if self.connected_ranks >= limits.ranks:
             raise LimitError("ranks", f"this auditor serves at most {limits.ranks} ranks")
-        if run_id in self.runs and self.runs[run_id].streams:
+        if run_id in self.runs and self.runs[run_id].connected_ranks:
             return
-        if sum(run.streams > 0 for run in self.runs.values()) >= limits.runs:
+        if sum(run.connected_ranks > 0 for run in self.runs.values()) >= limits.runs:
             raise LimitError("runs", f"this auditor serves at most {limits.runs} runs at a time")
 
     def next_commit(self, attempt: Attempt) -> "asyncio.Future[str | None]":
@@ -210,8 +210,7 @@ class Auditor:
             return None
         if run is None:
             label = (stored_run and stored_run.label) or self._label(attempt.facts)
-            turns = Turns(lambda: bool(self._worker.pending or self.query_worker.pending))
-            run = self.runs[run_id] = Run(run_id, label, self.limits, turns, now)
+            run = self.runs[run_id] = Run(run_id, label, self.limits, now)
         if stored_run is not None:
             run.recall(stored_run)
         run.attempts[attempt_id] = attempt
@@ -355,7 +354,7 @@ class Auditor:
                 self._forget(run)
 
     def _done(self, attempt: Attempt) -> bool:
-        return attempt.settled and not attempt.streams and attempt not in self._awaited
+        return attempt.settled and not attempt.connected and attempt not in self._awaited
 
     def _idle(self, run: Run) -> bool:
         return all(map(self._done, run.attempts.values()))

@@ -1,6 +1,6 @@
 """Finds the ranks that a waiting collective lacks, from where every rank last said it was."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from gradaudit_auditor.correlate.facts import Episode, Facts
@@ -23,11 +23,15 @@ def find_blame(
     facts: Facts,
     episode: Episode,
     ledgers: Mapping[str, Ledger],
+    silent: Set[int],
     *,
     now: float,
     listening_since: float,
 ) -> Blame | None:
-    """Add to what is known of an unresolved stall. None means that it is too early to say."""
+    """Add to what is known of an unresolved stall. None means that it is too early to say.
+
+    `silent` are the ranks whose own wrapper says that it does not hear them.
+    """
     known = facts.observations.blames.get((episode.model, episode.round))
     positions = ledgers[episode.model].positions if episode.model in ledgers else {}
     waiters = episode.ranks()
@@ -74,7 +78,8 @@ def find_blame(
         elif not unheard and now - since < facts.settle_seconds:
             return known
         if len(unheard) == 1 and not facts.others_elsewhere:
-            culprits = [_culprit(unheard[0], "silent", positions.get(unheard[0]), stack=False)]
+            state = "stopped" if unheard[0] in silent else "silent"
+            culprits = [_culprit(unheard[0], state, positions.get(unheard[0]), stack=False)]
         elif known is None:
             # The rank on another node may be saving a checkpoint.
             excused = facts.others_elsewhere
@@ -82,7 +87,9 @@ def find_blame(
         excused = all(culprit.activity in _EXCUSES for culprit in culprits)
     if excused:
         excused = _waited(episode, positions) < EXCUSED_FACTOR * facts.stall_seconds
-    return Blame(culprits=culprits, unheard=[] if culprits else unheard, excused=excused)
+    unheard = [] if culprits else unheard
+    stopped = [rank for rank in unheard if rank in silent]
+    return Blame(culprits=culprits, unheard=unheard, stopped=stopped, excused=excused)
 
 
 def _awaited(facts: Facts, episode: Episode) -> tuple[list[int], bool]:

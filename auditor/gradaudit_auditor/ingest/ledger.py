@@ -13,7 +13,7 @@ from gradaudit_protos.v1.ingest_pb2 import Progress
 
 # The window holds about this many rank-rounds, within the bounds below.
 _WINDOW_CELLS = 4 << 20
-_WINDOW_ROUNDS = (128, 4096)
+_WINDOW_ROUNDS = (256, 4096)
 # What a round costs beside its ranks' cells, which counts where many small ledgers are kept.
 _ROUND_CELLS = 32
 # Replicas have shown that they keep equal weights once they have shared so many different ones.

@@ -23,6 +23,8 @@ class Observer:
         self.ledgers: dict[str, Ledger] = {}
         # Under a topology, weights are compared in these: by model and `Facts.first_equal`.
         self._equals: dict[tuple[str, int], Ledger] = {}
+        # The ranks that their own wrapper has stopped hearing, while it was heard itself.
+        self.silent: set[int] = set()
         self._facts = facts
         self._digests = Digests(facts)
         self._sampled = 0.0
@@ -100,7 +102,12 @@ class Observer:
                 continue
             if episode.model in self.ledgers:
                 blame = find_blame(
-                    facts, episode, self.ledgers, now=now, listening_since=listening_since
+                    facts,
+                    episode,
+                    self.ledgers,
+                    self.silent,
+                    now=now,
+                    listening_since=listening_since,
                 )
                 note("blames", key, blame, merge=False)
         if self._sample_due(now, closed):

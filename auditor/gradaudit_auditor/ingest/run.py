@@ -15,7 +15,7 @@ _BYTES_PER_BATCH = 4096
 
 
 class Run:
-    def __init__(self, id: str, label: str, limits: Limits, turns: Turns, now: float) -> None:
+    def __init__(self, id: str, label: str, limits: Limits, now: float) -> None:
         self.id = id
         self.label = label
         self.attempts: dict[str, Attempt] = {}
@@ -25,8 +25,8 @@ class Run:
         self._earlier_heard: dict[str, float] = {}
         # For an attempt whose only reports come from a spool, after the job ended.
         self.ending: Ending | None = None
-        self.streams = 0
-        self.turns = turns
+        self.connected_ranks = 0
+        self.turns = Turns()
         # By incident id.
         self.acknowledgements: dict[str, Acknowledgement] = {}
         self._limits = limits
@@ -77,7 +77,8 @@ class Run:
     def charge(self, size: int, now: float) -> None:
         """Count a batch against this run's rate, which no other run shares."""
         limits = self._limits
-        rate = min(limits.rate_per_run + limits.rate_per_rank * self.streams, limits.max_rate)
+        rate = limits.rate_per_run + limits.rate_per_rank * self.connected_ranks
+        rate = min(rate, limits.max_rate)
         earned = rate * max(0, now - self._charged)
         self._allowance = min(self._allowance + earned, rate * limits.burst_seconds)
         self._charged = now

@@ -17,19 +17,13 @@ class Worker:
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._calls = queue.SimpleQueue()
         self._threads = threads
-        # How many calls are awaited.
-        self.pending = 0
         for _ in range(threads):
             threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     async def run(self, call: Callable[[], T]) -> T:
         future: Future[T] = Future()
         self._calls.put((future, call))
-        self.pending += 1
-        try:
-            return await asyncio.wrap_future(future)
-        finally:
-            self.pending -= 1
+        return await asyncio.wrap_future(future)
 
     def close(self) -> None:
         for _ in range(self._threads):

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 
-from gradaudit.run_dir.launch import Attached
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.brief import brief
 from gradaudit_cli.render.text import numbered, say
 from gradaudit_cli.source import Source
+from gradaudit_cli.wrapper.attached import Attached
 from gradaudit_cli.wrapper.summary import audited
 
 # How long the ranks of a node may take to attach before the first of them are announced alone.

@@ -67,10 +67,16 @@ class Conclusion:
             return self._from_copies(f"{self._options.dir} does not answer", [])
 
     def _reach(self, timeout: float) -> Outcome:
-        paths = leftovers.spooled_by(self._options.dir, self._attached)
+        # A store that will not be kept must not empty the spool.
+        committed = self._inbox if self._link.keeps else Inbox()
+        paths = leftovers.undelivered(self._options.dir, self._attached, committed)
         unread = Delivery()
         spooled = [batch for _, batch in read_files(paths, unread)]
-        self._reports = [(time.time(), batch) for batch in spooled] + self._reports
+        for batch in spooled:
+            if batch.goodbye:  # Its rank could not reach this wrapper.
+                self._inbox.add_goodbye(batch)
+        found = [(time.time(), batch) for batch in spooled if batch.findings]
+        self._reports = found + self._inbox.reports()
         try:
             try:
                 delivery, answer = self._through_auditor(paths, timeout)
@@ -90,7 +96,7 @@ class Conclusion:
             paths, copies = [], self._copies()
         delivery = link.deliver(paths, copies, self._ends, timeout)
         if not delivery.kept:
-            self._inbox.note_committed(copies)
+            self._inbox.note_delivered(copies)
         answer = link.ask(self._ends, _CALL_SECONDS)
         reasons = {entry["reason"] for entry in self._unknown(answer)}
         # A store that was replaced during the job has forgotten what it acknowledged.

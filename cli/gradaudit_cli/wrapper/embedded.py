@@ -15,13 +15,6 @@ from gradaudit_auditor.store.sqlite_reader import defect_of
 from gradaudit_cli.render.text import say
 from gradaudit_cli.store import claim_store_file, discard_if_empty
 
-# They are meant for some other auditor.
-FOREIGN_VARIABLES = (
-    "GRADAUDIT_TLS_CA",
-    "GRADAUDIT_TOKEN_FILE",
-    "GRADAUDIT_READ_TOKEN",
-    "GRADAUDIT_READ_TOKEN_FILE",
-)
 _RESTART_SECONDS = 1.0
 _STOP_SECONDS = 1.0
 _PR_SET_PDEATHSIG = 1

@@ -1,19 +1,20 @@
 """Keeps up with a run from a thread of its own, so that no auditor can delay a signal."""
 
 import contextlib
+import random
 import threading
 import time
 from time import monotonic
 
 from gradaudit.options import Options
-from gradaudit.run_dir.launch import Attached
 from gradaudit_auditor.errors import AuditorError
 from gradaudit_auditor.in_memory import InMemory
 from gradaudit_cli.errors import Failure
 from gradaudit_cli.wrapper.announcer import Announcer
+from gradaudit_cli.wrapper.attached import Attached
 from gradaudit_cli.wrapper.inbox import Inbox
 from gradaudit_cli.wrapper.job import is_alive
-from gradaudit_cli.wrapper.leftovers import spooled_by
+from gradaudit_cli.wrapper.leftovers import undelivered
 from gradaudit_cli.wrapper.link import Link
 
 _POLL_SECONDS = 1.0
@@ -42,14 +43,21 @@ class Follower:
         return self._silence()
 
     def _follow(self) -> None:
-        pause = _POLL_SECONDS
+        pause, polled = _POLL_SECONDS, False
         while not self._ended.wait(pause):
             with contextlib.suppress(OSError):  # The launch folder goes when the job ends.
                 if attached := self._inbox.attached():
                     self._announcer.ranks(attached, monotonic())
-                    self._poll(attached)
-                    self._stand_in_for_auditor(attached)
                     pause = self._pause(attached)
+                    # The nodes of a large job start together, and must not ask together.
+                    if polled or pause <= _POLL_SECONDS:
+                        self._poll(attached)
+                    else:
+                        pause *= random.random()
+                    polled = True
+                    if pause > _POLL_SECONDS:  # An auditor pays for each open connection.
+                        self._link.hang_up()
+                    self._stand_in_for_auditor(attached)
 
     def _poll(self, attached: list[Attached]) -> None:
         self._unanswered_since = self._unanswered_since or monotonic()
@@ -66,16 +74,11 @@ class Follower:
             self._announcer.incidents(incidents, attached, monotonic(), stored=self._link.keeps)
 
     def _deliver_for_the_dead(self, dead: list[Attached]) -> None:
-        ids = {rank.process_id for rank in dead}
-        copies = [b for b in self._inbox.uncommitted() if b.findings and b.rank.process_id in ids]
+        """A rank may have spooled a finding and died before it could send it."""
         # A store that will not be kept must not empty the spool.
-        paths = spooled_by(self._options.dir, dead) if self._link.keeps else []
-        if paths or copies:
-            kept = self._link.deliver(paths, copies, [], _CALL_SECONDS).kept
-            for line in kept:
+        if self._link.keeps and (paths := undelivered(self._options.dir, dead, self._inbox)):
+            for line in self._link.deliver(paths, [], [], _CALL_SECONDS).kept:
                 self._announcer.once(line)
-            if not kept:
-                self._inbox.note_committed(copies)
 
     def _stand_in_for_auditor(self, attached: list[Attached]) -> None:
         """One that is away, or that answers and cannot write, must not hold back an error."""

@@ -1,148 +1,136 @@
 """The wrapper's own copy of what its ranks report, in memory, whatever becomes of the disks."""
 
-import contextlib
 import dataclasses
-import select
-import socket
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from google.protobuf.message import DecodeError
+from gradaudit_cli.wrapper.attached import Attached
+from gradaudit_cli.wrapper.relay.queue import Ticket
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Batch, Bundle, Finding, Model, Rank
 
-from gradaudit.report.spool import SpoolError, unframed
-from gradaudit.run_dir.launch import Attached, Launch
-from gradaudit_cli.wrapper.job import is_alive
-from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Batch, WrapperNote
-
-_READ_SECONDS = 1.0
-_LOOK_SECONDS = 0.05
-_MAX_NOTE_BYTES = 8 << 20
 # Beyond this a new finding is not copied. If it reaches no auditor either, it counts as missing.
 _MAX_BYTES = 256 << 20
 
 
 @dataclass(slots=True)
 class _Copy:
+    # Whole in itself, as a spool file is.
     batch: Batch
     received: float
-    held: bool = False
-    committed: bool = False
+    ticket: Ticket | None = None
+    delivered: bool = False
 
     @property
-    def stands(self) -> bool:
-        """What a live process holds back, it may yet withdraw."""
-        return not (self.held and is_alive(self.batch.rank.pid))
+    def committed(self) -> bool:
+        return self.delivered or (self.ticket is not None and self.ticket.committed)
+
+
+@dataclass(slots=True)
+class _Connected:
+    """A process whose socket is open."""
+
+    models: dict[str, Model] = field(default_factory=dict)
+    # These stand only if it dies before it can withdraw them.
+    held: list[Finding] = field(default_factory=list)
 
 
 class Inbox:
-    """Its methods may be called from several threads. Without a listener it stays empty."""
+    """Its methods may be called from several threads."""
 
-    def __init__(self, launch: Launch, listener: socket.socket | None) -> None:
-        self._launch = launch
-        self._listener = listener
+    def __init__(self) -> None:
         self._lock = threading.RLock()
+        # Both by process id.
         self._attached: dict[str, Attached] = {}
+        self._connected: dict[str, _Connected] = {}
         self._findings: dict[str, _Copy] = {}
         # By attempt and rank: its goodbye, or until then only who it is.
         self._last_words: dict[tuple[str, int], _Copy] = {}
         self._bytes = 0
-        if listener is not None:
-            threading.Thread(target=self._listen, args=(listener,), daemon=True).start()
+
+    def take(self, rank: Rank, bundle: Bundle, ticket: Ticket) -> None:
+        """Copy a bundle that a rank has sent, and that the node's queue has too."""
+        (batch,), note, now = bundle.batches, bundle.note, time.time()
+        with self._lock:
+            if batch.HasField("rank"):
+                names = {each.name for each in dataclasses.fields(Attached)} - {"agent_errors"}
+                self._attached[rank.process_id] = Attached(**{n: getattr(rank, n) for n in names})
+                self._connected[rank.process_id] = _Connected()
+                self._last_words[rank.attempt_id, rank.rank] = _Copy(Batch(rank=rank), now)
+            if batch.agent_errors:
+                self._attached[rank.process_id] = dataclasses.replace(
+                    self._attached[rank.process_id], agent_errors=batch.agent_errors
+                )
+            process = self._connected[rank.process_id]
+            process.models |= {model.key: model for model in batch.models}
+            if note.HasField("held"):
+                process.held = list(note.held.findings)
+            for finding in batch.findings:
+                models = [process.models[finding.model]] if finding.model in process.models else []
+                self.add(Batch(rank=rank, models=models, findings=[finding]), ticket)
+            if note.HasField("last_words"):
+                self.add_goodbye(note.last_words, ticket)
+
+    def held_by(self, rank: Rank) -> list[Finding]:
+        with self._lock:
+            return self._connected.get(rank.process_id, _Connected()).held
+
+    def see_off(self, rank: Rank) -> None:
+        """The process has closed its socket, or has died."""
+        with self._lock:
+            self._connected.pop(rank.process_id, None)
+
+    def add(self, batch: Batch, ticket: Ticket | None = None) -> None:
+        """Copy a batch of one finding, with its rank."""
+        with self._lock:
+            if known := self._findings.get(batch.findings[0].id):
+                known.batch, known.ticket, known.delivered = batch, ticket, False
+            elif self._bytes < _MAX_BYTES:
+                self._bytes += batch.ByteSize()
+                self._findings[batch.findings[0].id] = _Copy(batch, time.time(), ticket)
+
+    def add_goodbye(self, batch: Batch, ticket: Ticket | None = None) -> None:
+        with self._lock:
+            key = (batch.rank.attempt_id, batch.rank.rank)
+            self._last_words[key] = _Copy(batch, time.time(), ticket)
 
     def attached(self) -> list[Attached]:
-        """Oldest first. Either the launch folder or the socket may have failed a process."""
-        found = {}
-        with contextlib.suppress(OSError):
-            found = {rank.process_id: rank for rank in self._launch.attached()}
+        """Oldest first."""
         with self._lock:
-            self._take_waiting()
-            unfiled = {id: rank for id, rank in self._attached.items() if id not in found}
-        return list((found | unfiled).values())
-
-    def add(self, batch: Batch) -> None:
-        """Take a batch of one finding, as if its rank had sent it."""
-        with self._lock:
-            self._take(WrapperNote(batch=batch))
+            return list(self._attached.values())
 
     def reports(self) -> list[tuple[float, Batch]]:
         """All that stands, each with the time at which it came."""
-        return [(each.received, each.batch) for each in self._standing()]
+        return [(each.received, each.batch) for each in self._copies()]
 
     def uncommitted(self) -> list[Batch]:
-        return [each.batch for each in self._standing() if not each.committed]
+        return [each.batch for each in self._copies() if not each.committed]
+
+    def is_committed(self, batch: Batch) -> bool:
+        """Whether an auditor has all the findings of this batch, or later revisions of them."""
+        with self._lock:
+            return bool(batch.findings) and all(
+                (known := self._findings.get(finding.id))
+                and known.committed
+                and known.batch.findings[0].revision >= finding.revision
+                for finding in batch.findings
+            )
 
     def has_overdue_origin(self, since: float) -> bool:
         """Whether a fault was born here before `since`, and no auditor has committed that."""
         return any(
             finding.role == ROLE_ORIGIN and not each.committed and each.received < since
-            for each in self._standing()
+            for each in self._copies()
             for finding in each.batch.findings
         )
 
-    def wait_for_goodbyes(self, seconds: float) -> None:
-        """A launcher that is rank 0 itself, as Lightning's is, ends before the other ranks do."""
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and any(
-            not batch.goodbye and not batch.findings and is_alive(batch.rank.pid)
-            for _, batch in self.reports()
-        ):
-            time.sleep(_LOOK_SECONDS)
+    def note_delivered(self, batches: Iterable[Batch]) -> None:
+        """An auditor has committed these of `uncommitted`, although not through the queue."""
+        delivered = set(map(id, batches))
+        for each in self._copies():
+            each.delivered |= id(each.batch) in delivered
 
-    def note_committed(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            for finding in batch.findings:
-                self._commit(finding.id, finding.revision)
-            last = self._last_words.get((batch.rank.attempt_id, batch.rank.rank))
-            if last and last.batch is batch:
-                last.committed = True
-
-    def _standing(self) -> list[_Copy]:
+    def _copies(self) -> list[_Copy]:
         with self._lock:
-            self._take_waiting()
-            copies = [*self._findings.values(), *self._last_words.values()]
-        return [each for each in copies if each.stands]
-
-    def _listen(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError, ValueError):  # It is closed when the job has ended.
-            while select.select([listener], [], []):
-                with self._lock:
-                    self._take_waiting()
-
-    def _take_waiting(self) -> None:
-        while self._listener is not None:
-            try:
-                connection, _ = self._listener.accept()
-            except OSError:
-                return
-            # A note that its rank did not live to finish fails the checksum.
-            with connection, contextlib.suppress(OSError, SpoolError, DecodeError):
-                connection.settimeout(_READ_SECONDS)
-                with connection.makefile("rb") as file:
-                    data = file.read(_MAX_NOTE_BYTES)
-                self._take(WrapperNote.FromString(unframed(data, "a note")))
-
-    def _take(self, note: WrapperNote) -> None:
-        self._findings.pop(note.withdrawn, None)
-        for finding_id, revision in note.ack.committed.items():
-            self._commit(finding_id, revision)
-        if not note.HasField("batch"):
-            return
-        batch, rank = note.batch, note.batch.rank
-        names = {field.name for field in dataclasses.fields(Attached)} - {"agent_errors"}
-        facts = {name: getattr(rank, name) for name in names}
-        self._attached.setdefault(rank.process_id, Attached(**facts))
-        if not batch.findings:
-            copy = _Copy(batch, time.time(), committed=note.ack.goodbye)
-            self._last_words[rank.attempt_id, rank.rank] = copy
-        elif known := self._findings.get(batch.findings[0].id):
-            known.batch, known.held, known.committed = batch, note.held, False
-        elif self._bytes < _MAX_BYTES:
-            self._bytes += batch.ByteSize()
-            self._findings[batch.findings[0].id] = _Copy(batch, time.time(), note.held)
-
-    def _commit(self, finding_id: str, revision: int) -> None:
-        with self._lock:
-            known = self._findings.get(finding_id)
-            if known and known.batch.findings[0].revision <= revision:
-                known.committed = True
+            return [*self._findings.values(), *self._last_words.values()]

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from gradaudit.options import Options
 from gradaudit.report.spool import Spool, deliver_command, spooled_files, spooled_goodbyes
-from gradaudit.run_dir.launch import Attached
+from gradaudit_cli.delivery import Delivery, read_files, remove_file
 from gradaudit_cli.render.text import counted
+from gradaudit_cli.wrapper.attached import Attached
+from gradaudit_cli.wrapper.inbox import Inbox
 from gradaudit_cli.wrapper.job import is_alive
 from gradaudit_protos.v1.ingest_pb2 import Batch
 
@@ -18,6 +20,19 @@ def spooled_by(folder: Path, ranks: Sequence[Attached]) -> list[Path]:
         for rank in ranks
         for path in spooled_files(folder, [rank.process_id], held=not is_alive(rank.pid))
     ]
+
+
+def undelivered(folder: Path, ranks: Sequence[Attached], inbox: Inbox) -> list[Path]:
+    """The ranks' spool files, after deleting those that an auditor has committed.
+
+    A rank does not wait for the commit as it exits.
+    """
+    paths = spooled_by(folder, ranks) + spooled_goodbyes(folder, [r.process_id for r in ranks])
+    for path, batch in read_files(paths, Delivery()):
+        if inbox.is_committed(batch):
+            remove_file(path, batch)
+            paths.remove(path)
+    return paths
 
 
 def keep(batches: Sequence[Batch], attached: Sequence[Attached], options: Options) -> list[str]:

@@ -54,13 +54,25 @@ class Link:
         """Whether what the auditor commits outlives the job."""
         return not (self._embedded and self._embedded.temporary)
 
+    def route(self, auditor: str, run_id: str) -> tuple[str, Credentials] | None:
+        """Where the reports go of a rank with this `--auditor`. None while nothing listens."""
+        if auditor:
+            return auditor_for(auditor, run_id), credentials_from_env(reading=False)
+        address = self._embedded.address if self._embedded else None
+        return (address, self._credentials(reading=False)) if address else None
+
+    def hang_up(self) -> None:
+        """Close the connection that `poll` keeps."""
+        if self._polled is not None:
+            self._polled[1].close()
+            self._polled = None
+
     def poll(self, run_id: str, timeout: float) -> list[Document]:
         """The run's incidents, over a connection that stays open. For one thread only."""
         wanted = (auditor_for(self._current_addresses(), run_id), self._attempts())
         if self._polled is None or self._polled[0] != wanted:
             source = self.open(run_id, timeout)
-            if self._polled is not None:
-                self._polled[1].close()
+            self.hang_up()
             self._polled = (wanted, source)
         return self._linked(_incidents_of(self._polled[1], run_id))
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from gradaudit.run_dir.launch import Attached, Launch
+from gradaudit.run_dir.launch import Launch
 from gradaudit_auditor import history
 from gradaudit_cli.render.brief import step_name
 from gradaudit_cli.render.text import counted
+from gradaudit_cli.wrapper.attached import Attached
 from gradaudit_cli.wrapper.outcome import Outcome
 
 

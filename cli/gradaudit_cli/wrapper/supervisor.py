@@ -11,14 +11,15 @@ from pathlib import Path
 from time import monotonic
 
 from gradaudit.options import Options
-from gradaudit.run_dir.launch import STOPPED_STATUS, Attached, Launch
+from gradaudit.run_dir.launch import STOPPED_STATUS, Launch
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.client import credentials_from_env, quieten_grpc
 from gradaudit_cli.errors import Failure
 from gradaudit_cli.render.text import say
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
-from gradaudit_cli.wrapper.embedded import FOREIGN_VARIABLES, EmbeddedAuditor
+from gradaudit_cli.wrapper.attached import Attached
+from gradaudit_cli.wrapper.embedded import EmbeddedAuditor
 from gradaudit_cli.wrapper.job import Job, become, is_alive, shell_status
 from gradaudit_cli.wrapper.outcome import NOTHING_AUDITED, UNFINISHED, Outcome
 from gradaudit_cli.wrapper.pager import CommandPager, Pager
@@ -33,6 +34,8 @@ _LINGER_SECONDS = 3.0
 _KILL_SECONDS = 35.0
 # How long ranks may outlast a launcher that has succeeded.
 _LAST_RANK_SECONDS = 5.0
+# How long their last reports may take on the stream, before they are delivered one by one.
+_COMMIT_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -54,7 +57,7 @@ def supervise(command: Sequence[str], config: WrapperConfig) -> int:
         credentials_from_env(reading=False)
         credentials_from_env(reading=True)
     try:
-        folder = tempfile.TemporaryDirectory(prefix="gradaudit-", ignore_cleanup_errors=True)
+        folder, listener = _launch_folder()
     except OSError as error:
         say(reason := f"nothing is audited, for lack of a temporary folder: {error.strerror}")
         _report_unknown(config, NOTHING_AUDITED, reason)
@@ -65,9 +68,6 @@ def supervise(command: Sequence[str], config: WrapperConfig) -> int:
         embedded = None
         if not config.options.auditor:
             embedded = EmbeddedAuditor(config.options.dir, launch, config.metrics)
-            env = {name: value for name, value in env.items() if name not in FOREIGN_VARIABLES}
-            env["GRADAUDIT_TOKEN"] = embedded.report_token
-        listener = _listen(launch)
         outdate_report(config.report, config.options)
         try:
             job = Job(command, env, launch.folder)
@@ -78,6 +78,7 @@ def supervise(command: Sequence[str], config: WrapperConfig) -> int:
             try:
                 return _accompany(job, launch, listener, embedded, config)
             except Exception as error:
+                listener.close()  # The ranks then report by themselves, or keep their findings.
                 return _see_out(job, launch, config, error)
             finally:
                 if embedded is not None:
@@ -85,19 +86,24 @@ def supervise(command: Sequence[str], config: WrapperConfig) -> int:
                     embedded.discard_unused_store()
 
 
-def _listen(launch: Launch) -> socket.socket | None:
-    """For the `Inbox`, whose imports wait until the job has started."""
+def _launch_folder(
+    parent: str | None = None,
+) -> tuple[tempfile.TemporaryDirectory[str], socket.socket]:
+    """Make a private folder with a socket in it. Ranks can connect before anything accepts them."""
+    folder = tempfile.TemporaryDirectory("", "gradaudit-", parent, ignore_cleanup_errors=True)
     listener = socket.socket(socket.AF_UNIX)
     try:
-        with launch.inbox_address() as address:
+        with Launch(Path(folder.name)).socket_address() as address:
             listener.bind(address)
         listener.listen(socket.SOMAXCONN)
-    except OSError as error:
-        say(f"cannot listen in {launch.folder}: {error}; findings depend on the auditor and spool")
+    except OSError:
         listener.close()
-        return None
+        folder.cleanup()
+        if parent is None:  # Not every filesystem can hold a socket.
+            return _launch_folder("/tmp")
+        raise
     listener.setblocking(False)
-    return listener
+    return folder, listener
 
 
 def _report_unknown(config: WrapperConfig, reason: str, summary: str) -> None:
@@ -122,7 +128,7 @@ def _see_out(job: Job, launch: Launch, config: WrapperConfig, error: Exception) 
 def _accompany(
     job: Job,
     launch: Launch,
-    listener: socket.socket | None,
+    listener: socket.socket,
     embedded: EmbeddedAuditor | None,
     config: WrapperConfig,
 ) -> int:
@@ -132,6 +138,7 @@ def _accompany(
     from gradaudit_cli.wrapper.follower import Follower
     from gradaudit_cli.wrapper.inbox import Inbox
     from gradaudit_cli.wrapper.link import Link
+    from gradaudit_cli.wrapper.relay.node import Node
     from gradaudit_cli.wrapper.remains import collect_remains
     from gradaudit_cli.wrapper.tensorboard_feed import TensorBoardFeed
     from gradaudit_protos.v1.ingest_pb2 import RunEnd
@@ -149,14 +156,18 @@ def _accompany(
         source=source,
         page=page,
     )
-    inbox = Inbox(launch, listener)
+    inbox = Inbox()
     link = Link(options.auditor, embedded, inbox)
+    node = Node(listener, inbox, link.route)
     follower = Follower(options, inbox, link, announcer)
     follower.start()
     feed = TensorBoardFeed(config.tensorboard, inbox, link) if config.tensorboard else None
     stopper = _Stopper(job, options.diagnose_seconds + _GRACE_SECONDS)
     status = None
     while status is None:
+        node.check()
+        for reason in node.refusals():
+            announcer.once(f"the auditor takes no reports: {reason}; findings wait in the spool")
         # Nothing that goes wrong with our own files is a reason to lose the job.
         try:
             if embedded is not None:
@@ -168,15 +179,16 @@ def _accompany(
             announcer.once(f"{error}; training goes on", "files")
         status = job.wait(_TICK_SECONDS)
 
-    if status == 0:
-        inbox.wait_for_goodbyes(_LAST_RANK_SECONDS)
+    # A launcher that is rank 0 itself, as Lightning's is, ends before the other ranks do.
+    node.wait_for_ranks(_LAST_RANK_SECONDS if status == 0 else 0)
+    silence = follower.stop()
+    silence += node.wait_for_commit(_COMMIT_SECONDS - silence)
     attached = inbox.attached()
     _announce_start(launch, attached, announcer, final=True)
     stopped = launch.marked("stopped")
     status = STOPPED_STATUS if stopped else status
     ending = RunEnd(exit_status=shell_status(status), stopped=stopped, interrupted=job.interrupted)
     ending.not_audited.extend(launch.declined())
-    silence = follower.stop()
     if status and not (stopped or job.interrupted):
         collect_remains(launch, inbox)
     if attached:

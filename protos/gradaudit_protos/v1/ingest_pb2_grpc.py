@@ -14,10 +14,10 @@ class IngestStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Report = channel.stream_stream(
-                '/gradaudit.v1.Ingest/Report',
-                request_serializer=gradaudit__protos_dot_v1_dot_ingest__pb2.Batch.SerializeToString,
-                response_deserializer=gradaudit__protos_dot_v1_dot_ingest__pb2.Ack.FromString,
+        self.Stream = channel.stream_stream(
+                '/gradaudit.v1.Ingest/Stream',
+                request_serializer=gradaudit__protos_dot_v1_dot_ingest__pb2.Bundle.SerializeToString,
+                response_deserializer=gradaudit__protos_dot_v1_dot_ingest__pb2.Receipt.FromString,
                 )
         self.Deliver = channel.unary_unary(
                 '/gradaudit.v1.Ingest/Deliver',
@@ -34,9 +34,9 @@ class IngestStub(object):
 class IngestServicer(object):
     """Missing associated documentation comment in .proto file."""
 
-    def Report(self, request_iterator, context):
-        """One stream for each rank. The first batch of every stream carries `rank` and `models`.
-        The auditor answers a batch that has findings or a goodbye once that batch is committed.
+    def Stream(self, request_iterator, context):
+        """One stream for each node of a run, or for a rank that has no wrapper. The auditor answers the
+        first bundle at once, and a numbered one when it is committed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -59,10 +59,10 @@ class IngestServicer(object):
 
 def add_IngestServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Report': grpc.stream_stream_rpc_method_handler(
-                    servicer.Report,
-                    request_deserializer=gradaudit__protos_dot_v1_dot_ingest__pb2.Batch.FromString,
-                    response_serializer=gradaudit__protos_dot_v1_dot_ingest__pb2.Ack.SerializeToString,
+            'Stream': grpc.stream_stream_rpc_method_handler(
+                    servicer.Stream,
+                    request_deserializer=gradaudit__protos_dot_v1_dot_ingest__pb2.Bundle.FromString,
+                    response_serializer=gradaudit__protos_dot_v1_dot_ingest__pb2.Receipt.SerializeToString,
             ),
             'Deliver': grpc.unary_unary_rpc_method_handler(
                     servicer.Deliver,
@@ -85,7 +85,7 @@ class Ingest(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Report(request_iterator,
+    def Stream(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -95,9 +95,9 @@ class Ingest(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.stream_stream(request_iterator, target, '/gradaudit.v1.Ingest/Report',
-            gradaudit__protos_dot_v1_dot_ingest__pb2.Batch.SerializeToString,
-            gradaudit__protos_dot_v1_dot_ingest__pb2.Ack.FromString,
+        return grpc.experimental.stream_stream(request_iterator, target, '/gradaudit.v1.Ingest/Stream',
+            gradaudit__protos_dot_v1_dot_ingest__pb2.Bundle.SerializeToString,
+            gradaudit__protos_dot_v1_dot_ingest__pb2.Receipt.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -3,8 +3,8 @@
 isort:skip_file
 What people and programs ask an auditor. Fields are only ever added.
 
-Runs, incidents and hosts travel as the JSON objects that `--json` prints, so that an older
-client passes on every field of a newer auditor.
+Runs, incidents and hosts travel as the JSON objects that `--json` prints, so that a new
+field needs no change here.
 """
 
 import builtins

@@ -11,7 +11,6 @@ from gradaudit.report.progress import ModelProgress, Round
 from gradaudit.report.reporter import Reporter
 from gradaudit.report.spool import Spool
 from gradaudit.report.stalls import Stalls
-from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1.ingest_pb2 import Batch, Finding, Model, Rank
 
 
@@ -39,7 +38,7 @@ def test_stalls_are_still_found_after_a_failed_collective_that_the_script_surviv
 
 
 def test_a_sweep_reports_progress_only_for_its_latest_models(tmp_path):
-    reporter = Reporter(Rank(report_seconds=1), Options(dir=tmp_path), Credentials(), None)
+    reporter = Reporter(Rank(report_seconds=1), Options(dir=tmp_path), None)
     models = [ModelProgress(Model(key=str(number)), PeerState()) for number in range(100)]
     for progress in models:
         progress.removed = progress is not models[0]

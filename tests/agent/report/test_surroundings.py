@@ -17,7 +17,6 @@ from gradaudit.deadline import diagnosing
 from gradaudit.options import Options
 from gradaudit.ranks import identity as identity_module
 from gradaudit.report.reporter import Reporter
-from gradaudit_protos.connect import Credentials
 
 
 def test_a_loaders_handler_waits_until_the_diagnosis_is_over():
@@ -43,7 +42,9 @@ def test_only_a_launcher_that_says_so_has_all_ranks_on_this_node(monkeypatch, lo
     assert run.describe_rank(Options(), torch.device("cpu")).node_only == node_only
 
 
-def test_a_wrong_certificate_is_named_and_the_finding_can_be_sent_later(tmp_path, caplog):
+def test_a_wrong_certificate_is_named_and_the_finding_can_be_sent_later(
+    tmp_path, caplog, monkeypatch
+):
     (tmp_path / "other").mkdir()
     ours, theirs = (make_secrets(each, "127.0.0.1") for each in (tmp_path, tmp_path / "other"))
     tls = {"tls_cert": str(theirs / "tls.crt"), "tls_key": str(theirs / "tls.key")}
@@ -51,7 +52,8 @@ def test_a_wrong_certificate_is_named_and_the_finding_can_be_sent_later(tmp_path
     options = Options(dir=tmp_path / "my dir", auditor=auditor.addresses.listen)
     try:
         with caplog.at_level(logging.WARNING, "gradaudit"):
-            reporter = Reporter(identity(), options, Credentials(tls_ca=str(ours / "ca.crt")), None)
+            monkeypatch.setenv("GRADAUDIT_TLS_CA", str(ours / "ca.crt"))
+            reporter = Reporter(identity(), options, None)
             reporter.publish(fault(reporter))
             wait_for(lambda: "the TLS handshake failed" in caplog.text)
             reporter.close()

@@ -1,0 +1,1 @@
+"""Carries the reports of a node's ranks to their auditor, on one stream for each run."""
