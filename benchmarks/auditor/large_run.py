@@ -5,6 +5,7 @@ import json
 import random
 import sqlite3
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ from messages import MODEL, PARAMETERS, fault, identity, layer_history
 
 from gradaudit_auditor.config import Limits
 from gradaudit_auditor.correlate.facts import Facts
+from gradaudit_auditor.correlate.layers import Layers
 from gradaudit_auditor.ingest.attempt import Attempt
+from gradaudit_auditor.store.records import Summary
 from gradaudit_auditor.store.writer import Store
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Batch, Model, Onset, Progress
 
@@ -54,7 +57,30 @@ def store_large_run(path: Path, incidents: int) -> str:
         store.write([change])
     (record,) = change.incidents
     _add_warnings(path, json.loads(record.body), incidents - 1)
+    _add_healthy_twin(path)
     return record.id
+
+
+def _add_healthy_twin(path: Path) -> None:
+    """The run `good`, of another seed, so that a comparison has to search all of its samples."""
+    layers = json.dumps(asdict(Layers.of(layer_history(STEPS, seed=1))))
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute(
+            "INSERT INTO runs SELECT 'good', 'good', 'good', started - 9, updated, ending"
+            " FROM runs WHERE id = 'bench'"
+        )
+        for table in ("attempts", "ranks", "models", "observations"):
+            _, *columns = (row[1] for row in database.execute(f"PRAGMA table_info({table})"))
+            database.execute(
+                f"INSERT INTO {table} SELECT 'good', {', '.join(columns)} FROM {table}"
+                " WHERE run_id = 'bench'"
+            )
+        summary = Summary(state="finished", ranks=RANKS, step=STEPS).dump()
+        database.execute("UPDATE attempts SET summary = ? WHERE run_id = 'good'", [summary])
+        database.execute(
+            "UPDATE observations SET body = ? WHERE run_id = 'good' AND subject = 'layers'",
+            [layers],
+        )
 
 
 def _progress(rounds: range, local: list[float], reduced: list[float]) -> Progress:

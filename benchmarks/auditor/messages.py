@@ -42,9 +42,9 @@ def identity(number: int, world_size: int, run: str = "bench") -> Rank:
     )
 
 
-def layer_history(steps: int, *, growing: str = "", onset: int = 0) -> LayerHistory:
+def layer_history(steps: int, *, growing: str = "", onset: int = 0, seed: int = 0) -> LayerHistory:
     """As large as an agent's gets: 100 samples of 1,000 layers, of which one may grow."""
-    at, noise = np.linspace(0, steps - 1, 100).astype(int), np.random.default_rng(0)
+    at, noise = np.linspace(0, steps - 1, 100).astype(int), np.random.default_rng(seed)
     numbers = noise.lognormal(0, (0.25, 0.003, 0.2), (len(at), len(LAYERS), 3))
     numbers[:, :, 1] *= 1 + 0.3 * at[:, None] / steps
     if growing:

@@ -1,4 +1,4 @@
-"""Times each page of `gradaudit ui` in a real browser, on a large store. See docs/ui.md."""
+"""Times `gradaudit diff`, and each page in a real browser, on two stores. See docs/ui.md."""
 
 import argparse
 import contextlib
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 from archive import fill
-from from_tests import auditor, chromium, log_in, pages
+from from_tests import ROOT, auditor, chromium, gradaudit, log_in, pages
 from large_run import GROWING, LOUD, store_large_run
 from selenium import webdriver
 
@@ -21,11 +21,12 @@ _REPEATS = 5
 # From the start of the navigation until a frame has been drawn after the load.
 _SECONDS = "requestAnimationFrame(() => setTimeout(() => arguments[0](performance.now() / 1000)))"
 
+# By name, a page's address and something that it must show.
+Visits = dict[str, tuple[str, str]]
 
-def time_pages(browser: webdriver.Chrome, printed: str, id: str) -> float:
-    """Print each page's figures, and return the slowest load."""
-    # Each with something that it must show.
-    visits = {
+
+def large_visits(id: str) -> Visits:
+    return {
         "runs": ("", "#sick article"),
         "runs, filtered": ("?name=run-4&only=errors", "#runs tbody tr"),
         "a run": ("run?run=bench", f'.row.out[title^="{GROWING}:"]'),
@@ -33,7 +34,33 @@ def time_pages(browser: webdriver.Chrome, printed: str, id: str) -> float:
         "a layer": (f"layer?run=bench&module={GROWING}", ".plot path.line"),
         "incidents": ("incidents", "tbody tr"),
         "an incident": (f"incidents/{id}", ".plot .mark.onset"),
+        "two runs": ("compare?run=good&run=bench", ".mark.parting"),
     }
+
+
+SMALL_VISITS = {
+    "runs": ("", "#runs tbody tr"),
+    "a run": ("run?run=bench", ".row.out"),
+    "a layer": ("layer?run=bench&module=blocks.3", ".plot path.line"),
+    "incidents": ("incidents", "tbody tr"),
+    "an incident": ("incidents/latest", ".plot .mark.onset"),
+    "two runs": ("compare?run=good&run=bench", "#verdict.seen"),
+}
+
+
+def time_diff(folder: Path, *source: object) -> None:
+    seconds = []
+    for _ in range(_REPEATS):
+        started = time.monotonic()
+        said = gradaudit(folder, "diff", "good", "bench", *source)
+        seconds.append(time.monotonic() - started)
+        said.check_returncode()
+    verdict = said.stdout.splitlines()[0]
+    print(f"  {'gradaudit diff':<16}median {statistics.median(seconds):.2f} s: {verdict}")
+
+
+def time_pages(browser: webdriver.Chrome, printed: str, visits: Visits) -> float:
+    """Print each page's figures, and return the slowest load."""
     slowest, root = 0.0, log_in(browser, printed)
     for name, (address, wanted) in visits.items():
         seconds, cpu = [], []
@@ -75,16 +102,25 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
         fill(path := folder / "auditor.db", INCIDENTS // 2)
-        id = store_large_run(path, INCIDENTS // 2)
+        visits = large_visits(store_large_run(path, INCIDENTS // 2))
         browser = stack.enter_context(chromium())
+        example = ("--", sys.executable, ROOT / "examples/growing_layer.py")
+        for run in ("good", "bench"):
+            gradaudit(folder, "exec", "--name", run, *example).check_returncode()
+        with pages(folder) as printed:
+            print("a small store:")
+            slowest = time_pages(browser, printed, SMALL_VISITS)
+            time_diff(folder)
         _keep_running(path)
         with pages(folder, "--db", path) as printed:
-            print("from the database:")
-            slowest = time_pages(browser, printed, id)
+            print("a large store:")
+            slowest = max(slowest, time_pages(browser, printed, visits))
+            time_diff(folder, "--db", path)
         _keep_running(path)
         with auditor(folder) as (address, _), pages(folder, "--auditor", address) as printed:
-            print("through an auditor:")
-            slowest = max(slowest, time_pages(browser, printed, id))
+            print("the same through an auditor:")
+            slowest = max(slowest, time_pages(browser, printed, visits))
+            time_diff(folder, "--auditor", address)
     print(f"the slowest load took {slowest:.2f} s")
     return slowest > TARGET_SECONDS
 

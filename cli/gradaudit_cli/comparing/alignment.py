@@ -17,6 +17,7 @@ _SAME_WEIGHTS = 1e-6
 _CLOSER = 10
 # With fewer layers, another seed's weights may lie on that path by chance.
 _ENOUGH_LAYERS = 3
+_MOST_LAYERS = 64
 
 
 class Place(NamedTuple):
@@ -33,7 +34,14 @@ def place_of_start(lost: Trace, other: Trace) -> Place | None:
         (lost.column("weight_norm", ours), other.column("weight_norm", theirs))
         for ours, theirs in shared_layers(lost, other).values()
     ]
-    layers = [(ours, theirs) for ours, theirs in layers if 0 < lost.samples[0][ours] < math.inf]
+    # Frozen layers tell nothing, and a few dozen of the others are enough.
+    layers = [
+        (ours, theirs)
+        for ours, theirs in layers
+        if 0 < lost.samples[0][ours] < math.inf
+        and other.samples[0][theirs] != other.samples[-1][theirs]
+    ]
+    layers = layers[:: len(layers) // _MOST_LAYERS + 1]
     start = [math.log(lost.samples[0][ours]) for ours, _ in layers]
     path = [[_log(sample[theirs]) for _, theirs in layers] for sample in other.samples]
     distances = [math.dist(start, point) for point in path]

@@ -71,7 +71,7 @@ def _lasting(differences: Differences, pairs: Sequence[Pair]) -> _Found:
     columns = zip(*(each.differences for each in pairs), strict=True)
     for series, column in zip(differences.series, columns, strict=False):
         least = math.log(_LEAST_RATIOS[series.measure])
-        if sum(abs(x) > least for x in column) < FEWEST_SAMPLES:
+        if len([x for x in column if x > least or x < -least]) < FEWEST_SAMPLES:
             continue
         known = [at for at, x in enumerate(column) if not math.isnan(x)]
         values = [column[at] for at in known]

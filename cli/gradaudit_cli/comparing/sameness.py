@@ -1,5 +1,6 @@
 """For how long two runs compute the same numbers, as two runs of one seed do."""
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -41,25 +42,29 @@ class Sameness:
 def sameness(
     differences: Differences, ours: Sequence[NormPoint], theirs: Sequence[NormPoint]
 ) -> Sameness:
-    readings = list(_of_norms(ours, theirs))
-    for pair in (each for each in differences.pairs if each.same_step):
-        for order, measure in enumerate(_MEASURES):
-            if sizes := [abs(x) for x in differences.of(pair, measure) if not math.isnan(x)]:
-                readings.append(_Reading(pair.step, order, max(sizes), _ABRUPT_IN_A_LAYER))
+    readings = heapq.merge(sorted(_of_norms(ours, theirs)), _of_layers(differences))
     until = None
-    for reading in sorted(readings):
+    for reading in readings:
         if reading.size > _ROUNDING:
             if until is None:
                 break
             earlier = [x for x in differences.pairs if x.same_step and x.step < reading.step]
             bitwise = len(earlier) > 1 and not any(abs(x) > 0 for x in earlier[-1].differences)
             resumed = any(x.resumed and until <= x.step <= reading.step for x in differences.pairs)
-            soon = (x for x in readings if x.step <= reading.step + _STEPS_AFTER_A_RESUME)
-            abruptly = any(x.size > x.abrupt_from for x in (soon if resumed else [reading]))
+            last = reading.step + _STEPS_AFTER_A_RESUME
+            soon = [x for x in readings if x.step <= last] if resumed else []
+            abruptly = any(x.size > x.abrupt_from for x in (reading, *soon))
             return Sameness(until, reading.step, abruptly, bitwise)
         if _MEASURES[reading.order] == "gradient_norm":
             until = reading.step
     return Sameness(until)
+
+
+def _of_layers(differences: Differences) -> Iterator[_Reading]:
+    for pair in (each for each in differences.pairs if each.same_step):
+        for order, measure in enumerate(_MEASURES):
+            if sizes := [abs(x) for x in differences.of(pair, measure) if not math.isnan(x)]:
+                yield _Reading(pair.step, order, max(sizes), _ABRUPT_IN_A_LAYER)
 
 
 def _of_norms(ours: Sequence[NormPoint], theirs: Sequence[NormPoint]) -> Iterator[_Reading]:
