@@ -10,14 +10,15 @@ from rich.terminal_theme import MONOKAI
 
 from gradaudit.options import Options
 from gradaudit_cli.render.explanation import explain
-from gradaudit_cli.source import LATEST, Source
+from gradaudit_cli.run_names import LATEST
+from gradaudit_cli.source import Source
 
 WIDTH = 100
 
 incident = Source(dir=Options.from_env().dir).incident(LATEST)
 console = Console(file=io.StringIO(), record=True, width=WIDTH, force_terminal=True)
-console.print(explain(incident, WIDTH, [f"gradaudit replay {incident['id']}"]))
-title = f"gradaudit show {incident['id']}"
+title, replay = (f"gradaudit {command} {incident['id']}" for command in ("show", "replay"))
+console.print(explain(incident, WIDTH, [replay], more=f"{title} --all"))
 picture = console.export_svg(title=title, theme=MONOKAI, unique_id="incident")
 # A picture in a README may load no fonts, so the viewer's own monospace one serves.
 picture = re.sub(r"@font-face \{.*?\}\s*", "", picture, flags=re.DOTALL)
