@@ -22,6 +22,7 @@ test-slow: bytecode
 	$(INSTALL) trl peft scikit-learn gymnasium
 	$(INSTALL) deepspeed || echo 'DeepSpeed does not install here, so its tests are skipped.'
 	"$(BIN)/pytest" -n 2 -m slow
+	SLOW_DEVICE=1 "$(BIN)/pytest" -n 2 $(addprefix tests/agent/,capsule detectors diagnose policy)
 	"$(BIN)/pytest" tests/slow
 
 test-gpu: bytecode

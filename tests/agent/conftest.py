@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradaudit
 from agent.findings import read_findings
+from agent.slow_device import SlowDevice
 from cli.harness import GRADAUDIT, PATIENCE_SECONDS, environment
 from gradaudit import notices
 from gradaudit.guard import ERRORS
@@ -110,6 +111,25 @@ def alone(tmp_path, monkeypatch):
 @pytest.fixture(params=["solo", "alone"], ids=["ddp", "one process"])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    return SlowDevice(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _on_a_slow_device(request):
+    """`make test-slow` runs the tests of faults once more, with late verdicts."""
+    if os.environ.get("SLOW_DEVICE"):
+        request.getfixturevalue("device")
+
+
+@pytest.fixture
+def verdict_at_once():
+    """For a test that depends on when a step is judged."""
+    if os.environ.get("SLOW_DEVICE"):
+        pytest.skip("the verdict comes late")
 
 
 def audited(running):

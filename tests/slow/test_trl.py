@@ -40,7 +40,7 @@ def test_the_models_line_is_shown_and_the_step_replays(model, tmp_path, launch, 
     shown = in_process(tmp_path, "show", "latest").stdout
     assert "--> transformers/models/opt/modeling_opt.py:" in shown
     assert "self.self_attn_layer_norm(hidden_states)" in shown
-    assert "embed_tokens.weight[" in shown and "holds 1e+30" in shown
+    assert "embed_tokens.weight holds 1e+30 in row" in shown
     assert "trainer.train()" in shown
     assert "frames of peft" in shown
     assert "site-packages" not in shown

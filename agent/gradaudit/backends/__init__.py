@@ -5,7 +5,6 @@ from gradaudit.backends.ddp_variants import DDPVariants
 from gradaudit.backends.deepspeed import DeepSpeed
 from gradaudit.backends.fsdp1 import FSDP1
 from gradaudit.backends.fsdp2 import FSDP2
-from gradaudit.backends.pipeline import Pipeline
 from gradaudit.model.backend import WrapperBackend
 
 # `unwrapped/` takes the models that have none of these wrappers. The first claim holds.
@@ -15,5 +14,4 @@ WRAPPER_BACKENDS: tuple[type[WrapperBackend], ...] = (
     DeepSpeed,
     FSDP1,
     FSDP2,
-    Pipeline,
 )

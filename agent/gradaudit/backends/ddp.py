@@ -8,16 +8,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradaudit.backends.base.averaging import HOOK_SLOTS
 from gradaudit.backends.base.buckets import Buckets
-from gradaudit.hooks.events import ROUTE, Reaction, handle
-from gradaudit.hooks.patching import around, replace, routed, wrap
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.measure import measurement
-from gradaudit.measure.measurement import Scan, joint_norm, norm_of
+from gradaudit.measure.measurement import Scan, joint_norm, norm_of, norms_of
+from gradaudit.measure.transfer import gather
 from gradaudit.model.backend import Audits, Backend, WrapperBackend
 from gradaudit.model.network import Network, trainable
 from gradaudit.tensors.values import real_values
@@ -35,23 +35,7 @@ _UPDATES_PER_FORWARD = 2
 
 class DDP(WrapperBackend):
     wrapper_name = "DDP"
-    meets_peers_when_built = True
-
-    @classmethod
-    def patch(cls, audits: Audits) -> None:
-        for name in ("__init__", "__setstate__"):
-            wrap(f"{internals.DDP}.{name}", functools.partial(_built, audits))
-        wrap(f"{internals.DDP}.forward", routed("model_call"))
-        wrap(internals.REGISTER_HOOK, HOOK_SLOTS.hook_registered)
-        wrap(internals.REGISTER_BUILTIN_HOOK, HOOK_SLOTS.builtin_hook_registered)
-        wrap(internals.BEFORE_FORWARD, _before_forward)
-        wrap(internals.SYNC_BUFFERS, routed("buffer_sync"))
-        wrap(internals.JOINED_ITERATION, functools.partial(_joined, True))
-        wrap(internals.JOINED_REDUCTION, routed("joined_round"))
-        wrap(internals.JOIN_END, functools.partial(_joined, False))
-        join = torch.distributed.algorithms.join.Join
-        notify = around(join.notify_join_context, HOOK_SLOTS.join_notified)
-        replace(join, "notify_join_context", staticmethod(notify))
+    meets_peers_when_built = may_be_judged_late = True
 
     @classmethod
     def claims(cls, module: nn.Module) -> bool:
@@ -74,7 +58,7 @@ class DDP(WrapperBackend):
         # With the frozen and the ignored ones. They are held so that their ids stay theirs.
         self._known = {id(each): each for each in ddp.module.parameters()}
         self._buckets = Buckets(self.network)
-        self._results: list[Future[Tensor]] = []
+        self.results: list[Any] = []
         self._complete = False
         self._last_may_be_skipped = bool(getattr(ddp, "skip_all_reduce_unused_params", False))
         self._updates_without_forward = _UPDATES_PER_FORWARD
@@ -120,10 +104,12 @@ class DDP(WrapperBackend):
             self.syncing = bool(ddp.require_backward_grad_sync)
             self.accumulating = not self.syncing
             self._updates_without_forward = 0
+        if self._averaging is not None:  # They would keep buckets that DDP is about to replace.
+            self._averaging.finished = []
 
     def before_backward(self) -> None:
         self._backward_since_update = True
-        if self._averaging is not None:
+        if self._averaging is not None and self._averaging.viewed:
             self._averaging.before_backward()
 
     def scan_bucket(self, bucket: GradBucket) -> None:
@@ -131,15 +117,11 @@ class DDP(WrapperBackend):
             return
         # An average of finite values is finite. What a script's hook does with them may not be.
         hooked = self._averaging is not None and self._averaging.script_hook is not None
-        self.scans += self._buckets.scan(bucket, exactly=hooked, settled=self.step > 2)
+        self.scans.append(self._buckets.scan(bucket, hooked, self.step > 2))
         last = bucket.is_last()
         self._complete |= last or self._last_may_be_skipped
-        if last:
+        if last and hooked:
             self.peers.begin_waiting()
-
-    def note_result(self, reduced: Future[Tensor]) -> None:
-        if not self.peers.joined:
-            self._results.append(reduced)
 
     def _scan_parameter(self, parameter: Tensor) -> None:
         if self.syncing and parameter.grad is not None:
@@ -167,16 +149,19 @@ class DDP(WrapperBackend):
         return bool(self.scans)
 
     def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
-        results, self._results = self._results, []
+        results, self.results = self.results, []
+        if self.clipping_norms is not None:
+            return [norm_of(gather(self.clipping_norms, self.device))]
         if not results:
             return [joint_norm(list(map(real_values, self.network.gradients())), self.device)]
-        values = (future.value() for future in results if future.done())
-        tensors = (value[0] if isinstance(value, list) else value for value in values)
-        return [norm_of(real_values(each)) for each in tensors]
+        if not isinstance(results[0], Tensor):
+            values = (future.value() for future in results if future.done())
+            results = [value[0] if isinstance(value, list) else value for value in values]
+        return list(norms_of(list(map(real_values, results))))
 
     def finish_round(self) -> None:
         super().finish_round()
-        self._results.clear()
+        self.results = []
 
     def call_locally(self, args: Any, kwargs: Any) -> Any:
         ddp = self.wrapper()
@@ -185,7 +170,7 @@ class DDP(WrapperBackend):
         return internals.forward_without_reducer(ddp, args, kwargs)
 
 
-def _built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
+def built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
     if not audits.expect_wrapper():
         return None
     HOOK_SLOTS.constructor_began()
@@ -200,16 +185,16 @@ def _built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
     return finish
 
 
-def _before_forward(args: Any, kwargs: Any) -> Reaction:
-    if averaging := HOOK_SLOTS.of(args[0]):
-        averaging.before_forward(args[0])
+def before_forward(args: Any, kwargs: Any) -> Reaction:
+    if not ROUTE.on and internals.has_settled(args[0]):
+        return None
     return ROUTE.receiver.wrapper_collectives(args, kwargs)
 
 
-def _joined(joined: bool, args: Any, kwargs: Any) -> None:
+def joined(has_joined: bool, args: Any, kwargs: Any) -> None:
     ddp = args[0].ddp
-    if joined and (averaging := HOOK_SLOTS.of(ddp)):
-        averaging.before_forward(ddp)
+    if has_joined and (averaging := HOOK_SLOTS.of(ddp)):
+        averaging.divide_by_active_ranks(None)
     for backend in DDP.all():
         if backend.wrapper() is ddp:
-            backend.peers.joined = joined
+            backend.peers.joined = has_joined

@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from gradaudit.backends.base.sharded import Sharded
 from gradaudit.deadline import ReplayStopped
-from gradaudit.hooks.events import ROUTE, Instead, Reaction, handle
-from gradaudit.hooks.patching import around, replace, routed, when_loaded
+from gradaudit.hooks.events import Instead, Reaction
+from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.measure import measurement
-from gradaudit.measure.measurement import NotFinite, Scan, gather
+from gradaudit.measure.measurement import NotFinite, Scan, all_norms
+from gradaudit.measure.transfer import gather
 from gradaudit.model.backend import Audits, Backend
 from gradaudit.model.network import Network, trainable
 from gradaudit.model.shards import ShardedWeight, piece_lengths
@@ -35,10 +36,6 @@ class DeepSpeed(Sharded):
     may_be_bypassed = True
     fits_in_a_capsule = False
     own_part = staticmethod(internals.own_partition)
-
-    @classmethod
-    def patch(cls, audits: Audits) -> None:
-        when_loaded(internals.ENGINE_MODULE, functools.partial(_patch, audits))
 
     @classmethod
     def claims(cls, module: nn.Module) -> bool:
@@ -80,9 +77,9 @@ class DeepSpeed(Sharded):
     def _scan(self, parameter: Tensor, gradient: Tensor) -> None:
         """The gradient will be gone, so it must be known now whether a norm has only overflowed."""
         scan = measurement.scan(gradient, [parameter], exactly=not gradient.is_cpu)
-        if scan.largest is None and not math.isfinite(scan.norm.item()):
+        if scan.largest is None and not math.isfinite(scan.norms[0].item()):
             scan = measurement.scan(gradient, [parameter])
-        self.scans.append(Scan(*scan[:2], scan.norm) if scan.largest is None else scan)
+        self.scans.append(Scan(*scan[:2], scan.norms[0]) if scan.largest is None else scan)
 
     def audits_deeply(self) -> bool:
         return not self.shards_weights
@@ -100,7 +97,7 @@ class DeepSpeed(Sharded):
 
     def share_of_squares(self) -> Tensor:
         """The reduced gradient is the optimizer's own affair, so this is the local ones' mean."""
-        norms = gather([each.norm for each in self._measured], self.device)
+        norms = gather(all_norms(self._measured), self.device)
         return norms.square().sum() / len(self.ranks)
 
     def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:
@@ -165,28 +162,11 @@ def _hook(scan: Any) -> Any:
     return hook
 
 
-def _patch(audits: Audits) -> None:
-    engine = sys.modules[internals.ENGINE_MODULE].DeepSpeedEngine
-
-    def wrap(name: str, handler: Any) -> None:
-        replace(engine, name, around(getattr(engine, name), handler))
-
-    wrap("__init__", functools.partial(_built, audits))
-    if not hasattr(engine, internals.UPDATE):
-        return
-    wrap("forward", routed("model_call"))
-    wrap("backward", _backward)
-    if hasattr(engine, "scale"):
-        wrap("scale", _scale)
-    wrap("step", routed("unheard_call"))
-    wrap(internals.UPDATE, _update)
-
-
 def _backend_of(engine: object) -> DeepSpeed | None:
     return next((each for each in DeepSpeed.all() if each.wrapper() is engine), None)
 
 
-def _built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
+def built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
     if not audits.expect_wrapper():
         return None
 
@@ -199,8 +179,8 @@ def _built(audits: Audits, args: Any, kwargs: Any) -> Reaction:
     return finish
 
 
-def _backward(args: Any, kwargs: Any) -> Reaction:
-    """On the tape it is the backward of the loss as it was given, before any scaling."""
+def backward(args: Any, kwargs: Any) -> Reaction:
+    """In the log it is the backward of the loss as it was given, before any scaling."""
     if (backend := _backend_of(args[0])) is None:
         return None
     loss = args[1] if len(args) > 1 else kwargs["loss"]
@@ -209,19 +189,19 @@ def _backward(args: Any, kwargs: Any) -> Reaction:
         return Instead(lambda *_: torch.autograd.backward(loss, retain_graph=retain))
     divides = kwargs.get("scale_wrt_gas", args[3] if len(args) > 3 else True)
     backend.loss_factor = 1 / args[0].gradient_accumulation_steps() if divides else 1.0
-    scaled = internals.loss_scale(args[0]) is not None and _scale((args[0], loss), {})
+    scaled = internals.loss_scale(args[0]) is not None and scale((args[0], loss), {})
     if callable(scaled):  # The record keeps the loss, since no scale explains one that is NaN.
         scaled(loss, None)
     return ROUTE.receiver.backward((loss,), {"retain_graph": retain})
 
 
-def _scale(args: Any, kwargs: Any) -> Reaction:
+def scale(args: Any, kwargs: Any) -> Reaction:
     """The script scales the loss and calls its `backward` itself."""
     scaler = SimpleNamespace(is_enabled=lambda: _backend_of(args[0]) is not None)
     return ROUTE.receiver.scale_loss((scaler, args[1] if len(args) > 1 else kwargs["loss"]), {})
 
 
-def _update(args: Any, kwargs: Any) -> Reaction:
+def update(args: Any, kwargs: Any) -> Reaction:
     if (backend := _backend_of(args[0])) is None:
         return None
     inner = ROUTE.receiver.wrapper_update(args[0], args[0].basic_optimizer)

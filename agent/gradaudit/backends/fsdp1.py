@@ -4,20 +4,15 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradaudit import torch_internals
 from gradaudit.backends.base.fsdp import FSDP
 from gradaudit.backends.base.mesh import size_of
-from gradaudit.backends.base.outermost_call import OutermostCall
 from gradaudit.hooks.events import Reaction
-from gradaudit.hooks.patching import routed, when_loaded, wrap
 from gradaudit.model.backend import Audits, Backend
 from gradaudit.model.shards import ShardedWeight, piece_lengths
-from gradaudit.notices import decline
 from gradaudit.tensors import nested
 from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals import fsdp1 as internals
@@ -28,10 +23,6 @@ _NAMED_PARTS = 4
 
 class FSDP1(FSDP):
     fits_in_a_capsule = False
-
-    @classmethod
-    def patch(cls, audits: Audits) -> None:
-        when_loaded("torch.distributed.fsdp", _Patches(audits).install)
 
     @classmethod
     def claims(cls, module: nn.Module) -> bool:
@@ -154,36 +145,13 @@ def _forward_alone(unit: Any, is_root: bool, /, *args: Any, **kwargs: Any) -> An
     return internals.call_wrapped(unit, args, kwargs)
 
 
-class _Patches:
-    def __init__(self, audits: Audits) -> None:
-        self._audits = audits
-
-    def install(self) -> None:
-        wrap(f"{internals.FSDP1}.__init__", self._built)
-        try:
-            for reduction in internals.REDUCTIONS:
-                wrap(reduction, self._unit_reduced)
-        except AttributeError:
-            decline(f"FSDP1 of torch {torch.__version__} is not supported")
-            return
-        wrap(f"{internals.FSDP1}.forward", OutermostCall(self._audits))
-        when_loaded("torch.distributed.fsdp.sharded_grad_scaler", _patch_scaler)
-
-    def _built(self, args: Any, kwargs: Any) -> None:
-        self._audits.expect_wrapper()
-
-    def _unit_reduced(self, args: Any, kwargs: Any) -> Reaction:
-        flat = id(args[1].flat_param)
-        backend = next((each for each in FSDP1.all() if flat in each.parameters_in), None)
-        if backend is None or in_graph_capture():
-            return None
-        return backend.before_unit_reduced(args[1])
+def built(audits: Audits, args: Any, kwargs: Any) -> None:
+    audits.expect_wrapper()
 
 
-def _patch_scaler() -> None:
-    """It overrides the methods of `GradScaler` that are patched already."""
-    path = "distributed.fsdp.sharded_grad_scaler.ShardedGradScaler"
-    own = vars(torch_internals.resolve(path))
-    events = {"scale": "scale_loss", "step": "scaler_step", "unscale_": "unheard_call"}
-    for name in events.keys() & own.keys():
-        wrap(f"{path}.{name}", routed(events[name]))
+def unit_reduced(args: Any, kwargs: Any) -> Reaction:
+    flat = id(args[1].flat_param)
+    backend = next((each for each in FSDP1.all() if flat in each.parameters_in), None)
+    if backend is None or in_graph_capture():
+        return None
+    return backend.before_unit_reduced(args[1])

@@ -10,29 +10,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gradaudit import torch_internals
 from gradaudit.backends.base.fsdp import FSDP
 from gradaudit.backends.base.outermost_call import OutermostCall
-from gradaudit.hooks.events import ROUTE, Instead, Reaction
-from gradaudit.hooks.patching import around, replace, when_loaded, wrap
+from gradaudit.hooks.events import Instead, Reaction
+from gradaudit.hooks.patching import around
+from gradaudit.hooks.route import ROUTE
 from gradaudit.model.backend import Audits, Backend
 from gradaudit.model.shards import ShardedWeight, piece_lengths
-from gradaudit.notices import decline
 from gradaudit.tensors import nested
 from gradaudit.torch_internals import fsdp as internals
-from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import distributed_like, local_part
 
-# On the tape, this keyword names the method that the script has called in place of the root.
+# In the log, this keyword names the method that the script has called in place of the root.
 _METHOD = "gradaudit_method"
 
 
 class FSDP2(FSDP):
-    @classmethod
-    def patch(cls, audits: Audits) -> None:
-        when_loaded("torch.distributed.fsdp", _Patches(audits).install)
-
     @classmethod
     def claims(cls, module: nn.Module) -> bool:
         return internals.is_sharded(module)
@@ -139,27 +133,11 @@ def _describe(record: Any, dtype: torch.dtype | None) -> ShardedWeight:
     )
 
 
-class _Patches:
+class FSDP2Calls:
     def __init__(self, audits: Audits) -> None:
-        self._outermost = OutermostCall(audits)
+        self.module_called = OutermostCall(audits)
 
-    def install(self) -> None:
-        try:
-            sharded = torch_internals.resolve("distributed.fsdp.FSDPModule")
-            wrap(internals.FSDP_REDUCE, self._shards_reduced)
-        except AttributeError:
-            decline(f"FSDP2 of torch {torch.__version__} is not supported")
-            return
-
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            module: Any = super(sharded, self)
-            return module.__call__(*args, **kwargs)
-
-        never_compile(call, nor_callees=False)
-        replace(sharded, "__call__", around(call, self._outermost))
-        wrap(internals.REGISTER_METHOD, self._method_registered)
-
-    def _method_registered(self, args: Any, kwargs: Any) -> Reaction:
+    def method_registered(self, args: Any, kwargs: Any) -> Reaction:
         given = dict(zip(("module", "method_name"), args, strict=False)) | kwargs
         module, name = given["module"], given["method_name"]
 
@@ -172,14 +150,14 @@ class _Patches:
         return finish
 
     def _method_called(self, name: str, args: Any, kwargs: Any) -> Reaction:
-        reaction = self._outermost(args, kwargs | {_METHOD: name})
+        reaction = self.module_called(args, kwargs | {_METHOD: name})
         if ROUTE.receiver.replaying:
             return reaction or Instead(lambda *_: _call_method(args[0], name, args[1:], kwargs))
         for each in FSDP2.all():  # A capsule's modules have no such method.
             each.fits_in_a_capsule &= each.wrapper() is not args[0] or not torch.is_grad_enabled()
         return reaction
 
-    def _shards_reduced(self, args: Any, kwargs: Any) -> Reaction:
+    def shards_reduced(self, args: Any, kwargs: Any) -> Reaction:
         shards = [internals.sharded_parameter(each) for each in args[0]]
         backend = next((each for each in FSDP2.all() if id(shards[0]) in each.network.names), None)
         if backend is None or in_graph_capture():

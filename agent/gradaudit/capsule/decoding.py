@@ -14,7 +14,7 @@ from gradaudit.capsule.code.closures import code_at, undefined_names
 from gradaudit.capsule.code.scripts import Scripts
 from gradaudit.capsule.encoding import FUNCTION_FIELDS, is_allowed
 from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError
-from gradaudit.record.tape import ExternalTensor, Slot
+from gradaudit.record.entries import ExternalTensor, Slot
 
 
 class Missing:
@@ -35,7 +35,7 @@ class Decoder:
         self._part = part
         self._scripts = scripts
         self._device = device
-        # For each slot that came from outside the tape, the entry inside which it was made.
+        # For each slot that came from outside the step, the entry inside which it was made.
         self.sources: dict[int, int | None] = {}
         # Why each hook of a module, or wrapper of its forward, is left out.
         self.lost_hooks: list[str] = []
@@ -113,8 +113,8 @@ class Decoder:
                 return Slot()
             value, name, requires_grad, node_name, source = map(self.decode, given)
             self.sources[number] = source
-            return ExternalTensor(
-                value=value,
+            return ExternalTensor.of(
+                value,
                 name=name,
                 copied=True,
                 requires_grad=requires_grad,

@@ -17,7 +17,7 @@ from torch.overrides import resolve_name
 from gradaudit import sites
 from gradaudit.capsule.code.closures import place_of
 from gradaudit.capsule.frozen import can_be_shared
-from gradaudit.record.tape import ExternalTensor, Slot
+from gradaudit.record.entries import ExternalTensor, Slot
 from gradaudit.run_dir.masking import mask_setting
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.fsdp import class_before_sharding
@@ -168,7 +168,7 @@ class Encoder:
                     slot.name,
                     slot.requires_grad,
                     slot.node_name,
-                    slot.source and slot.source.number,
+                    slot.source,
                 ]
                 if isinstance(slot, ExternalTensor)
                 else None

@@ -25,10 +25,11 @@ from gradaudit.capsule.saving import BORROWING_FORMAT, FORMAT
 from gradaudit.diagnose.origins.step import Step
 from gradaudit.model.backend import Backend
 from gradaudit.model.network import Network, trainable
-from gradaudit.record.attributes import Attribute
-from gradaudit.record.buffers import BufferValue
+from gradaudit.record.buffers import SavedTensor
+from gradaudit.record.entries import CALL, MODEL, OP, Entry, Slot
+from gradaudit.record.module_state import ListedState
 from gradaudit.record.random_state import RandomState
-from gradaudit.record.tape import CALL, MODEL, OP, Entry, Slot
+from gradaudit.record.scalars import Attribute
 from gradaudit.tensors import nested
 
 _KEYS = {"torch", "script", "device", "step_number", "summary", "step", "operation"}
@@ -133,9 +134,8 @@ class Capsule:
         ]
         self.scripts.put_back(decoder.decode(part.get("variables")) or {})
         entries = [_entry(decoder, each, models) for each in part["entries"]]
-        numbered = {record["number"]: e for record, e in zip(part["entries"], entries, strict=True)}
         for slot, source in decoder.sources.items():
-            decoder.decode(["slot", slot]).source = numbered.get(source)
+            decoder.decode(["slot", slot]).source = source
         loss = decoder.decode(part["loss"])
         entries = self._with_current_code(decoder, part["entries"], entries, loss)
         self.lost_hooks = decoder.lost_hooks
@@ -217,6 +217,9 @@ def _entry(decoder: Decoder, record: Mapping[str, Any], models: list[RebuiltMode
     args, kwargs = decode(record["call"])
     random = decode(record["random"])
     is_model = record["kind"] == MODEL
+    buffers = [
+        SavedTensor(m, name, value, value, 0) for m, name, value in decode(record["buffers"])
+    ]
     entry = Entry(
         record["kind"],
         models[record["target"]] if is_model else decode(record["target"]),
@@ -229,10 +232,8 @@ def _entry(decoder: Decoder, record: Mapping[str, Any], models: list[RebuiltMode
         autocast=decode(record["autocast"]),
         random=random and RandomState(*random),
         generator_state=decode(record["generator_state"]),
-        buffers=[
-            BufferValue(m, name, value, value, 0) for m, name, value in decode(record["buffers"])
-        ],
-        attributes=[Attribute(*each) for each in decode(record["attributes"])],
+        states=[ListedState(buffers, [Attribute(*each) for each in decode(record["attributes"])])],
+        number=record["number"],
         training=record["training"],
         contains_backward=record["contains_backward"],
     )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradaudit.capsule.errors import CapsuleError
 from gradaudit.diagnose.origins.step import Step
+from gradaudit.record.module_state import ListedState
 
 _WRAPPERS = ("module.", "_orig_mod.", "model.", "self.")
 _SPELLINGS = {"true": True, "false": False, "none": None, "null": None}
@@ -108,12 +109,11 @@ def _set(step: Step, owner: Any, attribute: str, name: str, text: str) -> bool:
         ) from None
     for entry in step.entries:
         # Each call would start from the value that was recorded with it.
-        entry.attributes = [
-            each for each in entry.attributes if each.module is not owner or each.name != attribute
-        ]
-        entry.buffers = [
-            each for each in entry.buffers if each.module is not owner or each.name != attribute
-        ]
+        buffers, attributes = (
+            [each for each in saved if each.module is not owner or each.name != attribute]
+            for saved in (entry.buffers, entry.attributes)
+        )
+        entry.states = [ListedState(buffers, attributes)]  # type: ignore[arg-type]
     if isinstance(old, Tensor):
         same, old.data = torch.equal(old, value), value
         return not same

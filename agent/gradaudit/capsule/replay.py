@@ -25,8 +25,8 @@ from gradaudit.diagnose.origins import hints, search
 from gradaudit.diagnose.origins.search import Diagnosis
 from gradaudit.diagnose.origins.step import Spiked, Step
 from gradaudit.diagnose.origins.trials import TrialFailed, gradient_norm
-from gradaudit.hooks import loop_patches
-from gradaudit.record.tape import BACKWARD
+from gradaudit.record.entries import BACKWARD
+from gradaudit.startup import patches
 from gradaudit.tensors import nested
 from gradaudit.tensors.values import is_finite
 
@@ -69,7 +69,7 @@ def replay_capsule(
         return ReplayResult(CANNOT_REPLAY, f"cannot replay: {error}")
     if folder := CapsuleFolder.holding(path):
         folder.note_replayed(path.stem)
-    loop_patches.install()
+    patches.install(automatic=False)
     modules = capsule.record["modules"] if capsule.record else ()
     place = capsule.contents.get("place_in_the_world")
     with importing_from(capsule.checkout, modules), absent_peers(place):

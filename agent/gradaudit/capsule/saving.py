@@ -26,7 +26,7 @@ from gradaudit.diagnose.origins.step import Step
 from gradaudit.guard import guard
 from gradaudit.model.backend import Backend
 from gradaudit.model.shards import fit_whole
-from gradaudit.record.tape import MODEL, Entry
+from gradaudit.record.entries import MODEL, Entry
 from gradaudit.run_dir.files import atomic_file
 from gradaudit.run_dir.job_record import main_script
 from gradaudit_protos.v1.ingest_pb2 import Finding, Rank
@@ -172,8 +172,9 @@ def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
 
 def _whole_weights(models: list[Backend]) -> dict[int, Tensor] | None:
     """In place of each shard, by its id. None if they are too large to hold, or out of reach."""
-    whole = {}
+    whole: dict[int, Tensor] = {}
     for model in models:
+        whole |= model.earlier_weights()
         if not fit_whole(weights := model.sharded_weights()):
             return None
         for number, weight in enumerate(weights):
@@ -205,13 +206,13 @@ def _encode_entry(
         "kind": entry.kind,
         "target": models.index(entry.target) if entry.kind == MODEL else encode(target),
         "call": encode((entry.args, entry.kwargs)),
-        "inputs": encode(entry.inputs),
-        "outputs": encode(entry.outputs),
+        "inputs": encode(list(entry.inputs)),
+        "outputs": encode(list(entry.outputs)),
         "stack": encode([tuple(each) for each in entry.stack]),
         "source": linecache.getline(line.file, line.number).strip() if line else "",
         "grad_enabled": entry.grad_enabled,
-        "autocast": encode(entry.autocast),
-        "random": encode(entry.random and tuple(entry.random)),
+        "autocast": encode(dict(entry.autocast or {})),
+        "random": encode(entry.random and tuple(entry.random.decoded())),
         "generator_state": encode(entry.generator_state),
         "buffers": encode([(b.module, b.name, b.value) for b in entry.buffers if with_weights]),
         "attributes": encode([tuple(each) for each in entry.attributes if with_weights]),

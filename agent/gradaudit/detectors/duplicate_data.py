@@ -3,6 +3,7 @@
 import functools
 import weakref
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +15,8 @@ from gradaudit.detectors.base.detector import Detector
 from gradaudit.detectors.base.findings import set_place
 from gradaudit.diagnose.origins.trials import batch_of
 from gradaudit.model.audited import AuditedModel, MeasuredStep
-from gradaudit.record.random_state import RandomState
-from gradaudit.record.tape import BACKWARD, MODEL, OP, Entry, needed_for
+from gradaudit.record.entries import BACKWARD, MODEL, OP, Entry, needed_for
+from gradaudit.record.random_state import Generators
 from gradaudit.sites import Place, Stack
 from gradaudit.tensors import nested
 from gradaudit.tensors.checksums import checksum
@@ -39,6 +40,8 @@ class _Window:
     inputs: dict[int, int] = field(default_factory=dict)
     # Of what else led to those rounds' backwards, such as the labels.
     rest: int = 0
+    # The random generators were as at its forward when the latest backward ended.
+    without_chance: bool = True
     # Of the round under way.
     tensors: int = 0
     random_state: object = None
@@ -68,9 +71,10 @@ class DuplicateData(Detector):
             self._follow_pass(self._undecided, model)
         if (window := self._windows.get(model)) is None:
             window = self._windows[model] = _Window(0)
-        if model.round >= window.first and torch.is_grad_enabled():
-            if len(model.backend.ranks) > 1 and not self.context.options.ignores(KIND):
-                self._digest(model, window, nested.find((args, kwargs)))
+        if len(model.backend.ranks) == 1 or self.context.options.ignores(KIND):
+            self.rest(model)
+        elif window.first <= model.round and torch.is_grad_enabled():
+            self._digest(model, window, nested.find((args, kwargs)))
 
     def _digest(self, model: AuditedModel, window: _Window, tensors: list[torch.Tensor]) -> None:
         if window.digest is None:
@@ -87,22 +91,31 @@ class DuplicateData(Detector):
             add = functools.partial(self.guarded, _add_inputs, window, model.round)
             model.readings.ask([checksum(each) for each in data], add)
 
+    def before_measurement(self, models: Sequence[AuditedModel], loss: torch.Tensor | None) -> None:
+        for model in models:
+            if (window := self._windows.get(model)) is None:
+                if not model.backend.wrapper_name:
+                    self.rest(model)
+            elif window.digest is not None and model.round < window.first + _ROUNDS:
+                window.without_chance &= window.random_state == _random_state(model)
+                window.tensors, window.random_state = 0, None
+                tensors, picks = _rest_of_step(self.context.record.entries)
+                model.readings.ask(tensors, functools.partial(_add_rest, window, picks))
+
     def after_backward(self, step: MeasuredStep) -> None:
         model, window = step.model, self._windows.get(step.model)
-        if window is None or (digest := window.digest) is None:
+        if window is None or (digest := window.digest) is None or model.round < window.first:
             return
-        if digest.HasField("norm") and window.random_state == _random_state(model):
-            digest.norm += step.norm
-        else:
-            digest.ClearField("norm")
-        window.tensors, window.random_state = 0, None
-        window.rest = zlib.crc32(_rest_of_step(self.context.recorder.tape.entries), window.rest)
+        digest.norm += step.norm
         if model.round >= window.first + _ROUNDS - 1:
             inputs = [window.inputs.get(window.first + each) for each in range(_ROUNDS)]
             if None not in inputs and len(set(inputs)) >= _DIFFERENT_BATCHES:
                 digest.value = zlib.crc32(repr(inputs).encode(), window.rest)
+                if not window.without_chance:
+                    digest.ClearField("norm")
                 model.progress.batch_digests.append(digest)
-            self._windows[model] = _Window(max(16, 4 * window.first))
+            self._windows[model] = _Window(first := max(16, 4 * window.first))
+            self.rest(model, first - model.round)
 
     def model_removed(self, model: AuditedModel) -> None:
         self._windows.pop(model, None)
@@ -113,6 +126,7 @@ class DuplicateData(Detector):
             repeats = last is not None and last.epoch == sampler.epoch and last.training_calls > 1
             begun = _Pass(sampler.epoch, sites.current_stack(), repeats)
             self._undecided = self._passes[sampler] = begun
+            self.set_busy(True)
 
     def _follow_pass(self, begun: _Pass, model: AuditedModel) -> None:
         """An evaluation may keep its order, and so may a look at the first batch."""
@@ -120,6 +134,7 @@ class DuplicateData(Detector):
         begun.training_calls += training
         if not training or begun.training_calls > 1:
             self._undecided = None
+            self.set_busy(False)
         if begun.training_calls > 1 and begun.repeats:
             self._report_order(begun, model)
 
@@ -141,10 +156,14 @@ def _add_inputs(window: _Window, number: int, read: list[bytes]) -> None:
     window.inputs[number] = zlib.crc32(b"".join(read), window.inputs.get(number, 0))
 
 
-def _rest_of_step(entries: list[Entry]) -> bytes:
-    """What the loss was handed, and which parts of its tensors it picked."""
+def _add_rest(window: _Window, picks: bytes, read: list[bytes]) -> None:
+    window.rest = zlib.crc32(b"".join(read) + picks, window.rest)
+
+
+def _rest_of_step(entries: list[Entry]) -> tuple[list[torch.Tensor], bytes]:
+    """Checksums of what the loss was handed, and which parts of its tensors it picked."""
     if not entries or entries[-1].kind != BACKWARD:
-        return b""
+        return [], b""
     entries = needed_for(entries, entries[-1:])
     loss = [each for each in entries if each.kind != MODEL]
     given = [each.value for each in batch_of(loss) if not each.has_history]
@@ -153,7 +172,7 @@ def _rest_of_step(entries: list[Entry]) -> bytes:
     made = {slot: at for each in entries for at, slot in enumerate(each.outputs) if slot}
     operations = (each for each in loss if each.kind == OP)
     picks = [(list(map(made.get, each.inputs)), _integers(each.args)) for each in operations]
-    return b"".join(map(host_bytes, sums)) + repr(picks).encode()
+    return sums, repr(picks).encode()
 
 
 def _integers(value: Any) -> list[int]:
@@ -170,6 +189,6 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 
 
 def _random_state(model: AuditedModel) -> object:
-    state = RandomState.capture(model.backend.device)
+    state = Generators([model.backend.device]).capture()
     generators = [host_bytes(each) for each in (state.cpu, state.device) if each is not None]
-    return generators, state.python
+    return generators, state.decoded().python

@@ -21,14 +21,18 @@ class SkippedBackward(Detector):
     It makes no finding. The auditor reads the step from the model's progress.
     """
 
+    follows = (Detector.after_forward, Detector.before_backward)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._habits: dict[AuditedModel, _Habit] = {}
 
     def after_forward(self, model: AuditedModel) -> None:
-        if model.backend.wrapper_name:
-            self._habits.setdefault(model, _Habit()).forwards += 1
-            model.progress.skipped_backward_step = model.step
+        if not model.backend.wrapper_name:
+            self.rest(model)
+            return
+        (self._habits.get(model) or self._habits.setdefault(model, _Habit())).forwards += 1
+        model.progress.skipped_backward_step = model.backend.step
 
     def before_backward(self, backward: Backward) -> None:
         for model, habit in self._habits.items():

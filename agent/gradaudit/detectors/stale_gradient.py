@@ -2,19 +2,18 @@
 
 import functools
 import struct
-import weakref
 from dataclasses import dataclass, field
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from gradaudit import sites
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.detector import Backward, Detector, OptimizerStep
+from gradaudit.detectors.base.detector import Backward, Detector
 from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.detectors.base.moments import Moment
-from gradaudit.measure.measurement import gather
+from gradaudit.measure.transfer import gather
 from gradaudit.model.audited import AuditedModel
+from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.sites import Place, Stack
 from gradaudit.tensors.values import real_values
 from gradaudit.torch_internals.tensors import foreach_norm, local_part, version_of
@@ -29,7 +28,8 @@ _MAX_BACKWARDS = 128
 class _Habit:
     """After a few updates all of an optimizer's gradients are followed. After the others, one."""
 
-    updates: int = 0
+    # The updates that it is taken to have had before its first.
+    head_start: int
     # None once it has raised a suspicion: a script that clears through `.data` would at each step.
     sentinel: Tensor | None = None
 
@@ -38,10 +38,9 @@ class _Habit:
 class _Applied:
     """Gradients that an update has applied, and that have not been seen to go."""
 
-    optimizer: "weakref.ref[Optimizer]"
+    optimizer: AuditedOptimizer
     # Each parameter, with the id and the version of its gradient. Holding that would cost memory.
     stamps: list[tuple[Tensor, int, int]]
-    complete: bool
     # Their norms as the update left them, if no forward has begun since.
     as_left: dict[int, Tensor] | None = None
     # Their norms before and after each backward. Only a zero shows a `.data.zero_()`.
@@ -63,27 +62,28 @@ class _Applied:
 
 
 class StaleGradient(Detector):
+    follows = (Detector.after_update, Detector.before_backward)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._habits: weakref.WeakKeyDictionary[Optimizer, _Habit] = weakref.WeakKeyDictionary()
-        self._applied: dict[int, _Applied] = {}
+        self._applied: dict[AuditedOptimizer, _Applied] = {}
+        # For the other optimizers that have just stepped: the stamp of the one that is followed.
+        self._sentinels: dict[AuditedOptimizer, tuple[Tensor, int, int]] = {}
         self._optimizers = 0
 
-    def after_update(self, update: OptimizerStep) -> None:
-        optimizer = update.optimizer
-        if (habit := self._habits.get(optimizer)) is None:
+    def after_update(self, update: AuditedOptimizer) -> None:
+        if (habit := update.notes.get(KIND)) is None:
             # A script may build an optimizer for each sample.
             self._optimizers += 1
-            habit = self._habits[optimizer] = _Habit(updates=0 if self._optimizers <= 16 else 5)
-        count, habit.updates = habit.updates, habit.updates + 1
+            habit = update.notes[KIND] = _Habit(head_start=0 if self._optimizers <= 16 else 5)
+        count = update.count - 1 + habit.head_start
         if count.bit_count() <= 1 or count % _FULL_LOOK_EVERY == 0:
             if not self.context.options.ignores(KIND) and (stamps := _all_stamps(update)):
                 habit.sentinel = stamps[-1][0]
-                applied = _Applied(weakref.ref(optimizer), stamps, True, _norms(stamps))
-                self._applied[id(optimizer)] = applied
+                self._applied[update] = _Applied(update, stamps, _norms(stamps))
+                self.set_busy(True)
         elif (one := habit.sentinel) is not None and (gradient := one.grad) is not None:
-            stamps = [(one, id(gradient), version_of(gradient))]
-            self._applied[id(optimizer)] = _Applied(weakref.ref(optimizer), stamps, False)
+            self._sentinels[update] = (one, id(gradient), version_of(gradient))
 
     def before_forward(self, model: AuditedModel) -> None:
         for applied in self._applied.values():
@@ -97,11 +97,18 @@ class StaleGradient(Detector):
             applied.restamp()
 
     def before_backward(self, backward: Backward) -> None:
-        for key, applied in list(self._applied.items()) if self._applied else ():
+        while self._sentinels:
+            update, (one, identity, version) = self._sentinels.popitem()
+            if one.grad is not None and (id(one.grad), version_of(one.grad)) == (identity, version):
+                self._applied[update] = _Applied(update, _all_stamps(update))
+                self.set_busy(True)
+        if not self._applied:
+            return
+        for update, applied in list(self._applied.items()):
             if self._remain(applied) and len(applied.norms) < 2 * _MAX_BACKWARDS:
                 applied.norms += [_norms(applied.stamps)] * 2
             else:
-                del self._applied[key]
+                del self._applied[update]
 
     def backward_ended(self, backward: Backward) -> None:
         """A backward may put the sum in a new tensor, as it does for sparse gradients."""
@@ -109,14 +116,15 @@ class StaleGradient(Detector):
             applied.restamp()
             if applied.norms and applied.stamps:
                 applied.norms[-1] = _norms(applied.stamps)
+        self.set_busy(bool(self._applied))
 
-    def before_update(self, update: OptimizerStep) -> None:
-        applied = self._applied.pop(id(update.optimizer), None)
+    def before_update(self, update: AuditedOptimizer) -> None:
+        applied = self._applied.pop(update, None)
         if applied is None or not (applied.norms or applied.as_left) or not self._remain(applied):
             return
         now, stack = _norms(applied.stamps), sites.current_stack()
         history = [*(applied.norms or [applied.as_left or {}] * 2), now]
-        for model, _ in update.models:
+        for model in update.models:
             if kept := {n: id(p) for n, p in model.network.parameters.items() if id(p) in now}:
                 device = model.backend.device
                 rows = [gather([then[key] for key in kept.values()], device) for then in history]
@@ -126,16 +134,14 @@ class StaleGradient(Detector):
 
     def model_removed(self, model: AuditedModel) -> None:
         self._applied.clear()
+        self._sentinels.clear()
 
     def _remain(self, applied: _Applied) -> bool:
-        """Whether any gradient is still there. If the sentinel's is, all are followed from now."""
-        if not applied.drop_cleared() or (optimizer := applied.optimizer()) is None:
+        """Whether any gradient is still there."""
+        if not applied.drop_cleared() or applied.optimizer.reference() is None:
             return False
-        self._habits[optimizer].sentinel = None
-        if not applied.complete:
-            update = OptimizerStep(optimizer, self.context.models.stepped_by(optimizer))
-            applied.stamps, applied.complete = _all_stamps(update), True
-        return bool(applied.stamps)
+        applied.optimizer.notes[KIND].sentinel = None
+        return True
 
     def _judge(
         self,
@@ -187,8 +193,8 @@ def _survived(norms: list[float]) -> bool:
     return all(norm > 0 for norm in norms) and (accumulated or len(set(norms)) == 1)
 
 
-def _all_stamps(update: OptimizerStep) -> list[tuple[Tensor, int, int]]:
-    return _stamps([each for _, parameters in update.models for each in parameters])
+def _all_stamps(update: AuditedOptimizer) -> list[tuple[Tensor, int, int]]:
+    return _stamps([each for _, parameters in update.shares for each in parameters])
 
 
 def _stamps(parameters: list[Tensor]) -> list[tuple[Tensor, int, int]]:
@@ -197,5 +203,5 @@ def _stamps(parameters: list[Tensor]) -> list[tuple[Tensor, int, int]]:
 
 
 def _norms(stamps: list[tuple[Tensor, int, int]]) -> dict[int, Tensor]:
-    norms = foreach_norm([real_values(local_part(each.grad)) for each, _, _ in stamps])
+    norms = foreach_norm([real_values(local_part(each.grad)) for each, _, _ in stamps], 2)
     return {id(each): norm for (each, _, _), norm in zip(stamps, norms, strict=True)}

@@ -37,11 +37,13 @@ class UnregisteredParameter(DeepDetector):
 
     def audit_began(self, audit: Audit) -> None:
         self._audit = audit
+        self.set_busy(True)
 
     def audit_ended(self) -> None:
         self._audit, self._strays, self._judged = None, [], {}
+        self.set_busy(False)
 
-    def model_entered(self, model: AuditedModel, heard: bool) -> None:
+    def model_entered(self, model: AuditedModel, intercepted: bool) -> None:
         self._forward_began = built.now()
 
     def before_operation(self, operation: Operation) -> None:
@@ -52,8 +54,14 @@ class UnregisteredParameter(DeepDetector):
             unseen = isinstance(tensor, nn.Parameter) and id(tensor) not in self._judged
             if unseen and tensor.requires_grad:
                 self._judged[id(tensor)] = tensor
-                if not any(model.backend.trains(tensor) for model in self.context.models):
+                if not self._is_trained(tensor):
                     self._classify(audit, tensor)
+
+    def _is_trained(self, parameter: Tensor) -> bool:
+        models = self.context.models
+        return id(parameter) in models.by_parameter or any(
+            m.backend.trains(parameter) for m in models
+        )
 
     def _classify(self, audit: Audit, parameter: Tensor) -> None:
         model = audit.calling[-1]

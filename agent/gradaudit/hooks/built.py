@@ -4,7 +4,7 @@ import itertools
 from typing import NamedTuple
 
 from gradaudit import sites
-from gradaudit.hooks.events import ROUTE
+from gradaudit.hooks.route import ROUTE
 
 _REMEMBERED = 200_000
 

@@ -1,16 +1,8 @@
-"""What the patches report, and to whom: the agent while training, a replay while diagnosing."""
+"""The events that the patches report: to the agent in training, and to a replay in a diagnosis."""
 
+import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
-
-from gradaudit.guard import absorb
-from gradaudit.torch_internals.modes import (
-    count_dispatch_modes,
-    no_dispatch_modes,
-    no_function_modes,
-)
-
-T = TypeVar("T")
+from typing import Any, NamedTuple
 
 # Called with a patched call's result or error, once that call has ended.
 Finish = Callable[[Any, BaseException | None], None]
@@ -27,7 +19,7 @@ Handler = Callable[[Any, Any], Reaction]
 
 
 class Receiver:
-    """Each method gets a patched call's arguments, `self` or `cls` first, before that call."""
+    """Gets the events. `args` and `kwargs` are those of a patched call, before that call."""
 
     replaying = False
 
@@ -35,7 +27,7 @@ class Receiver:
         """The call of a wrapper, such as DDP."""
 
     def sharded_call(self, args: Any, kwargs: Any) -> Reaction:
-        """Of any module that FSDP has sharded. Reported only during a replay."""
+        """The call of any module that FSDP has sharded. Reported only during a replay."""
 
     def wrapper_collectives(self, args: Any, kwargs: Any) -> Reaction:
         """A wrapper talks to its peers before it calls the model."""
@@ -47,19 +39,25 @@ class Receiver:
         """A rank that has run out of inputs takes part in its peers' reduction."""
 
     def module_call(self, args: Any, kwargs: Any) -> Reaction:
-        """Reported only while `ROUTE.hearing`, as are the next two."""
+        """The call of a module. Reported only while `ROUTE.modules`, as are the next two."""
 
     def fast_path_call(self, args: Any, kwargs: Any) -> Reaction:
         """The `forward` of a layer that a function mode would take off its fast path."""
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
-        """A custom autograd Function."""
+        """The call of a custom autograd Function."""
 
     def compiled_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        """A function that `torch.compile` returned."""
+        """The call of a function that `torch.compile` returned."""
 
     def module_compiled(self, compiled: Any) -> None:
         """`torch.compile` has returned this module."""
+
+    def module_converted(self, args: Any, kwargs: Any) -> Reaction:
+        """A module is moved or cast, which may give its tensors other memory."""
+
+    def tensors_swapped(self, args: Any, kwargs: Any) -> Reaction:
+        """`swap_tensors`, which refuses a tensor that anything else refers to."""
 
     def backward(self, args: Any, kwargs: Any) -> Reaction:
         """`torch.autograd.backward`."""
@@ -68,16 +66,16 @@ class Receiver:
         """`torch.autograd.grad`."""
 
     def zero_grad(self, args: Any, kwargs: Any) -> Reaction:
-        """Of an optimizer or of a module."""
+        """`zero_grad` of an optimizer or of a module."""
 
-    def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
-        """A call that must find no function mode of the agent's."""
+    def norm_clipping(self, args: Any, kwargs: Any) -> Reaction:
+        """`clip_grad_norm_`."""
 
-    def clipping(self, args: Any, kwargs: Any) -> Reaction:
-        """`clip_grad_norm_` or `clip_grad_value_`."""
+    def value_clipping(self, args: Any, kwargs: Any) -> Reaction:
+        """`clip_grad_value_`."""
 
     def setup_call(self, args: Any, kwargs: Any) -> Reaction:
-        """It may call a model, on tensors that are no part of any step."""
+        """A call that may run a model, on tensors that are no part of any step."""
 
     def next_batch(self, args: Any, kwargs: Any) -> Reaction:
         """A DataLoader is asked for a batch."""
@@ -97,14 +95,17 @@ class Receiver:
     def distribution_built(self, args: Any, kwargs: Any) -> Reaction:
         """The constructor that all distributions share, which refuses a NaN."""
 
+    def group_destroyed(self, args: Any, kwargs: Any) -> Reaction:
+        """`destroy_process_group`."""
+
     def parameter_built(self) -> None:
-        """Any module may be building it, or none."""
+        """A parameter has been built, by any module or by none."""
 
     def optimizer_changed(self, optimizer: Any) -> None:
-        """It has been built, or has got more parameters."""
+        """An optimizer has been built, or has got more parameters."""
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """May return other arguments for `step`."""
+        """An optimizer's `step` begins. May return other arguments for it."""
 
     def step_ended(self, wrapper: Any) -> None:
         """A schedule has run all the backwards of a step."""
@@ -119,7 +120,10 @@ class Receiver:
         """The step itself is over, and the optimizer's own hooks come next. Likewise asked for."""
 
     def after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        """It is not reported if `step` raises."""
+        """An optimizer's `step` has returned. It is not reported if that raises."""
+
+    def call_raised(self) -> None:
+        """An exception has left the outermost patched call, perhaps from the agent's own code."""
 
 
 def combined(*receivers: Receiver) -> Receiver:
@@ -132,39 +136,11 @@ def combined(*receivers: Receiver) -> Receiver:
     return whole
 
 
-class Route:
-    def __init__(self) -> None:
-        self.receiver = Receiver()
-        # Whether calls of every module and custom Function are wanted. Inside a model they are not.
-        self.hearing = False
+class ByThread:
+    """Gives the events of the thread that builds it to one receiver, and the rest to another."""
 
+    def __init__(self, own: Receiver, others: Receiver) -> None:
+        self._thread, self._own, self._others = threading.get_ident(), own, others
 
-ROUTE = Route()
-
-
-def handle(handler: Callable[..., T], *args: Any) -> T | None:
-    """Run the agent's code unseen by modes and tensor subclasses, and absorb its errors."""
-    with no_function_modes():
-        try:
-            if count_dispatch_modes() and not ROUTE.receiver.replaying:
-                with no_dispatch_modes():
-                    return handler(*args)
-            return handler(*args)
-        except Exception as error:
-            absorb(error)
-            return None
-
-
-def call_through(reaction: Reaction, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Make a patched call. Its own errors pass through, and those of the agent do not."""
-    if reaction is None:
-        return original(*args, **kwargs)
-    if isinstance(reaction, Instead):
-        return reaction.function(original, args, kwargs)
-    try:
-        result = original(*args, **kwargs)
-    except BaseException as error:
-        handle(reaction, None, error)
-        raise
-    handle(reaction, result, None)
-    return result
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own if threading.get_ident() == self._thread else self._others, name)

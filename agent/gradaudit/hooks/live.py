@@ -1,16 +1,18 @@
 """The modules and optimizers that exist in this process, oldest first. None is kept alive."""
 
 import weakref
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 _modules: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+_new_modules: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _optimizers: "weakref.WeakValueDictionary[int, Optimizer]" = weakref.WeakValueDictionary()
 
 
 def note_module(module: nn.Module) -> None:
-    _modules[id(module)] = module
+    _modules[id(module)] = _new_modules[id(module)] = module
 
 
 def note_optimizer(optimizer: Optimizer) -> bool:
@@ -23,6 +25,21 @@ def note_optimizer(optimizer: Optimizer) -> bool:
 
 def modules() -> list[nn.Module]:
     return list(_modules.values())
+
+
+def take_new_modules() -> list[nn.Module]:
+    """Those that have been built since the last call."""
+    found = list(_new_modules.values())
+    _new_modules.clear()
+    return found
+
+
+def count_optimizers() -> int:
+    return len(_optimizers)
+
+
+def optimizers_among(ids: Iterable[int]) -> list[Optimizer]:
+    return [each for each in map(_optimizers.get, ids) if each is not None]
 
 
 def optimizers() -> list[Optimizer]:
@@ -39,10 +56,12 @@ def optimized_ids() -> set[int]:
 
 def repeats_an_older_one(optimizer: Optimizer) -> bool:
     """A wrapper, such as Lookahead, shares the groups of the optimizer inside it."""
+    own = list(map(id, parameters_of(optimizer)))
     for other in optimizers():
         if other is optimizer:
             break
         if type(other) is type(optimizer) and other.param_groups is not optimizer.param_groups:
-            if list(map(id, parameters_of(other))) == list(map(id, parameters_of(optimizer))):
+            first = other.param_groups[0]["params"][:1]
+            if list(map(id, first)) == own[:1] and list(map(id, parameters_of(other))) == own:
                 return True
     return False

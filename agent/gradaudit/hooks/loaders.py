@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from gradaudit import torch_internals
-from gradaudit.hooks.events import ROUTE, Reaction
-from gradaudit.hooks.patching import on_uninstall, wrap
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.route import ROUTE
 from gradaudit.tensors import nested
 from gradaudit.torch_internals import loaders
-from gradaudit.torch_internals.tensors import has_history, version_of
+from gradaudit.torch_internals.tensors import has_history, owns_its_memory, version_of
 
 # A tensor from a worker holds a file descriptor and shared memory, so few are kept.
 _KEPT_TENSORS = 64
@@ -72,19 +71,14 @@ class Batches:
         alive = ((batch, [each for each in own if each is not None]) for batch, own in found)
         return [replace(b, tensors=own) for b, own in alive if len(own) == len(b.versions)]
 
-    def install(self) -> None:
-        if torch_internals.has(torch_internals.ROWS):
-            wrap(loaders.NEXT_INDEX, self._ordering)
-            wrap(loaders.FETCH_HERE, self._fetching)
-            wrap(loaders.FETCH_FROM_WORKERS, self._fetching)
-            wrap(loaders.WORKER_DELIVERED, self._worker_delivered)
-            on_uninstall(self._older.clear)
-            on_uninstall(lambda: self._trim(0, 0))
+    def clear(self) -> None:
+        self._trim(0, 0)
+        self._older.clear()
 
     def _progress_of(self, iterator: Any) -> _Progress:
         return self._progress.get(iterator) or self._progress.setdefault(iterator, _Progress())
 
-    def _ordering(self, args: Any, kwargs: Any) -> Reaction:
+    def ordering(self, args: Any, kwargs: Any) -> Reaction:
         if not loaders.is_followed(iterator := args[0]):
             return None
 
@@ -102,10 +96,10 @@ class Batches:
 
         return finish
 
-    def _worker_delivered(self, args: Any, kwargs: Any) -> None:
+    def worker_delivered(self, args: Any, kwargs: Any) -> None:
         self._progress_of(args[0]).worker = args[2] if len(args) > 2 else None
 
-    def _fetching(self, args: Any, kwargs: Any) -> Reaction:
+    def fetching(self, args: Any, kwargs: Any) -> Reaction:
         iterator, samples = args[0], list[Any]()
         if (source := loaders.source_of(iterator)) is None or ROUTE.receiver.replaying:
             return None
@@ -149,7 +143,11 @@ class Batches:
         return finish
 
     def _add(self, batch: Batch) -> None:
-        if self._lock.acquire(blocking=False):
+        """One in memory that NumPy or a buffer owns is known only while the script keeps it."""
+        if not all(each.is_shared() or owns_its_memory(each) for each in batch.tensors):
+            self._older.append((batch, list(map(weakref.ref, batch.tensors))))
+            batch.tensors, batch.samples = [], None
+        elif self._lock.acquire(blocking=False):
             self._latest.append(batch)
             self._tensors += len(batch.tensors)
             self._bytes += batch.size

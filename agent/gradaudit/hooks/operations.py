@@ -2,19 +2,29 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradaudit.tensors import nested
+from gradaudit.torch_internals.compiler import never_compile
 
 SET_DATA, SET_GRAD = "set_data", "set_grad"
-_SETTERS = {"data": SET_DATA, "grad": SET_GRAD, "requires_grad": "requires_grad_"}
 # These turn a tensor into Python's numbers. With the others, a script looks for a NaN.
 READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
 INSPECTIONS = READS | {"isnan", "isinf", "isfinite", "ne", "__ne__", "__bool__"}
 WITHOUT_GRADIENT = INSPECTIONS | {"data", "detach", "requires_grad_", SET_DATA}
 RECEIVES = frozenset({"recv", "irecv"})
+
+_SETTERS = {"data": SET_DATA, "grad": SET_GRAD, "requires_grad": "requires_grad_"}
+_TENSOR_PROPERTIES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
+# These only ask about a tensor, or time the script.
+_QUERIES = frozenset(
+    "size dim ndimension numel nelement stride __len__ __hash__ data_ptr element_size"
+    " get_device is_floating_point is_complex is_contiguous storage_offset untyped_storage"
+    " _record_function_enter_new _record_function_exit _record_function_exit._RecordFunction"
+    " _set_grad_enabled".split()
+)
 _WRITING_OPERATORS = frozenset(
     f"__i{name}__"
     for name in "add sub mul div truediv floordiv pow mod and or xor lshift rshift".split()
@@ -28,36 +38,44 @@ _RANDOM = (
     "rand dropout bernoulli multinomial normal gumbel uniform exponential poisson rrelu"
     " attention gamma dirichlet binomial cauchy geometric fractional".split()
 )
+_MOVES = frozenset("to cuda cpu float double pin_memory contiguous clone __getitem__".split())
 
 
-def name_of(function: Callable[..., Any]) -> str | None:
-    """None for a call that sets an attribute of no interest."""
+class Facts(NamedTuple):
+    name: str
+    # It changes its first argument, whatever its keywords are.
+    in_place: bool
+    collective: bool
+    random: bool
+    # Each value of its result is one of its first argument's, perhaps in another dtype.
+    moves: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def facts_of(function: Callable[..., Any]) -> Facts | None:
+    """None for a call that computes nothing, as most of those that reach a mode are."""
     name: str = getattr(function, "__name__", "")
-    if name == "__get__" or name == "__set__":
-        attribute: str = getattr(getattr(function, "__self__", None), "__name__", "")
-        if name == "__get__":
-            return attribute
-        return _SETTERS.get(attribute)
-    return name
-
-
-def written(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> list[Tensor]:
-    """The arguments that the call changes in place."""
-    if kwargs and kwargs.get("out") is not None:
-        return nested.in_operation(kwargs["out"])
+    attribute = getattr(getattr(function, "__self__", None), "__name__", "")
+    if name == "__get__":
+        name = attribute if attribute in _TENSOR_PROPERTIES else "size"
+    elif name == "__set__":
+        name = _SETTERS.get(attribute, "size")
+    if name in _QUERIES:
+        return None
+    distributed = "distributed" in (getattr(function, "__module__", None) or "")
+    collective = distributed and name in _WRITING_COLLECTIVES
     in_place = (name[-1:] == "_" and name[-2:] != "__") or name in _WRITING_OPERATORS
-    shared = name in _WRITING_COLLECTIVES and is_collective(function, name)
-    if in_place or shared or (kwargs and kwargs.get("inplace")):
+    random = any(word in name for word in _RANDOM)
+    return Facts(name, in_place or collective, collective, random, name in _MOVES)
+
+
+def written(facts: Facts, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments that the call changes in place."""
+    if kwargs.get("out") is not None:
+        return nested.in_operation(kwargs["out"])
+    if facts.in_place or kwargs.get("inplace"):
         return nested.in_operation(args[0] if args else next(iter(kwargs.values()), None))
     return []
 
 
-def is_collective(function: Callable[..., Any], name: str) -> bool:
-    return name in _WRITING_COLLECTIVES and "distributed" in (
-        getattr(function, "__module__", None) or ""
-    )
-
-
-@functools.cache
-def is_random(name: str) -> bool:
-    return any(word in name for word in _RANDOM)
+never_compile(facts_of.__wrapped__, nor_callees=True)

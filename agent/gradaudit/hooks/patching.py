@@ -1,30 +1,34 @@
-"""How a function of torch is wrapped, and unwrapped again."""
+"""How a function is wrapped, and unwrapped again. `startup/patches.py` lists which ones are."""
 
 import functools
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from gradaudit.guard import guard
-from gradaudit.hooks.events import ROUTE, Handler, Reaction, call_through, handle
-from gradaudit.hooks.imports import when_imported
-from gradaudit.torch_internals import resolve
+from gradaudit.hooks.events import Handler, Instead, Reaction
+from gradaudit.hooks.route import HIDDEN, ROUTE, handle
+from gradaudit.torch_internals.compiler import never_compile
+
+Function = Callable[..., Any]
 
 _ABSENT = object()
-_undo: list[Callable[[], None]] = []
-_wrapped_late: set[str] = set()
+_undo: list[Callable[[], object]] = []
+# By name: what installs the patches that wait until a script needs them.
+_on_demand: dict[str, Callable[[], None]] = {}
 
 
 def is_patched() -> bool:
     return bool(_undo)
 
 
-def on_uninstall(undo: Callable[[], None]) -> None:
+def on_uninstall(undo: Callable[[], object]) -> None:
     _undo.append(undo)
 
 
 def uninstall() -> None:
+    _on_demand.clear()
     while _undo:
         _undo.pop()()
 
@@ -37,55 +41,79 @@ def replace(owner: Any, name: str, value: Any) -> None:
     )
 
 
-def wrap(path: str, handler: Handler) -> None:
-    """Have `handler` hear each call of the function at this path below `torch`."""
-    owner, _, name = path.rpartition(".")
-    replace(resolve(owner), name, around(resolve(path), handler))
+def when_demanded(name: str, install: Callable[[], None]) -> None:
+    _on_demand[name] = install
 
 
-def wrap_once(path: str, handler: Handler) -> None:
-    """For a patch that waits for the first model that needs it."""
-    if path not in _wrapped_late:
-        wrap(path, handler)
-        _wrapped_late.add(path)
-        on_uninstall(_wrapped_late.clear)
+def demand(name: str) -> None:
+    """Install the patches that wait under this name, unless they are there already."""
+    if install := _on_demand.pop(name, None):
+        install()
 
 
-def when_loaded(module: str, patch: Callable[[], None]) -> None:
-    """Patch a module once the script imports it, unless the patches are gone by then."""
-    wanted = [True]
-    on_uninstall(wanted.clear)
-    when_imported(module, lambda: guard(patch) if wanted else None)
+def around(original: Function, handler: Handler | str) -> Function:
+    """Wrap a function so that a handler, or the receiver's method of that name, gets its calls.
 
+    The function's own errors pass through, and those of the handler do not.
+    """
+    event = handler if isinstance(handler, str) else ""
 
-def routed(event: str) -> Handler:
-    """The handler that passes a call on to this method of the current receiver."""
-
-    def handler(args: Any, kwargs: Any) -> Reaction:
-        reaction: Reaction = getattr(ROUTE.receiver, event)(args, kwargs)
-        return reaction
-
-    return handler
-
-
-def around(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        return call_through(handle(handler, args, kwargs), original, args, kwargs)
+        inside, finish = ROUTE.inside if get_ident() == ROUTE.thread else 0, None
+        try:
+            chosen: Any = getattr(ROUTE.receiver, event) if event else handler
+            reaction: Any = handle(chosen, args, kwargs)
+            if type(reaction) is Instead:
+                result = reaction.function(original, args, kwargs)
+            else:
+                finish = reaction
+                result = original(*args, **kwargs)
+                if finish is not None:
+                    finish = None
+                    handle(reaction, result, None)
+            if reaction is not None or ROUTE.inside != inside:
+                ROUTE.enter(inside)
+            return result
+        except BaseException as error:
+            ROUTE.unwind(finish, error, inside)
+            raise
 
     return patched
 
 
-def when_heard(original: Callable[..., Any], event: str) -> Callable[..., Any]:
-    """Like `around`, for calls that a model makes by the thousand."""
-    handler = routed(event)
+def hidden(original: Function) -> Function:
+    """Wrap a function so that it runs with the agent's function mode off."""
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not ROUTE.hearing:
+        if is_dynamo_compiling() or not ROUTE.on or get_ident() != ROUTE.thread:
             return original(*args, **kwargs)
-        return call_through(handle(handler, args, kwargs), original, args, kwargs)
+        inside = ROUTE.inside
+        try:
+            ROUTE.enter(inside | HIDDEN)
+            result = original(*args, **kwargs)
+            ROUTE.enter(inside)
+            return result
+        except BaseException as error:
+            ROUTE.unwind(None, error, inside)
+            raise
 
     return patched
+
+
+def hide() -> Reaction:
+    """A handler's reaction that hides the patched call from the function mode."""
+    if ROUTE.on:
+        ROUTE.enter(ROUTE.inside | HIDDEN)
+    return None
+
+
+never_compile(handle, nor_callees=True)
+never_compile(type(ROUTE).enter, nor_callees=True)
+never_compile(type(ROUTE).unwind, nor_callees=True)
+# These call the script's code, which must be compiled as if they were not there.
+never_compile(around(print, ""), nor_callees=False)
+never_compile(hidden(print), nor_callees=False)

@@ -1,19 +1,13 @@
 """Noticing that the script has saved something, and where."""
 
-import functools
 import os
-import shutil
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from gradaudit import sites
 from gradaudit.deadline import is_diagnosing
 from gradaudit.hooks.events import Reaction
-from gradaudit.hooks.patching import around, replace, when_loaded
 
 # These fill a folder, and their users resume from that and not from one of its files.
 _FOLDER_WRITERS = {
@@ -47,30 +41,7 @@ class Saves:
     def listen(self, method: Listener) -> None:
         self._listener = weakref.WeakMethod(method)
 
-    def install(self) -> None:
-        save = around(torch.save, functools.partial(self._saving, ("obj", "f")))
-        replace(torch, "save", save)
-        replace(torch.serialization, "save", save)
-        self._wrap("safetensors.torch", "save_file", ("tensors", "filename"))
-        self._wrap("torch.distributed.checkpoint.state_dict_saver", "save", ("state_dict",))
-        for package in ("lightning.fabric", "lightning_fabric"):  # These save to memory first.
-            self._wrap(f"{package}.utilities.cloud_io", "_atomic_save", ("checkpoint", "filepath"))
-        for name in ("copyfile", "copystat", "move"):  # All of its copies go through the first two.
-            replace(shutil, name, around(getattr(shutil, name), self._copying))
-
-    def _wrap(self, module: str, name: str, arguments: tuple[str, ...]) -> None:
-        def patch() -> None:
-            original = getattr(sys.modules[module], name, None)
-            if original is None:
-                return
-            patched = around(original, functools.partial(self._saving, arguments))
-            for owner in (module, module.rpartition(".")[0]):
-                if vars(sys.modules[owner]).get(name) is original:
-                    replace(sys.modules[owner], name, patched)
-
-        when_loaded(module, patch)
-
-    def _saving(self, arguments: tuple[str, ...], args: Any, kwargs: Any) -> Reaction:
+    def saving(self, arguments: tuple[str, ...], args: Any, kwargs: Any) -> Reaction:
         if (listener := self._listener()) is None or is_diagnosing():
             return None
         given = dict(zip(arguments, args, strict=False)) | kwargs
@@ -87,7 +58,7 @@ class Saves:
         saved = Saved(given.get(arguments[0]), file, is_folder or _fills_a_folder())
         return lambda _result, error: None if error else listener(saved)
 
-    def _copying(self, args: Any, kwargs: Any) -> Reaction:
+    def copying(self, args: Any, kwargs: Any) -> Reaction:
         listener, given = self._listener(), dict(zip(("src", "dst"), args, strict=False)) | kwargs
         if listener is None or is_diagnosing():
             return None

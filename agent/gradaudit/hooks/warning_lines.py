@@ -1,21 +1,21 @@
 """A warning names the line that it would name without the agent, whose frames lie in between."""
 
+import functools
 import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from gradaudit import sites
-from gradaudit.hooks.patching import replace
 
 
-def install() -> None:
-    show = getattr(warnings, "_showwarnmsg")  # noqa: B009
-
+def at_the_scripts_line(show: Callable[[warnings.WarningMessage], None]) -> Callable[..., None]:
+    @functools.wraps(show)
     def show_at_the_scripts_line(warning: warnings.WarningMessage) -> None:
         if not (sites.is_agent(warning.filename) and _warn_again(warning)):
             show(warning)
 
-    replace(warnings, "_showwarnmsg", show_at_the_scripts_line)
+    return show_at_the_scripts_line
 
 
 def _warn_again(warning: warnings.WarningMessage) -> bool:

@@ -1,134 +1,151 @@
 """Backward, and the measurement of each model that it reaches."""
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 from torch import Tensor
 
-from gradaudit import torch_internals
 from gradaudit.detectors.base.detector import Backward, Detector
-from gradaudit.guard import guard
-from gradaudit.hooks.events import Reaction, Receiver
-from gradaudit.loop.parts import Parts
+from gradaudit.guard import absorb, guard
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.route import HIDDEN, IN_BACKWARD, IN_CALL, IN_OPERATION, ROUTE
+from gradaudit.loop.parts import Handlers, Parts
 from gradaudit.model.audited import AuditedModel
-from gradaudit.record.trail import AFTER_BACKWARD
+from gradaudit.record.phases import AFTER_BACKWARD
 from gradaudit.tensors import nested
-from gradaudit.torch_internals.engine import in_backward
+from gradaudit.torch_internals.engine import running_backward
 from gradaudit.torch_internals.modes import in_graph_capture, in_transform
 from gradaudit.torch_internals.tensors import scale_of
 
 _FEW_MODELS = 8
+_MAX_ACCUMULATED_LOSSES = 64
 
 
-class Backwards(Receiver):
+class Backwards(Handlers):
     def __init__(self, parts: Parts) -> None:
-        self._context, detectors, self._policy, self._deep, self._listening, self._discovery = parts
-        self._tell = detectors.tell
-        self._models = self._context.models
-        self._recorder = self._context.recorder
-        self._records = torch_internals.has(torch_internals.REPLAY)
+        super().__init__(parts)
         self._loss_scale: Tensor | None = None
         # Losses that a scaler has scaled and whose backward is still to come.
-        self._scaled_losses = 0
+        self.scaled_losses = 0
 
     def scale_loss(self, args: Any, kwargs: Any) -> Reaction:
         scaler, loss = args[0], args[1] if len(args) > 1 else kwargs["outputs"]
-        if not scaler.is_enabled() or not self._listening.hears():
+        if not scaler.is_enabled() or not ROUTE.is_current():
             return None
-        deep = self._deep.unheard_call(None, (loss,), {})
+        deep = self._deep.whole_call(None, (loss,), {}) if ROUTE.auditing else None
+        in_step = ROUTE.wants_step and not (ROUTE.inside & IN_CALL or ROUTE.updating)
+        ROUTE.enter(ROUTE.inside | HIDDEN)
 
         def finish(scaled: Any, error: BaseException | None) -> None:
             self._loss_scale = scale_of(scaler)
-            self._scaled_losses += len(nested.find(scaled))
-            if error is None and self._listening.taping():
+            self.scaled_losses += len(nested.find(scaled))
+            if error is None and in_step:
                 self._recorder.note_scaled(loss, scaled)
             if deep is not None:
                 deep(scaled, error)
 
-        return self._listening.until_return(quiet=True, then=finish)
-
-    def forget_scaled_losses(self) -> None:
-        self._scaled_losses = 0
+        return finish
 
     def backward(self, args: Any, kwargs: Any) -> Reaction:
-        listening = self._listening
-        if listening.in_backward or listening.in_operation() or in_backward():
+        if ROUTE.inside & (IN_BACKWARD | IN_OPERATION) or running_backward() != -1:
             return None
         if in_graph_capture() or in_transform():
             return None
-        if self._discovery.active and not self._discovery.claim_thread():
+        discovery, unreduced = self._discovery, self._log.unreduced
+        if ROUTE.finding_models and not discovery.claim_thread():
             return None
-        self._discovery.refresh()
-        roots = nested.in_operation(args[0] if args else kwargs.get("tensors"))
-        options = dict(zip(("retain_graph", "create_graph"), args[2:], strict=False)) | kwargs
-        keeps_graph = bool(options.get("retain_graph") or options.get("create_graph"))
-        candidates = self._candidates()
-        for model in candidates:
-            guard(model.backend.before_backward)
-        begun = self._recorder.unreduced or (self._models.unwrapped and self._recorder.listening)
-        recorded = self._records and begun
-        entry = guard(self._recorder.note_backward, args, kwargs) if recorded else None
-        backward = Backward(roots, keeps_graph, entry)
-        self._tell(Detector.before_backward, backward)
-        return listening.during_backward(lambda _, error: self._after(backward, candidates, error))
-
-    def _candidates(self) -> list[AuditedModel]:
-        """A sweep may keep all of its models alive, and must not pay for each in every step."""
-        begun = self._recorder.unreduced
-        return list(begun if begun and len(self._models.unwrapped) > _FEW_MODELS else self._models)
+        if self._verdicts.pending is not None:
+            self._verdicts.settle()
+        if discovery.stale:
+            discovery.refresh()
+        roots = args[0] if args else kwargs.get("tensors")
+        roots = [roots] if isinstance(roots, Tensor) else nested.in_operation(roots)
+        keeps_graph = any(args[2:4]) or any(map(kwargs.get, ("retain_graph", "create_graph")))
+        # A sweep may keep all of its models alive, and must not pay for each in every step.
+        models = self._models.all
+        candidates = list(unreduced if unreduced and len(models) > _FEW_MODELS else models)
+        entry = None
+        try:
+            for model in candidates:
+                model.backend.before_backward()
+            if self._records and (unreduced or (self._models.unwrapped and ROUTE.wants_step)):
+                entry = self._recorder.note_backward(args, kwargs)
+        except Exception as error:  # Peers may wait for this rank's measurement all the same.
+            absorb(error)
+        backward = tuple.__new__(Backward, (roots, keeps_graph, entry))
+        self._detectors.tell_about(candidates, Detector.before_backward, backward)
+        ROUTE.enter(ROUTE.inside | IN_BACKWARD | HIDDEN)
+        return functools.partial(self._after, backward, candidates)
 
     def _after(
-        self, backward: Backward, candidates: list[AuditedModel], error: BaseException | None
+        self,
+        backward: Backward,
+        candidates: list[AuditedModel],
+        _result: Any,
+        error: BaseException | None,
     ) -> None:
-        reached = [model for model in candidates if model.backend.has_gradients_to_measure()]
-        reached += guard(self._discovery.after_backward, backward.roots, bool(reached)) or []
+        reached = []
+        for model in candidates:
+            if model.backend.has_gradients_to_measure():
+                reached.append(model)
+        if self._discovery.is_searching or not reached:
+            reached += guard(self._discovery.after_backward, backward.roots, bool(reached)) or []
         try:
             if error is None:
-                scale = self._loss_scale if self._scaled_losses else None
-                self._scaled_losses = max(0, self._scaled_losses - 1)
-                if len(reached) > 1:
-                    reached.sort(key=lambda each: each.backend.urgency())
-                self.measure(reached, scale, backward.entry.loss if backward.entry else None)
-                self._tell(Detector.backward_ended, backward)
+                self._measure(backward, candidates, reached)
             else:
                 for model in self._models:
                     self._context.link.note_error(model.progress, error)
                     model.backend.backward_failed()
-                self._tell(Detector.backward_failed, backward.roots, error)
+                self._detectors.tell(Detector.backward_failed, backward.roots, error)
         finally:
-            self._recorder.end_backward(reached, backward.keeps_graph and self._records)
-            self._deep.after_backward(reached, backward.keeps_graph)
-            self._recorder.begin_stretch(AFTER_BACKWARD, self._models)
-            self._discovery.between_backwards(backward.keeps_graph)
+            self.end(reached, backward.keeps_graph and self._records)
+            if self._deep.audit is not None:
+                self._deep.after_backward(reached, backward.keeps_graph)
+            if self._discovery.early_backwards or self._log.slots.began_late:
+                self._discovery.between_backwards()
 
-    def measure(
-        self, models: Sequence[AuditedModel], loss_scale: Tensor | None, loss: Tensor | None = None
+    def _measure(
+        self, backward: Backward, candidates: list[AuditedModel], reached: list[AuditedModel]
     ) -> None:
-        """Each model's round ends before the policy can stop the job or drop a gradient."""
-        judged = []
-        for model in models:
-            step = None
-            try:
-                guard(self._context.link.follow, model.progress, model.backend.device)
-                if step := guard(model.measure, loss_scale, loss):
-                    judged.append((step, self._tell(Detector.after_backward, step)))
-            finally:
-                guard(model.finish_round, step)
-        for step, fault in judged:
-            guard(self._policy.after_backward, step, fault)
+        scale, loss = None, backward.entry.loss if backward.entry else None
+        if self.scaled_losses:
+            scale, self.scaled_losses = self._loss_scale, self.scaled_losses - 1
+        if len(reached) > 1:
+            reached.sort(key=lambda each: each.backend.sort_key())
+        if reached:
+            # The script will use a graph that it keeps, and a deep audit waits anyway.
+            may_be_late = not (backward.keeps_graph or self._deep.audit or self._recorder.open)
+            self._verdicts.measure(reached, scale, loss, backward.roots, may_be_late=may_be_late)
+        for model in candidates if len(reached) < len(candidates) else ():
+            if model.backend.syncing and model.backend.needs_every_gradient:
+                self._detectors.tell(Detector.reduction_unfinished, model, backward.roots)
+            elif model.backend.accumulating and loss is not None and model in self._log.unreduced:
+                model.accumulated_losses = [*model.accumulated_losses, loss][
+                    -_MAX_ACCUMULATED_LOSSES:
+                ]
+        if self._detectors.busy:
+            self._detectors.tell(Detector.backward_ended, backward)
+
+    def end(self, reduced: list[AuditedModel], keeps_graph: bool = False) -> None:
+        self._recorder.end_backward(reduced, keeps_graph)
+        if self._records:
+            self._log.begin_phase(AFTER_BACKWARD, reduced)
+        if self._verdicts.pending is not None and not ROUTE.wants_context:
+            self._verdicts.start_measuring()
 
     def step_ended(self, wrapper: Any) -> None:
-        if (model := self._models.wrapped_in(wrapper)) is None:
-            return
-        resume = self._listening.until_return(quiet=True)
-        try:
-            self.measure([model], self._loss_scale)
-            self._tell(Detector.schedule_ended)
-        finally:
-            self._recorder.end_backward([model], keeps_graph=False)
-            self._recorder.begin_stretch(AFTER_BACKWARD, self._models)
-            resume(None, None)
+        if (model := self._models.wrapped_in(wrapper)) is not None:
+            try:
+                self._verdicts.measure([model], self._loss_scale)
+            finally:
+                self.end([model])
 
     def joined_round(self, args: Any, kwargs: Any) -> Reaction:
-        model = self._models.wrapped_in(args[0])
-        return (lambda _result, _error: model.note_joined_round()) if model else None
+        if (model := self._models.wrapped_in(args[0])) is None:
+            return None
+        self._verdicts.settle()
+        return lambda _result, _error: model.note_joined_round()
+
+    def group_destroyed(self, args: Any, kwargs: Any) -> None:
+        self._verdicts.settle_in_time()

@@ -1,116 +1,145 @@
-"""Which calls of the script are heard one by one, and which are taken whole or not at all."""
+"""Which calls of the script are intercepted one by one, and which are taken whole or not at all."""
 
+import functools
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradaudit import torch_internals
 from gradaudit.detectors.base.detector import Detector
 from gradaudit.hooks import operations
-from gradaudit.hooks.events import Finish, Reaction, Receiver
+from gradaudit.hooks.events import Finish, Reaction
+from gradaudit.hooks.operations import Facts
+from gradaudit.hooks.patching import hide
+from gradaudit.hooks.route import HIDDEN, IN_BACKWARD, IN_CALL, IN_OPERATION, LOADING, ROUTE
 from gradaudit.loop.forward import Forwards
-from gradaudit.loop.parts import Parts
+from gradaudit.loop.parts import Handlers, Parts
 from gradaudit.model.audited import AuditedModel
+from gradaudit.record.entries import CALL, Entry
+from gradaudit.record.phases import AFTER_BACKWARD
 from gradaudit.record.recorder import has_gradients
-from gradaudit.record.tape import CALL
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.compiler import compiled_inside, is_compiled
-from gradaudit.torch_internals.engine import in_backward
+from gradaudit.torch_internals.engine import running_backward
 from gradaudit.torch_internals.modes import in_graph_capture, in_transform
+from gradaudit.torch_internals.tensors import count_users
 
 
-class Calls(Receiver):
+class Calls(Handlers):
     def __init__(self, parts: Parts, forwards: Forwards) -> None:
-        context, detectors, _, self._deep, self._listening, self._discovery = parts
-        self._tell = detectors.tell
-        self._models = context.models
-        self._recorder = context.recorder
-        self._trail = context.recorder.trail
+        super().__init__(parts)
         self._forwards = forwards
-        self._records = torch_internals.has(torch_internals.REPLAY)
         self._without_models: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
 
-    def operation(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        name, listening = operations.name_of(function), self._listening
-        taping, trailing = listening.taping(), listening.trailing()
-        audited = self._deep.running and not listening.updating
-        if not (taping or trailing or audited or listening.loading):
-            listening.leave_operations()
+    def operation(
+        self, function: Callable[..., Any], facts: Facts, args: Any, kwargs: Any
+    ) -> Finish | None:
+        in_loop = not ROUTE.inside & (IN_CALL | LOADING)
+        in_step = in_loop and ROUTE.wants_step and not ROUTE.updating
+        in_context = in_loop and ROUTE.wants_context
+        audited = ROUTE.auditing and not ROUTE.updating
+        if not (in_step or in_context or audited or ROUTE.inside & LOADING):
+            self._verdicts.settle()  # The script could now change the weights unseen.
+            ROUTE.mode.leave_soon()
             return None
-        if name is None or not listening.on_training_thread() or in_transform():
+        if in_transform():
             return None
-        if name == operations.SET_GRAD:
-            self._trail.note_new_gradient()
+        may_write = facts.in_place or "out" in kwargs or "inplace" in kwargs
+        written = operations.written(facts, args, kwargs) if may_write else ()
+        if self._verdicts.pending is not None:
+            self._before_late_verdict(facts, args, kwargs, bool(written))
+        if facts.name == operations.SET_GRAD:
+            self._log.phase.touched_more = True
             return None
-        written = operations.written(function, name, args, kwargs)
-        if listening.loading:
-            self._recorder.note_write(written)
-        if taping and name not in operations.WITHOUT_GRADIENT:
-            self._notice_parameters(args, kwargs)
-            audited = self._deep.running
-        deep = self._deep.operation(name, args, kwargs, written) if audited else None
-        taped = trailed = None
-        if taping:
-            if name in operations.INSPECTIONS and args and isinstance(args[0], Tensor):
-                self._tell(Detector.value_inspected, name, args[0])
-            taped = self._recorder.begin_operation(function, name, args, kwargs, written)
-        if trailing and not (taping and has_gradients(args)):
-            trailed = self._trail.operation(function, name, args, kwargs, written)
-        elif written:
-            self._trail.note_write(written)
+        if in_step:
+            if facts.name in operations.INSPECTIONS and args and isinstance(args[0], Tensor):
+                self._detectors.tell(Detector.value_inspected, facts.name, args[0])
+            elif self._discovery.stale or self._may_be_unbegun():
+                self._notice_parameters(facts, args, kwargs)
+                audited = ROUTE.auditing
+        deep = self._deep.operation(facts.name, args, kwargs, list(written)) if audited else None
+        recorded = None
+        if in_step or in_context or written:
+            call = (function, facts, args, kwargs, written)
+            recorded = self._recorder.begin_operation(*call, in_step, in_context)
+        return functools.partial(self._after_operation, recorded, deep, args, kwargs)
 
-        def finish(result: Any, error: BaseException | None) -> None:
-            if trailed is not None:
-                trailed(result, error)
-            if error is not None:
-                self._tell(Detector.error_raised, error, nested.in_operation((args, kwargs)))
-                return
-            if deep is not None:
-                deep(result)
-            if taped is not None:
-                taped(result)
+    def _after_operation(
+        self,
+        recorded: Finish | None,
+        deep: Callable[[Any], None] | None,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        error: BaseException | None,
+    ) -> None:
+        if deep is not None and error is None:
+            deep(result)
+        if recorded is not None:
+            recorded(result, error)
+        if error is not None:
+            self._report_error(error, nested.in_operation((args, kwargs)))
 
-        return finish
+    def _before_late_verdict(self, facts: Facts, args: Any, kwargs: Any, writes: bool) -> None:
+        """Only an optimizer's weights are copied, so it must come before others can change."""
+        name = facts.name
+        if name in operations.READS or name == "__bool__":
+            waits = bool(args) and isinstance(args[0], Tensor) and not args[0].is_cpu
+        elif writes or name in ("data", "detach", operations.SET_GRAD):
+            operands = nested.in_operation((args, kwargs))
+            weights = any(map(self._log.slots.is_weight, operands))
+            waits = (weights and name != operations.SET_GRAD) or name.startswith(_AVERAGING)
+            if self._log.phase.name == AFTER_BACKWARD:
+                self._verdicts.start_measuring()
+        else:
+            return
+        if waits:
+            self._verdicts.settle()
 
-    def _notice_parameters(self, args: Any, kwargs: Any) -> None:
+    def _may_be_unbegun(self) -> bool:
+        unwrapped = self._models.unwrapped
+        return len(unwrapped) > 1 or not self._log.unreduced.keys() >= unwrapped.keys()
+
+    def _notice_parameters(self, facts: Facts, args: Any, kwargs: Any) -> None:
         """With no wrapper and no module around it, an operation on a parameter begins a forward."""
         self._discovery.refresh()
-        begun = self._recorder.unreduced
-        if torch.is_grad_enabled() and not all(each in begun for each in self._models.unwrapped):
-            used = (each for each in nested.in_operation((args, kwargs)) if each.requires_grad)
-            models = [each for each in self._models.unwrapped_with(used) if each not in begun]
-            if models and not in_graph_capture():
-                self._forwards.parameters_used(models)
+        if torch.is_grad_enabled() and facts.name not in operations.WITHOUT_GRADIENT:
+            used = [each for each in nested.in_operation((args, kwargs)) if each.requires_grad]
+            if not self._models.by_parameter.keys().isdisjoint(map(id, used)):
+                begun = self._log.unreduced
+                models = [each for each in self._models.unwrapped_with(used) if each not in begun]
+                if models and not in_graph_capture():
+                    self._forwards.parameters_used(models)
 
     def module_call(self, args: Any, kwargs: Any) -> Reaction:
-        module = args[0]
-        if self._models.wrapped_in(module):
+        module, models = args[0], self._models
+        if len(models.unwrapped) < len(models.all) and models.wrapped_in(module):
             return None
-        compiled = is_compiled(module)
-        if compiled and self._models.wrapped_in(compiled_inside(module)):
-            return self._listening.unheard()
+        if (compiled := is_compiled(module)) and models.wrapped_in(compiled_inside(module)):
+            return hide()
         compiled |= isinstance(module, torch.jit.ScriptModule)
         if self._may_begin_forward():
-            self._discovery.notice_module(module)
-            if models := self._models.unwrapped_in(module):
-                return self._forward(models, [module], module, args[1:], kwargs, compiled)
-            if not self._listening.on and not torch.is_grad_enabled():
-                return self._listening.until_return(quiet=True)
-        return self._whole(module, args[1:], kwargs, quiet=compiled)
+            if self._discovery.is_searching:
+                self._discovery.notice_module(module)
+            if models.unwrapped and (inside := models.unwrapped_in(module)):
+                return self._forward(inside, [module], module, args[1:], kwargs, compiled)
+            if not ROUTE.on and not torch.is_grad_enabled():
+                ROUTE.enter(HIDDEN)
+                return None
+        return self._whole(module, args[1:], kwargs, hidden=compiled)
 
     def _may_begin_forward(self) -> bool:
         """Whether the script's own loop makes this call, and a model may have no wrapper."""
-        listening = self._listening
-        if not self._discovery.active or not listening.outside_models() or in_backward():
+        if not ROUTE.finding_models or ROUTE.inside or running_backward() != -1:
             return False
-        if listening.in_operation():
-            return False
-        if not (listening.hears() or (torch.is_grad_enabled() and self._discovery.claim_thread())):
-            return False
-        self._discovery.refresh()
+        if get_ident() != ROUTE.thread:
+            if not (torch.is_grad_enabled() and self._discovery.claim_thread()):
+                return False
+        if self._discovery.stale:
+            self._discovery.refresh()
         return True
 
     def _forward(
@@ -123,59 +152,68 @@ class Calls(Receiver):
         compiled: bool,
     ) -> Reaction:
         if in_transform() or in_graph_capture():
-            return self._listening.until_return(quiet=True)
-        self._listening.claim_thread(insist=False)
-        return self._forwards.call(models, modules, CALL, target, args, kwargs, compiled=compiled)
+            ROUTE.enter(ROUTE.inside | HIDDEN)
+            return None
+        self._thread.has_trained = True
+        return self._forwards.call(models, modules, CALL, target, args, kwargs, compiled)
 
     def fast_path_call(self, args: Any, kwargs: Any) -> Reaction:
-        module = args[0]
-        return self._whole(module.forward, args[1:], kwargs, quiet=not module.training)
+        return self._whole(args[0].forward, args[1:], kwargs, hidden=True)
 
     def function_apply(self, args: Any, kwargs: Any) -> Reaction:
-        listening = self._listening
-        whole = listening.taping() or listening.trailing() or in_transform()
-        if whole or not listening.on or not listening.hears():
-            return self._whole(args[0].apply, args[1:], kwargs, quiet=False)
-        then = self._deep.unheard_call(args[0], args[1:], kwargs)
-        return listening.until_return(quiet=False, then=then)
+        if not (ROUTE.on and ROUTE.is_current()):
+            return None
+        if any(self._wanted()) or in_transform():
+            return self._whole(args[0].apply, args[1:], kwargs, hidden=False)
+        return self._deep.whole_call(args[0], args[1:], kwargs)
 
     def grad(self, args: Any, kwargs: Any) -> Reaction:
-        if self._listening.in_backward or not self._listening.hears():
+        if ROUTE.inside & IN_BACKWARD or not ROUTE.is_current():
             return None
-        inner = self._whole(torch.autograd.grad, args, kwargs, quiet=True)
+        inner = self._whole(torch.autograd.grad, args, kwargs, hidden=True)
+        ROUTE.enter(ROUTE.inside | HIDDEN)
 
         def finish(result: Any, error: BaseException | None) -> None:
-            if callable(inner):
+            if inner is not None:
                 inner(result, error)
             if error is not None:
                 roots = nested.find(args[0] if args else kwargs.get("outputs"))
-                self._tell(Detector.backward_failed, roots, error)
+                self._detectors.tell(Detector.backward_failed, roots, error)
 
-        return self._listening.until_return(quiet=True, then=finish)
+        return finish
 
     def compiled_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
         """A compiled function may hold the call of the model, the loss, or the whole step."""
+        if ROUTE.inside and not ROUTE.on:
+            return None
+        if (
+            self._verdicts.pending is not None
+            and ROUTE.is_current()
+            and not torch.is_grad_enabled()
+        ):
+            self._verdicts.settle()  # It may be an update, whose hooks do not run there.
         wanted = self._records and torch.is_grad_enabled() and function not in self._without_models
         if wanted and self._may_begin_forward() and self._models.unwrapped:
             return self._compiled_without_wrapper(function, args, kwargs)
-        listening = self._listening
-        in_a_step = self._recorder.listening or self._deep.running
-        if in_a_step or not (wanted and listening.idle() and listening.hears()):
-            return self._whole(function, args, kwargs, quiet=True)
-        self._recorder.drop_spent()
+        idle = not (ROUTE.inside or ROUTE.updating) and get_ident() == ROUTE.thread
+        if ROUTE.wants_step or ROUTE.auditing or not (wanted and idle):
+            return self._whole(function, args, kwargs, hidden=True)
+        self._recorder.before_model_call(())
         entry = self._recorder.begin_call(CALL, function, args, kwargs)
+        ROUTE.enter(IN_CALL | HIDDEN)
 
-        def finish(_result: Any, _error: BaseException | None) -> None:
+        def finish(result: Any, _error: BaseException | None) -> None:
+            self._recorder.end_call(entry, result)
             if not entry.models:
                 self._without_models.add(function)
 
-        return self._listening.until_return(quiet=True, entry=entry, then=finish)
+        return finish
 
     def _compiled_without_wrapper(
         self, function: Callable[..., Any], args: Any, kwargs: Any
     ) -> Reaction:
-        """Nothing is heard from inside, so it is taken to run every model at first."""
-        models = self._models.unwrapped
+        """Nothing is reported from inside, so it is taken to run every model at first."""
+        models = list(self._models.unwrapped)
         roots = [root for model in models for root in model.network.roots]
         inner = self._forward(models, roots, function, args, kwargs, compiled=True)
         entry = self._recorder.open
@@ -188,63 +226,108 @@ class Calls(Receiver):
 
         return finish
 
-    def _whole(self, target: Any, args: Any, kwargs: Any, *, quiet: bool) -> Reaction:
-        """A call that the tape or the trail takes whole. With `quiet`, so does a deep audit."""
-        listening = self._listening
-        taped, trailed = listening.taping(), listening.trailing()
-        if not listening.hears() or not listening.on or not (quiet or taped or trailed):
+    def _wanted(self) -> tuple[bool, bool]:
+        """Whether the log wants a call that is made now for the step, and for the context."""
+        in_loop = not ROUTE.inside & (IN_CALL | LOADING)
+        return in_loop and ROUTE.wants_step and not ROUTE.updating, in_loop and ROUTE.wants_context
+
+    def _whole(self, target: Any, args: Any, kwargs: Any, *, hidden: bool) -> Finish | None:
+        """Record this call as one entry. `hidden` also hides it from deep audits."""
+        in_step, in_context = self._wanted()
+        if not (ROUTE.on and ROUTE.is_current() and (hidden or in_step or in_context)):
             return None
         if in_transform():
-            return listening.until_return(quiet=True)
-        if not taped or self._recorder.early:
+            ROUTE.enter(ROUTE.inside | HIDDEN)
+            return None
+        if not in_step or self._recorder.early:
             learns = has_gradients((args, kwargs)) or _has_trainable_weights(target)
-            if learns and not (taped or quiet):
-                return None  # It may call the model and compute the loss, which must be heard.
-            taped &= learns
-            quiet |= not taped and not self._deep.running
-        then = self._deep.unheard_call(target, args, kwargs)
-        if taped:
+            if learns and not (in_step or hidden):
+                return None  # It may call the model and compute the loss, which must be seen.
+            in_step &= learns
+            hidden |= not in_step and not ROUTE.auditing
+        if self._verdicts.pending is not None and self._log.phase.name == AFTER_BACKWARD:
+            self._verdicts.start_measuring()
+        deep = self._deep.whole_call(target, args, kwargs) if ROUTE.auditing else None
+        entry = recorded = None
+        if in_step:
             entry = self._recorder.begin_call(CALL, target, args, kwargs)
-            return listening.until_return(quiet=quiet, entry=entry, then=then)
-        if trailed and target is not torch.autograd.grad:
-            then = listening.trailed(CALL, target, args, kwargs, self._then_report_error(then))
-        return listening.until_return(quiet=quiet, then=then)
+        elif in_context and target is not torch.autograd.grad:
+            recorded = self._recorder.context_call(CALL, target, args, kwargs)
+        ROUTE.enter(ROUTE.inside | IN_CALL * bool(entry or recorded) | HIDDEN * hidden)
+        return functools.partial(self._after_whole, entry, recorded, deep)
 
-    def _then_report_error(self, then: Finish | None) -> Finish:
-        def finish(result: Any, error: BaseException | None) -> None:
-            if then is not None:
-                then(result, error)
-            if error is not None:
-                self._tell(Detector.error_raised, error, [])
+    def _after_whole(
+        self,
+        entry: Entry | None,
+        recorded: Finish | None,
+        deep: Finish | None,
+        result: Any,
+        error: BaseException | None,
+    ) -> None:
+        if entry is not None:
+            self._recorder.end_call(entry, result)
+        for finish in filter(None, (recorded, deep)):
+            finish(result, error)
+        if error is not None and recorded is not None:
+            self._report_error(error, [])
 
-        return finish
+    def _report_error(self, error: BaseException, operands: list[Tensor]) -> None:
+        self._verdicts.settle_in_time()
+        self._detectors.tell(Detector.error_raised, error, operands)
 
     def distribution_built(self, args: Any, kwargs: Any) -> Reaction:
-        def finish(_result: Any, error: BaseException | None) -> None:
-            if error is not None and self._listening.hears() and self._listening.outside_models():
-                report = self._listening.until_return(
-                    quiet=True, then=self._then_report_error(None)
-                )
-                report(None, error)
-
-        return finish
+        if ROUTE.inside or get_ident() != ROUTE.thread:
+            return None
+        return lambda _result, error: None if error is None else self._report_error(error, [])
 
     def parameter_built(self) -> None:
-        if self._listening.hears():
+        if ROUTE.is_current():
             self._discovery.drop_untrained()
+            self._detectors.tell(Detector.parameter_built)
 
-    def unheard_call(self, args: Any, kwargs: Any) -> Reaction:
-        return self._listening.unheard()
+    def module_converted(self, args: Any, kwargs: Any) -> None:
+        if ROUTE.is_current() and not ROUTE.inside:
+            self._verdicts.settle()
+            self._recorder.note_conversion()
+            for model in self._models.holding(args[0]):
+                self._models.release_memory(model)
+                self._detectors.tell(Detector.model_converted, model)
+            ROUTE.enter(HIDDEN)
 
-    def setup_call(self, args: Any, kwargs: Any) -> Reaction:
-        return self._listening.until_return(quiet=True) if self._listening.hears() else None
+    def tensors_swapped(self, args: Any, kwargs: Any) -> None:
+        tensors = nested.find((args, kwargs))
+        if any(weakref.getweakrefcount(each) or count_users(each) > 1 for each in tensors):
+            if ROUTE.is_current():
+                self._verdicts.settle()
+                self._deep.end()
+            self._log.let_go_of_tensors()
+        hide()
+
+    def setup_call(self, args: Any, kwargs: Any) -> None:
+        if ROUTE.is_current():
+            ROUTE.enter(ROUTE.inside | HIDDEN)
 
     def next_batch(self, args: Any, kwargs: Any) -> Reaction:
-        return self._listening.while_loading() if self._listening.hears() else None
+        """A batch that is fetched before backward is no part of the loss, but may overwrite one."""
+        if get_ident() != ROUTE.thread or ROUTE.inside & IN_OPERATION:
+            return None
+        if self._verdicts.pending is not None:
+            self._verdicts.poll()
+        in_a_step = (ROUTE.wants_step and not self._recorder.early) or ROUTE.auditing
+        ROUTE.enter(ROUTE.inside | (LOADING if in_a_step else HIDDEN))
+        return self._log.note_batch
 
     def enter_saving_hooks(self, args: Any, kwargs: Any) -> Reaction:
-        listening = self._listening
-        return self._deep.saving_hooks(args[0]) if listening.on and listening.hears() else None
+        return self._deep.saving_hooks(args[0]) if ROUTE.on and ROUTE.is_current() else None
+
+    def call_raised(self) -> None:
+        self._recorder.open = None
+        self._verdicts.return_to_present()
+        self._deep.note_interruption()
+
+
+# How scripts average weights, perhaps through aliases that are no parameters.
+_AVERAGING = ("_foreach_", "lerp_")
 
 
 def _has_trainable_weights(target: Any) -> bool:

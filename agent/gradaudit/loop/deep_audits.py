@@ -11,7 +11,9 @@ from gradaudit import sites, torch_internals
 from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
 from gradaudit.detectors.base.dispatch import Detectors
+from gradaudit.guard import absorb
 from gradaudit.hooks.events import Finish
+from gradaudit.hooks.route import ROUTE
 from gradaudit.model.audited import AuditedModel
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.compiler import is_compiler_frame
@@ -27,18 +29,17 @@ _MAX_OPERATIONS = 1_000_000
 
 class DeepAudits:
     def __init__(self, context: Context, detectors: Detectors) -> None:
-        # Whether operations are wanted now. An audit rests between backward and the next forward.
-        self.running = False
         self._context = context
         self._tell = detectors.tell
-        self._audit: Audit | None = None
+        # Between backward and the next forward it rests, and `ROUTE.auditing` is off.
+        self.audit: Audit | None = None
         self._audited: dict[AuditedModel, int] = {}
         self._first_steps: Counter[str] = Counter()
         self._awaiting_backward: set[AuditedModel] = set()
         self._calls = self._operations = 0
 
     def end(self) -> None:
-        audit, self._audit, self.running = self._audit, None, False
+        audit, self.audit, ROUTE.auditing = self.audit, None, False
         self._awaiting_backward.clear()
         if audit is not None:
             self._tell(DeepDetector.audit_ended)
@@ -47,12 +48,29 @@ class DeepAudits:
         self._audited.pop(model, None)
         self.end()
 
+    def note_interruption(self) -> None:
+        """An exception may have left a call before the audit learnt of its end."""
+        if self.audit is not None and (self.audit.calling or self.audit.inside_function):
+            self.end()
+
     def start_afresh(self) -> None:
         self._first_steps.clear()
 
     def model_call(self, models: Sequence[AuditedModel], training: bool, compiled: bool) -> bool:
-        """Return whether the call must go unheard."""
-        model, audit = models[0], self._audit
+        """Return whether the call must be hidden from the function mode."""
+        model, audit, every = models[0], self.audit, self._context.options.deep_every
+        if audit is None and (
+            not every or (model.backend.step % every and model.backend.step >= _FIRST_STEPS)
+        ):
+            return compiled
+        try:
+            return self._audited_call(models, training, compiled)
+        except Exception as error:
+            absorb(error)
+            return True
+
+    def _audited_call(self, models: Sequence[AuditedModel], training: bool, compiled: bool) -> bool:
+        model, audit = models[0], self.audit
         if audit is not None and not audit.calling and training:
             over = audit.model in models and audit.model.step != audit.step
             limit = (
@@ -60,20 +78,20 @@ class DeepAudits:
             )
             if over or self._calls >= limit:
                 self.end()
-        if self._audit is None and training and self._is_due(model):
+        if self.audit is None and training and self._is_due(model):
             self._begin(model)
-        if self._audit is None:
+        if self.audit is None:
             return compiled
-        self._audit.calling.append(model)
+        self.audit.calling.append(model)
         self._calls += 1
         if training:
             self._awaiting_backward.update(models)
-            self.running = True
+            ROUTE.auditing = True
         compiled = compiled or any(is_compiler_frame(each.f_code) for each in sites.frames())
-        heard = not compiled and model.backend.audits_deeply()
+        intercepted = not compiled and model.backend.audits_deeply()
         for each in models:
-            self._tell(DeepDetector.model_entered, each, heard)
-        return not heard
+            self._tell(DeepDetector.model_entered, each, intercepted)
+        return not intercepted
 
     def _is_due(self, model: AuditedModel) -> bool:
         every = self._context.options.deep_every
@@ -87,36 +105,37 @@ class DeepAudits:
 
     def _begin(self, model: AuditedModel) -> None:
         self._audited[model] = model.step
+        self._context.recorder.states.clear()  # The script may have changed its layers.
         self._first_steps[model.key] += model.step < _FIRST_STEPS
         self._calls = self._operations = 0
         paths = functools.cache(self._context.models.module_paths)
-        self._audit = Audit(model, model.step, lambda: sites.current_place(paths()), [])
-        self._tell(DeepDetector.audit_began, self._audit)
+        self.audit = Audit(model, model.step, lambda: sites.current_place(paths()), [])
+        self._tell(DeepDetector.audit_began, self.audit)
 
     def model_returned(self) -> None:
-        if self._audit is not None and self._audit.calling:
-            self._audit.calling.pop()
+        if self.audit is not None and self.audit.calling:
+            self.audit.calling.pop()
             self._tell(DeepDetector.model_returned)
 
     def operation(
         self, name: str, args: Any, kwargs: Any, written: list[Tensor]
     ) -> Callable[[Any], None]:
         self._operations += 1
-        self.running &= self._operations < _MAX_OPERATIONS
+        ROUTE.auditing &= self._operations < _MAX_OPERATIONS
         inputs = nested.in_operation((args, kwargs) if kwargs else args)
-        heard = Operation(name, args, inputs, written)
-        self._tell(DeepDetector.before_operation, heard)
+        operation = Operation(name, args, inputs, written)
+        self._tell(DeepDetector.before_operation, operation)
 
         def finish(result: Any) -> None:
-            outputs = nested.in_operation(result) or heard.written
-            self._tell(DeepDetector.after_operation, heard, outputs, result)
+            outputs = nested.in_operation(result) or operation.written
+            self._tell(DeepDetector.after_operation, operation, outputs, result)
 
         return finish
 
-    def unheard_call(self, target: Any, args: Any, kwargs: Any) -> Finish | None:
-        """A custom Function, or code that goes unheard. Its nodes are seen once it returns."""
-        audit = self._audit
-        if audit is None or not self.running:
+    def whole_call(self, target: Any, args: Any, kwargs: Any) -> Finish | None:
+        """A custom Function, or hidden code. Its nodes are seen once it returns."""
+        audit = self.audit
+        if audit is None or not ROUTE.auditing:
             return None
         owner = getattr(target, "__self__", target)
         is_function = isinstance(owner, type)
@@ -125,12 +144,12 @@ class DeepAudits:
 
         def finish(result: Any, _error: BaseException | None) -> None:
             audit.inside_function -= is_function
-            self._tell(DeepDetector.after_unheard_call, owner, inputs, nested.find(result))
+            self._tell(DeepDetector.after_whole_call, owner, inputs, nested.find(result))
 
         return finish
 
     def saving_hooks(self, hooks: Any) -> Finish | None:
-        audited = self._tell(DeepDetector.saving_hooks, hooks) if self.running else None
+        audited = self._tell(DeepDetector.saving_hooks, hooks) if ROUTE.auditing else None
         if audited is None:
             return None
         own = hooks.pack_hook, hooks.unpack_hook
@@ -142,7 +161,7 @@ class DeepAudits:
         return finish
 
     def buffer_sync(self, model: AuditedModel) -> Callable[[], None] | None:
-        if self._audit is None:
+        if self.audit is None:
             return None
         self._tell(DeepDetector.before_buffer_sync, model)
         return lambda: self._tell(DeepDetector.after_buffer_sync)
@@ -150,4 +169,4 @@ class DeepAudits:
     def after_backward(self, measured: Iterable[AuditedModel], keeps_graph: bool) -> None:
         self._awaiting_backward.difference_update(measured)
         waiting = any(not model.backend.accumulating for model in self._awaiting_backward)
-        self.running &= keeps_graph or waiting
+        ROUTE.auditing &= keeps_graph or waiting

@@ -1,14 +1,15 @@
-"""Copying the same small tensors in every step, at next to no cost for each of them."""
+"""Copying the same tensors in every step, at next to no cost for each of them."""
 
 import ctypes
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradaudit.measure import measurement
+from gradaudit.measure import transfer
 
 _KIND = operator.attrgetter("dtype", "device")
 
@@ -20,20 +21,18 @@ class FlatCopies:
         """The views are flat, contiguous and not empty. Neighbours of one dtype share a copy."""
         self.runs = [list(run) for _, run in itertools.groupby(views, _KIND)]
         # On the host, joining the memory itself takes a tenth of the time that `cat` does.
-        on_host = all(measurement.is_host(each.device) for each in views)
+        on_host = all(each.device.type in transfer.HOSTS for each in views)
         self._memory = [list(map(_memory_of, run)) for run in self.runs] if on_host else []
 
-    def copy(self) -> list[Tensor]:
-        if not self._memory:
-            return list(map(torch.cat, self.runs))
-        return [
-            torch.frombuffer(bytearray().join(memory), dtype=run[0].dtype)
-            for memory, run in zip(self._memory, self.runs, strict=True)
-        ]
+    def copy(self) -> list[Any]:
+        """One for each run: its bytes on the host, and a tensor on an accelerator."""
+        return list(map(b"".join, self._memory) if self._memory else map(torch.cat, self.runs))
 
-    def split(self, copy: list[Tensor]) -> Iterator[Tensor]:
+    def split(self, copy: list[Any]) -> Iterator[Tensor]:
         """What each view held."""
         for flat, run in zip(copy, self.runs, strict=True):
+            if isinstance(flat, bytes):
+                flat = torch.frombuffer(bytearray(flat), dtype=run[0].dtype)
             yield from flat.split([len(view) for view in run])
 
 

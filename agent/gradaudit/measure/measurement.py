@@ -1,31 +1,34 @@
-"""Statistics that stay on the device during a step, and reach the host in one read."""
+"""The norms that a backward leaves on the device, and what they say once they reach the host."""
 
 import math
 import operator
-import struct
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import compress, repeat
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradaudit.tensors.values import host_bytes, real_values
+from gradaudit.measure.transfer import Transfer, gather
+from gradaudit.tensors.values import real_values
 from gradaudit.torch_internals.tensors import foreach_norm
 
 _DTYPE = operator.attrgetter("dtype")
 _GRADIENT = operator.attrgetter("grad")
-_KIND = operator.attrgetter("__class__", "layout", "dtype.is_complex", "requires_grad")
-_ORDINARY = frozenset({(Tensor, torch.strided, False, False)})
+_KIND = operator.attrgetter("layout", "requires_grad")
+_PLAIN_TYPE = frozenset({Tensor})
+_ORDINARY = frozenset({(torch.strided, False)})
+
+# A parameter, or a few neighbours that share one norm. It is known by its first parameter.
+Part = Sequence[Tensor]
 
 
 class Scan(NamedTuple):
-    """One part of the local gradient: that of a parameter, or of a few neighbours."""
+    """The norms of some parts of the local gradient."""
 
-    parameters: Sequence[Tensor]
-    norm: Tensor
-    # The largest magnitude, which is exact where a norm can overflow. It costs another pass.
+    parts: Sequence[Part]
+    norms: Sequence[Tensor]
+    # The largest magnitude in all, which is exact where a norm can overflow. It costs a pass.
     largest: Tensor | None = None
 
 
@@ -36,29 +39,82 @@ class NotFinite(NamedTuple):
     weights: bool = False
 
 
-@dataclass(slots=True)
-class Measurement:
-    """What one synced backward showed on this rank."""
+ALL_FINITE = NotFinite()
 
-    local_norm: float
-    # The largest magnitude, or a bound on it.
-    local_max: float
+
+class Measurement:
+    """What one synced backward showed on this rank. Building it starts the transfer."""
+
+    # Once it has been `read`:
+    local_norm = 0.0
     # Overflow makes these two infinite on finite values: they only call for an exact check.
-    reduced_norm: float
-    weights_norm: float
-    loss_scale: float | None
-    weight_samples: bytes
-    # The parameters of the parts whose local gradient was not finite, or only seemed so.
-    suspects: list[Tensor]
-    certain: bool
-    # The parameters of each part that has a gradient, and that gradient's norm before reduction.
-    # A part is known by its first parameter, since DDP reorders them in its first steps.
-    parts: Sequence[Sequence[Tensor]] = ()
-    part_norms: Sequence[float] = ()
-    # The root of the backward, if that is one number. Like the norms, it holds the loss scale.
-    loss: float | None = None
+    reduced_norm = weights_norm = 0.0
     # What `reduced_norm` is made of, as the back end gave it.
     reduced_parts: Sequence[float] = ()
+    # For each of `parts`, its norm before reduction.
+    part_norms: Sequence[float] = ()
+    loss_scale: float | None = None
+    # The root of each backward that is one number. Like the norms, they hold the loss scale.
+    losses: Sequence[float] = ()
+    # The parameters of the parts whose local gradient was not finite, or only seemed so.
+    suspects: Sequence[Tensor] = ()
+    certain = True
+
+    def __init__(
+        self,
+        scans: Sequence[Scan],
+        reduced_norms: Sequence[Tensor],
+        weights_norms: Sequence[Tensor],
+        losses: Sequence[Tensor],
+        loss_scale: Tensor | None,
+        pieces: Sequence[Tensor | bytes],
+        device: torch.device,
+    ) -> None:
+        """With no `reduced_norms`, nothing is reduced and the gradient stays as it was scanned."""
+        self.parts: Sequence[Part] = scans[0].parts if len(scans) == 1 else []
+        scalars: list[Tensor] = []
+        largest: list[Tensor] = []
+        for parts, norms, bound in scans:
+            scalars += norms
+            if parts is not self.parts:
+                self.parts += parts  # type: ignore[operator]
+            if bound is not None:
+                largest += repeat(bound, len(norms))
+        self._exact = len(largest) == len(scalars)
+        self._counts = len(reduced_norms), len(weights_norms), len(losses)
+        scalars += (*reduced_norms, *weights_norms, *losses, *(largest if self._exact else ()))
+        self._scaled = loss_scale is not None
+        if loss_scale is not None:
+            scalars.append(loss_scale.reshape(()))
+        self.transfer = Transfer(scalars, pieces, device)
+
+    def read(self) -> list[bytes]:
+        """Wait for the numbers. Return the bytes of each of the `pieces`."""
+        numbers, pieces = self.transfer.read()
+        count, (reduced, weights, losses) = len(self.parts), self._counts
+        weights_at = count + reduced
+        end = (losses_at := weights_at + weights) + losses
+        self.part_norms = norms = numbers[:count]
+        self.reduced_parts, self.losses = numbers[count:weights_at], numbers[losses_at:end]
+        self.magnitudes = numbers[end : end + count] if self._exact else norms
+        self.local_norm = math.hypot(*norms)
+        if not math.isfinite(self.local_norm):
+            has_nan = any(map(math.isnan, norms))
+            self.local_norm = math.nan if has_nan else self.local_norm
+            pairs = zip(self.parts, self.magnitudes, strict=True)
+            self.suspects = [p for part, size in pairs if not math.isfinite(size) for p in part]
+            self.certain = self._exact or has_nan
+        self.reduced_norm = math.hypot(*self.reduced_parts) if reduced else self.local_norm
+        if weights:
+            self.weights_norm = math.hypot(*numbers[weights_at:losses_at])
+        if self._scaled:
+            self.loss_scale = numbers[-1]
+        return pieces
+
+    @property
+    def local_max(self) -> float:
+        """The largest magnitude, or a bound on it."""
+        return float(max(self.magnitudes, default=0.0))
 
 
 def norm_of(values: Tensor) -> Tensor:
@@ -71,8 +127,13 @@ def norms_of(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """One call, which an accelerator runs as a few fused kernels."""
     if not tensors:
         return ()
-    half = tensors[0].dtype == torch.half and len(set(map(_DTYPE, tensors))) == 1
-    return foreach_norm(tensors, torch.float32 if half else None)
+    if tensors[0].dtype == torch.half and len(set(map(_DTYPE, tensors))) == 1:
+        return foreach_norm(tensors, 2, dtype=torch.float32)
+    return foreach_norm(tensors, 2)
+
+
+def all_norms(scans: Sequence[Scan]) -> list[Tensor]:
+    return [norm for each in scans for norm in each.norms]
 
 
 def joint_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -87,94 +148,25 @@ def largest_of(values: Tensor) -> Tensor:
 def scan(gradient: Tensor, parameters: Sequence[Tensor], *, exactly: bool = True) -> Scan:
     values = real_values(gradient)
     largest = largest_of(values) if exactly and values.numel() else None
-    return Scan(parameters, norm_of(values), largest)
+    return Scan([parameters], [norm_of(values)], largest)
 
 
-def scan_parts(
-    gradients: Sequence[Tensor], parts: Iterable[Sequence[Tensor]], largest: Tensor | None = None
-) -> list[Scan]:
-    """The gradients are dense and real. No Python code runs for each of them."""
-    fields = zip(parts, norms_of(gradients), repeat(largest), strict=False)
-    return list(map(tuple.__new__, repeat(Scan), fields))
+class EachGradient:
+    """Scans the gradients of the same parameters in each step, with no Python code for any one."""
 
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._parts = list(zip(parameters))
 
-def scan_each(parameters: Sequence[Tensor]) -> list[Scan]:
-    gradients = list(map(_GRADIENT, parameters))
-    present = list(map(operator.is_not, gradients, repeat(None)))
-    gradients = list(compress(gradients, present))
-    if not _ORDINARY.issuperset(map(_KIND, gradients)):
-        gradients = list(map(real_values, gradients))
-    return scan_parts(gradients, zip(compress(parameters, present)))
-
-
-def gather(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
-    widest = torch.float32 if device.type == "mps" else torch.float64
-    if not scalars:
-        return torch.zeros(1, dtype=widest, device=device)
-    try:
-        return torch.stack(list(scalars)).to(device, widest)
-    except RuntimeError:  # The model spans devices.
-        return torch.stack([each.to(device, widest) for each in scalars])
-
-
-def is_host(device: torch.device) -> bool:
-    return device.type == "cpu"
-
-
-def _to_host(
-    scalars: Sequence[Tensor], samples: Sequence[Tensor], device: torch.device
-) -> tuple[Sequence[float], bytes]:
-    """Each copy from an accelerator waits for its queue, so they are packed into one."""
-    if is_host(device):
-        return list(map(Tensor.item, scalars)), b"".join(map(host_bytes, samples))
-    numbers = gather(scalars, device)
-    pieces = [piece.to(device).view(torch.uint8) for piece in (numbers, *samples)]
-    data = host_bytes(torch.cat(pieces) if samples else numbers)
-    layout = f"{len(scalars)}{'d' if numbers.itemsize == 8 else 'f'}"
-    return struct.unpack_from(layout, data), data[numbers.nbytes :]
-
-
-def read(
-    scans: Sequence[Scan],
-    reduced_norms: Sequence[Tensor],
-    weights_norms: Sequence[Tensor],
-    loss_scale: Tensor | None,
-    samples: Sequence[Tensor],
-    device: torch.device,
-    loss: Tensor | None = None,
-) -> Measurement:
-    """With no `reduced_norms`, nothing is reduced and the gradient stays as it was scanned."""
-    parts, norms, largest = zip(*scans, strict=True) if scans else ((), (), ())
-    exact = all(map(operator.is_not, largest, repeat(None)))
-    scalars = [*norms, *reduced_norms, *weights_norms, *(largest if exact else ())]
-    if loss is not None:
-        scalars.append(loss)
-    if loss_scale is not None:
-        scalars.append(loss_scale.reshape(()))
-    numbers, data = _to_host(scalars, samples, device)
-    reduced_at = len(norms)
-    weights_at = reduced_at + len(reduced_norms)
-    largest_at = weights_at + len(weights_norms)
-    part_norms, reduced_parts = numbers[:reduced_at], numbers[reduced_at:weights_at]
-    magnitudes = numbers[largest_at : largest_at + reduced_at] if exact else part_norms
-    local_norm, has_nan = math.hypot(*part_norms), False
-    suspects: list[Tensor] = []
-    if not math.isfinite(local_norm):
-        has_nan = any(map(math.isnan, part_norms))
-        local_norm = math.nan if has_nan else local_norm
-        for part, magnitude in zip(parts, magnitudes, strict=True):
-            suspects += () if math.isfinite(magnitude) else part
-    return Measurement(
-        local_norm,
-        max(magnitudes, default=0.0),
-        math.hypot(*reduced_parts) if reduced_norms else local_norm,
-        math.hypot(*numbers[weights_at:largest_at]),
-        None if loss_scale is None else numbers[-1],
-        data,
-        suspects,
-        exact or has_nan,
-        parts,
-        part_norms,
-        None if loss is None else numbers[-1 if loss_scale is None else -2],
-        reduced_parts,
-    )
+    def scan(self, norms: Sequence[Tensor] | None = None) -> Scan:
+        """`norms` are those of the gradients that exist, where the script has computed them."""
+        parts, gradients = self._parts, list(map(_GRADIENT, self._parameters))
+        if not (plain := _PLAIN_TYPE.issuperset(map(type, gradients))):
+            present = list(map(operator.is_not, gradients, repeat(None)))
+            parts, gradients = list(compress(parts, present)), list(compress(gradients, present))
+            plain = _PLAIN_TYPE.issuperset(map(type, gradients))
+        if norms is None:
+            if not (plain and _ORDINARY.issuperset(map(_KIND, gradients))):
+                gradients = list(map(real_values, gradients))
+            norms = norms_of(gradients)
+        return tuple.__new__(Scan, (parts, norms, None))

@@ -1,38 +1,45 @@
-"""Values that a detector wants on the host. They travel in the step's one read of the device."""
+"""Values that a detector wants on the host. They travel with the next backward's measurement."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from gradaudit.tensors.values import host_bytes
+from gradaudit.guard import guard
+from gradaudit.measure.transfer import Transfer
 
 Delivery = Callable[[list[bytes]], object]
+Request = tuple[Sequence[Tensor], Delivery]
 # A model that is updated and never measured must not pile them up.
 _MAX_REQUESTS = 64
 
 
 class Readings:
     def __init__(self) -> None:
-        self._requests: list[tuple[Sequence[Tensor], Delivery]] = []
+        self.requests: list[Request] = []
 
     def ask(self, tensors: Sequence[Tensor], deliver: Delivery) -> None:
-        """`deliver` gets each flat tensor's bytes after the next backward, or as the audit ends."""
-        self._requests = [*self._requests[-_MAX_REQUESTS:], (tensors, deliver)]
+        """`deliver` gets each flat tensor's bytes with the next verdict, or as the audit ends."""
+        self.requests = [*self.requests[-_MAX_REQUESTS:], (tensors, deliver)]
 
-    def wanted(self) -> list[Tensor]:
-        return [each for tensors, _ in self._requests for each in tensors]
+    def take(self, pieces: list[Tensor | bytes]) -> Callable[[list[bytes]], list[bytes]]:
+        """Add the requests to `pieces`. Return what delivers them, and gives back the rest."""
+        requests, self.requests, start = self.requests, [], len(pieces)
+        counts = [(len(tensors), deliver) for tensors, deliver in requests]
+        for tensors, _ in requests:
+            pieces += tensors
 
-    def deliver(self, data: bytes) -> bytes:
-        """`data` ends with what is `wanted`. Return the part before it."""
-        requests, self._requests = self._requests, []
-        end = start = len(data) - sum(each.nbytes for tensors, _ in requests for each in tensors)
-        for tensors, deliver in requests:
-            deliver([data[end : (end := end + each.nbytes)] for each in tensors])
-        return data[:start]
+        def deliver_all(read: list[bytes]) -> list[bytes]:
+            end = start
+            for count, deliver in counts:
+                guard(deliver, read[end : (end := end + count)])
+            return read[:start]
 
-    def flush(self) -> None:
-        """No backward is to come, so they get a read of their own."""
-        if wanted := self.wanted():
-            pieces = [each.to(wanted[0].device).view(torch.uint8) for each in wanted]
-            self.deliver(host_bytes(torch.cat(pieces)))
+        return deliver_all
+
+    def flush(self, device: torch.device) -> None:
+        """No backward is to come, so they get a transfer of their own."""
+        if self.requests:
+            pieces: list[Tensor | bytes] = []
+            deliver = self.take(pieces)
+            deliver(Transfer((), pieces, device).read()[1])

@@ -1,22 +1,22 @@
 """One audited model: its measurement after each backward, and its progress through the run."""
 
 import math
+import zlib
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from gradaudit.guard import guard
-from gradaudit.hooks import live
-from gradaudit.measure import measurement
+from gradaudit.guard import absorb, guard
+from gradaudit.measure.fingerprint import Fingerprint
 from gradaudit.measure.harmless_updates import MODEST_NORM
-from gradaudit.measure.measurement import Measurement, NotFinite
+from gradaudit.measure.measurement import ALL_FINITE, Measurement, NotFinite, Scan, joint_norm
 from gradaudit.measure.readings import Readings
 from gradaudit.measure.sweep import Sweep
-from gradaudit.measure.weights import Fingerprint, Finiteness
+from gradaudit.measure.weights import Finiteness
 from gradaudit.model.backend import Backend
-from gradaudit.model.updates import Updates
+from gradaudit.model.updates import Update, Updates
 from gradaudit.model.user_steps import GlobalStep
 from gradaudit.report.progress import ModelProgress, Round
 from gradaudit.tensors.values import is_finite, real_values
@@ -26,28 +26,22 @@ from gradaudit_protos.v1.ingest_pb2 import WeightDigests
 _NORM_HISTORY = 32
 _DIGEST_ROUNDS = 100
 
+# A model's counters at one moment.
+Clock = tuple[Any, ...]
 
-@dataclass(slots=True)
+
 class MeasuredStep:
     """What one backward left in one model."""
 
     model: "AuditedModel"
     number: int
     measured: Measurement
-    not_finite: NotFinite
+    # Of this rank's gradient, before any reduction and with loss scaling undone.
+    norm: float
+    healthy = True
+    not_finite = ALL_FINITE
     # The parameters that are not finite on this rank.
-    bad_weights: list[str]
-
-    @property
-    def norm(self) -> float:
-        """Of this rank's gradient, before any reduction and with loss scaling undone."""
-        measured, shared = self.measured, self.model.backend.judged_norm
-        norm = measured.local_norm if shared is None else measured.reduced_parts[shared]
-        return norm / (measured.loss_scale or 1.0)
-
-    @property
-    def healthy(self) -> bool:
-        return not any(self.not_finite) and not (self.measured.suspects and self.measured.certain)
+    bad_weights: Sequence[str] = ()
 
     @property
     def scaler_may_explain(self) -> bool:
@@ -65,43 +59,52 @@ class AuditedModel:
         self.all_parameters = list(network.parameters.values())
         self.updates = Updates()
         self.readings = Readings()
-        self.finiteness = Finiteness(network.parameters, backend.own_part)
-        # The gradient norms of the latest healthy steps.
+        self.counter = GlobalStep(self.all_parameters, self.readings)
+        self.finiteness = Finiteness(network.parameters, backend.weight_of)
+        # The gradient norms of the latest healthy steps, and the update before the last of those.
         self.norms: deque[float] = deque(maxlen=_NORM_HISTORY)
+        self.last_clean: Update | None = None
+        self._has_peers = len(backend.ranks) > 1
         self._fingerprint = Fingerprint({name: network.parameters[name] for name in compared})
         self.progress = describe(self._fingerprint.names)
+        self.key: str = self.progress.model.key
         swept = [network.parameters[name] for name in self._fingerprint.names]
         self._sweep = Sweep(swept, self.progress.slice_digests)
-        self._global_step = GlobalStep(network.names, live.optimizers)
-        self._samples = b""
-        self._first_round = self.round
-        # The step of the latest backward, and whether that left the model finite.
-        self.measured_step = self.step
+        self._samples, self._sampled_in = b"", 0
+        self._deliver: Callable[[list[bytes]], list[bytes]] | None = None
+        self._custom_reduction = False
+        # The losses of the backwards since the last measurement, which only accumulated.
+        self.accumulated_losses: list[Tensor] = []
+        # Its key may have had earlier owners, whose rounds it counts on from.
+        self.round = self.first_round = self.progress.round
+        # The step of the latest backward, and whether the latest verdict found the model finite.
+        self.measured_step = backend.step
         self.measured_healthy = False
-        # That backward left a gradient that is far from overflowing.
+        # That verdict found a gradient that is far from overflowing.
         self.measured_modest = False
         # The latest step that has had a backward, and the round of its first.
         self._step_began = (-1, self.round)
         # The agent failed to measure it, so nothing is known of its gradient.
         self.missed_last_round = False
-        self.update_progress()
-
-    @property
-    def key(self) -> str:
-        return self.progress.model.key
+        # While a late verdict has set the counters back: what they really are.
+        self._present: Clock | None = None
+        # For the log: the numbers of its entries at the model's latest call and reduction, and
+        # the number of each recent phase with the model's step and measured step in it.
+        self.called_at = self.reduced_at = -1
+        self.steps_by_phase: deque[tuple[int, int, int]] = deque(maxlen=512)
+        # For the detectors: those that get each event of this model, and when a resting one is due.
+        self.listeners: dict[Any, dict[Any, Any]] = {}
+        self.next_due = math.inf
+        self.progress.step = backend.step
 
     @property
     def step(self) -> int:
         return self.backend.step
 
     @property
-    def round(self) -> int:
-        return self.progress.round
-
-    @property
     def rounds(self) -> int:
-        """How many of them have been this model's own. Its key may have had earlier owners."""
-        return self.round - self._first_round
+        """How many of them have been this model's own."""
+        return self.round - self.first_round
 
     def round_of_fault(self, step: int) -> int:
         """Ranks that learn of one fault at different moments of a step must name one round."""
@@ -110,119 +113,195 @@ class AuditedModel:
 
     def global_step(self, *, exactly: bool = True) -> int | None:
         """The user's number for the step under way. Reading it exactly may wait for the device."""
-        updates = self.updates
-        skipped = updates.dropped + updates.left_out
-        return self._global_step.now(updates.count, updates.left_out, skipped, exactly=exactly)
+        if self._present is not None:
+            return self.counter.earlier(self.updates)
+        return self.counter.now(self.updates, exactly=exactly)
 
-    def update_progress(self, *, with_global_step: bool = False) -> None:
-        self.progress.step = self.step
-        if self.progress.model.custom_reduction != self.backend.custom_reduction:
-            self.progress.model.custom_reduction = self.backend.custom_reduction
-        if with_global_step:
-            self.progress.global_step = self.global_step(exactly=False)
+    def update_progress(self) -> None:
+        progress = self.progress
+        progress.step, progress.global_step = self.backend.step, self.counter.now(self.updates)
 
-    def measure(self, loss_scale: Tensor | None, loss: Tensor | None = None) -> MeasuredStep | None:
-        """None if it failed. Each piece is guarded, since peers wait in the back end's calls."""
-        backend = self.backend
-        scans = guard(backend.take_scans) or []
-        weights = guard(self.finiteness.take_scans) or []
-        compares = backend.replicas_agree and not backend.updates_in_backward
-        samples = (guard(self._fingerprint.sample) if compares else None) or []
-        if samples and not backend.topology.equal_if_shown:
-            guard(self._sweep.advance, self.round, self.readings)
-        samples += self.readings.wanted()
-        backend.peers.begin_waiting()
+    # The measurement
+
+    def start_measurement(
+        self, number: int, loss_scale: Tensor | None, loss: Tensor | None
+    ) -> Measurement | None:
+        """Queue the work of this round on the device. None if that failed.
+
+        Peers wait in the back end's calls, so those are made whatever else has failed.
+        """
+        backend, finiteness = self.backend, self.finiteness
+        scans: Sequence[Scan] = ()
+        weights: Sequence[Tensor] = ()
+        pieces: list[Any] = []
+        losses, self.accumulated_losses, self._deliver = self.accumulated_losses, [], None
+        try:
+            scans = backend.take_scans()
+            if finiteness.scans or not finiteness.started:
+                weights = finiteness.take_scans()
+            if backend.replicas_agree and self._has_peers and not backend.updates_in_backward:
+                pieces = self._fingerprint.sample()
+                if pieces and not backend.topology.equal_if_shown:
+                    self._sweep.advance(number, self.readings)
+            if self.readings.requests:
+                self._deliver = self.readings.take(pieces)
+        except Exception as error:
+            absorb(error)
+        if backend.shares_norm:
+            backend.peers.begin_waiting()
         reduced = backend.reduced_norms(scans, weights)
-        arguments = (scans, reduced, weights, loss_scale, samples, backend.device, loss)
-        measured = guard(measurement.read, *arguments)
-        backend.peers.end_waiting()
-        if measured is None:
-            backend.agree(NotFinite(), None)
+        if loss is not None:
+            losses.append(loss)
+        try:
+            return Measurement(scans, reduced, weights, losses, loss_scale, pieces, backend.device)
+        except Exception as error:
+            absorb(error)
             return None
-        measured.weight_samples = guard(self.readings.deliver, measured.weight_samples) or b""
-        seen, bad_weights = guard(self._look_closely, measured) or (NotFinite(), [])
-        not_finite = backend.agree(seen, measured.reduced_norm)
-        return MeasuredStep(self, self.step, measured, not_finite, bad_weights)
 
-    def _look_closely(self, measured: Measurement) -> tuple[NotFinite, list[str]]:
-        """A norm can overflow on finite values, so only the tensors themselves can tell."""
+    def read(self, measured: Measurement | None) -> MeasuredStep | None:
+        """Wait for the measurement, and have the ranks agree on it. None if it failed."""
+        backend, step = self.backend, MeasuredStep()
+        try:
+            if measured is not None:
+                if measured.transfer.event is not None and self._has_peers:
+                    backend.peers.begin_waiting()
+                pieces = measured.read()
+                self._samples = b"".join(self._deliver(pieces) if self._deliver else pieces)
+        except Exception as error:
+            absorb(error)
+            measured = None
+        finally:
+            backend.peers.waiting_since = None
+        if measured is None:
+            backend.agree(ALL_FINITE, None)
+            return None
+        step.model, step.number, step.measured = self, backend.step, measured
+        shared = backend.judged_norm
+        norm = measured.local_norm if shared is None else measured.reduced_parts[shared]
+        step.norm, seen = norm / (measured.loss_scale or 1.0), ALL_FINITE
         if math.isfinite(measured.reduced_norm + measured.weights_norm) and not measured.suspects:
-            self.finiteness.note_finite()
-            return NotFinite(), []
-        bad_weights = self.finiteness.bad_names()
-        gradients = (local_part(each) for each in self.network.gradients())
-        bad = not math.isfinite(measured.reduced_norm) and (
-            math.isnan(measured.local_norm) or not all(map(is_finite, gradients))
+            self.finiteness.started = True
+        else:
+            seen, step.bad_weights = guard(self._look_closely, measured) or (ALL_FINITE, ())
+        step.not_finite = (
+            backend.agree(seen, measured.reduced_norm) if backend.shares_norm else seen
         )
+        step.healthy = not (any(step.not_finite) or (measured.suspects and measured.certain))
+        return step
+
+    def _look_closely(self, measured: Measurement) -> tuple[NotFinite, Sequence[str]]:
+        """A norm can overflow on finite values, so only the tensors themselves can tell."""
+        bad_weights, bad = self.finiteness.bad_names(), not math.isfinite(measured.reduced_norm)
+        if bad and not math.isnan(measured.local_norm) and not self.is_judged_late:
+            bad = not all(is_finite(local_part(each)) for each in self.network.gradients())
         return NotFinite(bad, bool(bad_weights)), bad_weights
 
-    def finish_round(self, step: MeasuredStep | None) -> None:
-        """Ranks are compared by the round, so it advances here even if nothing was measured."""
-        finished = self.round
-        if self._step_began[0] != self.step:
-            self._step_began = (self.step, finished)
-        self.measured_step, self.measured_healthy = self.step, bool(step and step.healthy)
-        self.measured_modest = step is not None and step.measured.reduced_norm < MODEST_NORM
-        self.missed_last_round = step is None
-        try:
-            self.backend.finish_round()
-            self._samples = step.measured.weight_samples if step else b""
-            if step is not None:
-                self._record(step)
-        finally:
-            self.progress.next_round()
-            self.update_progress()
-        if finished % _DIGEST_ROUNDS == 0 or finished.bit_count() == 1:
+    def note_verdict(self, step: MeasuredStep | None) -> None:
+        """The detectors have had it, and the model's counters are still those of its backward."""
+        self.missed_last_round, self._sampled_in = step is None, self.round
+        if step is None:
+            self.measured_healthy = self.measured_modest = False
+            self._samples = b""
+            return
+        measured, progress, samples = step.measured, self.progress, self._samples
+        self.measured_healthy = step.healthy
+        self.measured_modest = measured.reduced_norm < MODEST_NORM
+        progress.loss_scale = scale = measured.loss_scale or 0.0
+        norms = step.norm, measured.reduced_norm / (scale or 1.0)
+        digest = (zlib.crc32(samples) or 1) if samples else 0
+        fields = (self.round, *norms, digest, step.number, self.backend.collectives_made)
+        progress.add(tuple.__new__(Round, fields))
+        if step.healthy:
+            self.last_clean = self.updates.last
+            if math.isfinite(step.norm):
+                self.norms.append(step.norm)
+        if samples and (self.round % _DIGEST_ROUNDS == 0 or self.round.bit_count() == 1):
             self._send_parameter_digests()
 
-    def _record(self, step: MeasuredStep) -> None:
-        scale = step.measured.loss_scale
-        reduced_norm = step.measured.reduced_norm / (scale or 1.0)
-        digest = self._fingerprint.digest(self._samples)
-        made = self.backend.collectives_made
-        self.progress.add(Round(self.round, step.norm, reduced_norm, digest, step.number, made))
-        self.progress.loss_scale = scale or 0.0
-        if step.healthy and math.isfinite(step.norm):
-            self.norms.append(step.norm)
+    def finish_round(self) -> None:
+        """Ranks are compared by the round, so it advances here even if nothing was measured."""
+        backend, progress = self.backend, self.progress
+        if self._step_began[0] != backend.step:
+            self._step_began = (backend.step, self.round)
+        self.measured_step = backend.step
+        try:
+            backend.finish_round()
+        finally:
+            self.round += 1
+            progress.next_round()
+            progress.step = backend.step
+        if self._custom_reduction != backend.custom_reduction:
+            progress.model.custom_reduction = self._custom_reduction = backend.custom_reduction
+
+    # A late verdict
+
+    def clock(self) -> Clock:
+        updates = self.updates
+        counts = updates.last, updates.count, updates.dropped, updates.left_out
+        return self.backend.step, self.round, self.measured_step, self.counter.told, *counts
+
+    def go_back_to(self, clock: Clock) -> None:
+        """Have the counters be those of an earlier moment, until `return_to_present`."""
+        self._present = self.clock()
+        self._set(clock)
+
+    def return_to_present(self) -> None:
+        if self._present is not None:
+            self._set(self._present)
+            self._present, self.backend.earlier_weights = None, dict
+
+    def _set(self, clock: Clock) -> None:
+        updates = self.updates
+        self.backend.step, self.round, self.measured_step, self.counter.told = clock[:4]
+        updates.last, updates.count, updates.dropped, updates.left_out = clock[4:]
+
+    @property
+    def is_judged_late(self) -> bool:
+        """Whether the script may have changed or cleared the gradients that are being judged."""
+        return self._present is not None
+
+    # Its end, and a closer look
 
     def note_joined_round(self) -> None:
         self._send_parameter_digests()
+        self.round += 1
         self.progress.next_round()
 
+    def release_memory(self) -> None:
+        self._fingerprint.release_memory()
+
     def close(self) -> None:
-        guard(self.readings.flush)
+        guard(self.readings.flush, self.backend.device)
         self.progress.removed = True
         self.backend.close()
         self._send_parameter_digests()
-        self.update_progress(with_global_step=True)
+        self.update_progress()
 
     def _send_parameter_digests(self) -> None:
         samples, self._samples = self._samples, b""
         if samples:
             digests = self._fingerprint.parameter_digests(samples)
-            self.progress.parameter_digests.append(
-                WeightDigests(round=self.round - 1, parameters=digests)
-            )
+            message = WeightDigests(round=self._sampled_in, parameters=digests)
+            self.progress.parameter_digests.append(message)
 
-    def spoilt_gradients(self) -> list[str]:
+    def gradients_made_nonfinite(self) -> list[str]:
         """Read them once more, since the script has written something after backward."""
         values = [real_values(local_part(each)) for each in self.network.gradients()]
-        finite = is_finite(measurement.joint_norm(values, self.backend.device))
-        return [] if finite else self.bad_gradients()
+        return [] if is_finite(joint_norm(values, self.backend.device)) else self.bad_gradients()
 
-    def spoilt_weights(self) -> list[str]:
+    def weights_made_nonfinite(self) -> list[str]:
         """Read now what the scan after an update would show with the next backward."""
-        finite = all(map(is_finite, self.finiteness.pending_scans()))
+        finite = all(map(is_finite, self.finiteness.scans.values()))
         return [] if finite else self.finiteness.bad_names()
 
     def note_update_undone(self) -> None:
         self.finiteness.take_scans()
-        self.updates.note_undone()
+        self.updates.dropped += 1
 
     def bad_gradients(self, among: Iterable[Tensor] | None = None) -> list[str]:
         wanted = self.network.names.keys() if among is None else set(map(id, among))
         return [
             name
-            for name, each in self.network.parameters.items()
+            for name, each in (() if self.is_judged_late else self.network.parameters.items())
             if id(each) in wanted and each.grad is not None and not is_finite(local_part(each.grad))
         ]

@@ -1,14 +1,14 @@
 """What a back end must say: how a model is spread over ranks, measured and replayed."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradaudit.measure.measurement import NotFinite, Scan
+from gradaudit.measure.measurement import NotFinite, Scan, all_norms
 from gradaudit.model.network import Network
 from gradaudit.model.shards import ShardedWeight
 from gradaudit.ranks.collectives import COLLECTIVES
@@ -51,6 +51,8 @@ class Backend:
     loss_factor = 1.0
     # Its modules can be rebuilt in a process that has no peers. Else a capsule has one operation.
     fits_in_a_capsule = True
+    # Its verdict needs no collective and no peer's weights, so it may come after the update.
+    may_be_judged_late = False
 
     def __init__(self, network: Network, ranks: Sequence[int] = (0,)) -> None:
         self.network = network
@@ -79,15 +81,19 @@ class Backend:
         self.syncing = self.accumulating = False
         # The local gradients that the backward under way has handed over.
         self.scans: list[Scan] = []
+        # The norm of each gradient that exists, where the script's clipping has just computed it.
+        self.clipping_norms: Sequence[Tensor] | None = None
+        # During a late verdict: the weights from before the updates since, by the parameter's id.
+        self.earlier_weights: Callable[[], Mapping[int, Tensor]] = dict
 
     # How it is spread
 
     @property
     def device(self) -> torch.device:
-        return self.network.device
+        return next(iter(self.network.parameters.values())).device
 
     @property
-    def is_heard_by_modules(self) -> bool:
+    def is_known_by_its_modules(self) -> bool:
         """Whether a forward is known by the calls of its modules, and not by a wrapper's."""
         return not self.wrapper_name or self.wrapper_runs_the_loop or self.may_be_bypassed
 
@@ -109,6 +115,11 @@ class Backend:
 
     # The values that this rank has of a parameter, between two steps.
     own_part = staticmethod(local_part)
+
+    def weight_of(self, parameter: Tensor) -> Tensor:
+        """This rank's values of it, as the step that is being judged had them."""
+        earlier = self.earlier_weights().get(id(parameter))
+        return self.own_part(parameter) if earlier is None else earlier
 
     def name_where_not_finite(self, name: str, own_part: Tensor) -> str:
         """Of the user's parameters that this one joins, the first that has such a value here."""
@@ -144,8 +155,8 @@ class Backend:
         """Asked once after each backward. False while gradients only accumulate on each rank."""
         return bool(self.scans)
 
-    def urgency(self) -> tuple[int, ...]:
-        """Of the models that one backward reached, the least gives a fault its step."""
+    def sort_key(self) -> tuple[int, ...]:
+        """Orders the models that one backward reached. The first one's step labels a fault."""
         return ()
 
     def has_unmeasured_gradients(self, optimizer: Optimizer) -> bool:
@@ -158,7 +169,7 @@ class Backend:
 
     def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
         """Norms on the device, one of which is not finite on every rank if the result is not."""
-        return [each.norm for each in scans]
+        return all_norms(scans)
 
     def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:
         """Turn what this rank sees into what the group sees. The norm is None if it went unread."""
@@ -261,10 +272,6 @@ class WrapperBackend(Backend):
     def all(cls: type[B]) -> list[B]:
         """The audited models of this kind, for its patches to look through."""
         return [each for each in WrapperBackend._open if isinstance(each, cls)]
-
-    @classmethod
-    def patch(cls, audits: Audits) -> None:
-        """Wrap the functions of torch that show when such a model is built, called or reduced."""
 
     @classmethod
     def claims(cls, module: nn.Module) -> bool:

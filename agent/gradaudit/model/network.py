@@ -1,14 +1,22 @@
 """The modules and tensors of one model, by the names that the user knows them by."""
 
+import itertools
+import operator
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.modules import plain_name
+
+_GRADIENT = operator.attrgetter("grad")
+_GET = weakref.ref.__call__
+_NONE = itertools.repeat(None)
 
 
 class Network:
@@ -22,6 +30,7 @@ class Network:
         `path` is that of the one root, where it is only a part of what the user calls the model.
         """
         self._roots = [weakref.ref(root) for root in roots]
+        self.root_ids = list(map(id, roots))
         self.path = path
         self._prefixes = [f"{path}."] if path else _prefixes(roots)
         wanted = {id(each): each for each in parameters}
@@ -33,6 +42,8 @@ class Network:
         }
         self.parameters |= {f"parameter {n}": each for n, each in enumerate(wanted.values())}
         self.names = {id(each): name for name, each in self.parameters.items()}
+        # TorchScript keeps its parameters where a replay cannot put earlier values in their place.
+        self.has_torchscript = any(isinstance(each, ScriptModule) for each in self.modules())
         self.class_name = "+".join(map(_class_name, roots[:4])) or "tensors"
 
     def rename(self, parameter: Tensor, name: str) -> None:
@@ -42,11 +53,8 @@ class Network:
 
     @property
     def roots(self) -> list[nn.Module]:
-        return [root for reference in self._roots if (root := reference()) is not None]
-
-    @property
-    def device(self) -> torch.device:
-        return next(iter(self.parameters.values())).device
+        roots: list[Any] = list(map(_GET, self._roots))
+        return list(itertools.compress(roots, map(operator.is_not, roots, _NONE)))
 
     def modules(self) -> Iterator[nn.Module]:
         return (module for root in self.roots for module in root.modules())
@@ -66,8 +74,14 @@ class Network:
         return found
 
     def gradients(self) -> list[Tensor]:
-        gradients = [each.grad for each in self.parameters.values()]
-        return [each for each in gradients if each is not None]
+        gradients = list(map(_GRADIENT, self.parameters.values()))
+        return list(itertools.compress(gradients, map(operator.is_not, gradients, _NONE)))
+
+    def has_just(self, gradients: Sequence[Tensor]) -> bool:
+        """Whether these are its gradients, in their order, and their norms cannot overflow."""
+        own = self.gradients()
+        same = len(own) == len(gradients) and all(map(operator.is_, own, gradients))
+        return same and bool(own) and type(own[0]) is Tensor and own[0].dtype != torch.half
 
 
 def trainable(root: nn.Module, ignored: Iterable[str] = ()) -> list[Tensor]:

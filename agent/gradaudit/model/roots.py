@@ -1,5 +1,7 @@
 """With no wrapper to say so: which of the process's modules hold a set of parameters."""
 
+import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -11,37 +13,75 @@ from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.modes import in_transform
 from gradaudit.torch_internals.modules import child_table, parameter_table
 
-
-def roots_of(parameters: Iterable[Tensor]) -> list[nn.Module]:
-    """The fewest outermost modules that cover them, oldest first."""
-    chosen = set(map(id, root_of_each(parameters).values()))
-    return [module for module in live.modules() if id(module) in chosen] if chosen else []
+# After so many new modules the index is made anew, without those that are gone.
+_MOST_INDEXED = 50_000
 
 
-def root_of_each(parameters: Iterable[Tensor]) -> dict[int, nn.Module]:
-    """By the id of each parameter that some module holds."""
-    wanted = {id(each) for each in parameters if isinstance(each, nn.Parameter)}
-    modules = [each for each in live.modules() if not is_mere_wrapper(each)] if wanted else []
-    parents = defaultdict(list)
-    for module in modules:
-        for child in child_table(module).values():
-            if child is not None:
-                parents[id(unwrapped(child))].append(module)
-    # By the id of each outermost module: the wanted parameters below it.
-    covered: dict[int, set[int]] = defaultdict(set)
-    for module in modules:
-        own = wanted.intersection(map(id, parameter_table(module).values()))
-        pending, seen = [module] if own else [], set()
-        while pending:
-            if id(each := pending.pop()) not in seen:
-                seen.add(id(each))
-                pending += parents[id(each)]
-                if not parents[id(each)]:
-                    covered[id(each)] |= own
-    roots: dict[int, nn.Module] = {}
-    for module in sorted(modules, key=lambda each: -len(covered[id(each)])):
-        roots |= dict.fromkeys(covered[id(module)] - roots.keys(), module)
-    return roots
+class Roots:
+    """An index from each parameter to its modules, and from each module to its parents."""
+
+    def __init__(self) -> None:
+        # The script has many optimizers. Then only new modules are indexed, while that will do.
+        self.crowded = False
+        self._above: dict[int, list[weakref.ref[nn.Module]]] = {}
+        self._ages: dict[int, int] = {}
+        self._indexed = 0
+
+    def of(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
+        """The fewest outermost modules that cover them, oldest first."""
+        chosen = {id(each): each for each in self.of_each(parameters).values()}
+        return sorted(chosen.values(), key=lambda each: self._ages[id(each)])
+
+    def of_each(self, parameters: Iterable[Tensor]) -> dict[int, nn.Module]:
+        """By the id of each parameter that some module holds."""
+        wanted = {id(each): each for each in parameters if isinstance(each, nn.Parameter)}
+        if not wanted:
+            return {}
+        if self.crowded and self._indexed < _MOST_INDEXED:
+            self._index(live.take_new_modules())
+            if len(roots := self._search(wanted)) == len(wanted):
+                return roots
+        live.take_new_modules()
+        self._above, self._ages, self._indexed = {}, {}, 0
+        self._index(live.modules())
+        self._indexed = 0
+        return self._search(wanted)
+
+    def _index(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            self._indexed += 1
+            self._ages[id(module)] = len(self._ages) + self._indexed
+            for each in () if is_mere_wrapper(module) else _below(module):
+                self._above.setdefault(id(each), []).append(weakref.ref(module))
+
+    def _search(self, wanted: Iterable[int]) -> dict[int, nn.Module]:
+        @functools.cache
+        def holds(module: int) -> set[int]:
+            return set(map(id, _below(modules[module])))
+
+        # By the id of each outermost module: the wanted parameters below it.
+        covered: dict[int, set[int]] = defaultdict(set)
+        modules: dict[int, nn.Module] = {}
+        for key in wanted:
+            pending, seen = [key], {key}
+            while pending:
+                inner = pending.pop()
+                above = (each() for each in self._above.get(inner, ()))
+                modules |= (found := {id(each): each for each in above if each is not None})
+                parents = {each for each in found if inner in holds(each)}
+                if not parents and inner != key:
+                    covered[inner].add(key)
+                pending += parents - seen
+                seen |= parents
+        roots: dict[int, nn.Module] = {}
+        for key in sorted(covered, key=lambda each: (-len(covered[each]), self._ages[each])):
+            roots |= dict.fromkeys(covered[key] - roots.keys(), modules[key])
+        return roots
+
+
+def _below(module: nn.Module) -> list[object]:
+    children = (unwrapped(each) for each in child_table(module).values() if each is not None)
+    return [*children, *parameter_table(module).values()]
 
 
 def is_mere_wrapper(module: nn.Module) -> bool:

@@ -1,15 +1,14 @@
 """The optimizer steps that a model has had."""
 
-import functools
-import inspect
-import time
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import deque
+from typing import NamedTuple
 
 from torch.optim import Optimizer
 
-from gradaudit.sites import Stack, owner_of
+from gradaudit.sites import Stack
+
+_RECENT = 24
 
 
 class Update(NamedTuple):
@@ -20,6 +19,11 @@ class Update(NamedTuple):
     time: float
     # The optimizer is the script's own code.
     by_the_script: bool
+    # The learning rate of each of its first groups.
+    rates: list[object]
+    # The id of the optimizer's state, which `load_state_dict` replaces, and its size before.
+    state: int
+    state_size: int
 
 
 class Updates:
@@ -30,28 +34,21 @@ class Updates:
         # Steps that the optimizer's state did not count: dropped ones, and a scaler's.
         self.dropped = self.left_out = 0
         self._last_left_out: int | None = None
+        self._recent: deque[Update] = deque(maxlen=_RECENT)
 
-    def note(self, optimizer: Optimizer, stack: Stack, step: int, *, applied: bool) -> None:
-        if self.last is None or self.last.step != step:
+    def note(self, update: Update, applied: bool) -> None:
+        if self.last is None or self.last.step != update.step:
             self.count += 1
             self.dropped += not applied
-        own = is_the_scripts_own(optimizer)
-        self.last = Update(weakref.ref(optimizer), stack, step, time.time(), own)
-
-    def note_undone(self) -> None:
-        self.dropped += 1
+        self.last = update
+        self._recent.append(update)
 
     def note_left_out(self, step: int) -> None:
         """A scaler has not called `step()` at all."""
         self.left_out += step != self._last_left_out and (not self.last or self.last.step != step)
         self._last_left_out = step
 
-
-def is_the_scripts_own(optimizer: Optimizer) -> bool:
-    return _is_users_function(type(optimizer).step)
-
-
-@functools.lru_cache(maxsize=64)
-def _is_users_function(function: Callable[..., Any]) -> bool:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return code is not None and owner_of(code.co_filename) == "user"
+    def recent(self) -> list[Update]:
+        """Up to `last`, which a late verdict sets back."""
+        ends = (at + 1 for at, each in enumerate(self._recent) if each is self.last)
+        return list(self._recent)[: next(ends, 0)]

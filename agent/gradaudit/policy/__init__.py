@@ -1,20 +1,24 @@
 """`--on-nonfinite` and `--on-spike`. Every rank of a group comes to the same decision."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.detector import Fault, OptimizerStep
+from gradaudit.detectors.base.detector import Fault
 from gradaudit.guard import guard, log
 from gradaudit.hooks import live
 from gradaudit.model.audited import AuditedModel, MeasuredStep
+from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.policy.spikes import SpikeVote
 from gradaudit.policy.undo import BeforeUpdate
 from gradaudit.ranks.barrier import StoreBarrier
-from gradaudit.record import buffers
-from gradaudit.record.buffers import BufferCopy
 from gradaudit.stopping import TrainingStopped
+from gradaudit.tensors import graph
+from gradaudit.tensors.values import is_finite
+from gradaudit.torch_internals.tensors import local_part
 
 Diagnose = Callable[[], Fault | None]
 
@@ -29,11 +33,15 @@ class _Skips:
     # What the latest backward and the latest update came to.
     healthy: bool = True
     applied: bool = True
-    # As they were before the step's first forward.
-    buffers: list[BufferCopy] | None = None
+    # What puts the buffers back as they were before the step's first forward.
+    buffers: list[Callable[[], None]] | None = None
     # The coming update is dropped only as it begins, since a scaler must find gradients.
     spiked: bool = False
     vote: SpikeVote = field(default_factory=SpikeVote)
+
+    def restore_buffers(self) -> None:
+        for restore in self.buffers or ():
+            restore()
 
 
 class Policy:
@@ -41,16 +49,32 @@ class Policy:
         self._context = context
         self._skips: dict[AuditedModel, _Skips] = defaultdict(_Skips)
         self._before_update: BeforeUpdate | None = None
+        # Those of the backward that is being judged.
+        self._roots: Sequence[Tensor] = ()
+        self.options_changed()
+
+    def options_changed(self) -> None:
+        options = self._context.options
+        self._acts = options.on_nonfinite != "report" or options.on_spike != "report"
+        # Only then does a healthy step concern it: it acts, or a scaler has a step to leave out.
+        self.engaged = self._acts or bool(self._skips)
 
     def before_forward(self, model: AuditedModel) -> None:
-        options = self._context.options
-        acts = options.on_nonfinite != "report" or options.on_spike != "report"
-        if acts and self._skips[model].buffers is None:
+        if self._acts and self._skips[model].buffers is None:
             states = map(self._context.recorder.states.buffers, model.network.roots)
-            self._skips[model].buffers = [each.copy(everything=True) for each in states]
+            self._skips[model].buffers = [each.checkpoint() for each in states]
 
-    def after_backward(self, step: MeasuredStep, fault: Fault | None) -> None:
+    def after_backward(
+        self, step: MeasuredStep, fault: Fault | None, roots: Sequence[Tensor]
+    ) -> None:
         """Raises `TrainingStopped` if the job is to end. It needs no detector to have answered."""
+        self.engaged, self._roots = True, roots
+        try:
+            self._judge(step, fault)
+        finally:
+            self._roots = ()
+
+    def _judge(self, step: MeasuredStep, fault: Fault | None) -> None:
         model, skips = step.model, self._skips[step.model]
         scaled = step.measured.loss_scale is not None
         skips.healthy = step.healthy
@@ -90,7 +114,7 @@ class Policy:
             return
         skips.in_a_row += not counted
         if scaled:  # A scaler fails if it finds no gradients.
-            buffers.restore(skips.buffers or [])
+            skips.restore_buffers()
         else:
             self._drop_gradients(model)
         too_late = model.backend.updates_in_backward
@@ -114,16 +138,19 @@ class Policy:
 
     def _drop_gradients(self, model: AuditedModel) -> None:
         self._skips[model].dropping = True
-        buffers.restore(self._skips[model].buffers or [])
+        self._skips[model].restore_buffers()
         if model.backend.drop_update():
             return
-        audited = {key for each in self._context.models for key in each.network.names}
+        # A loss's own parameters, such as a temperature, had the same backward.
+        reached = set(map(id, graph.leaves_of(graph.nodes_behind(self._roots))))
         stepped = (
             each for optimizer in live.optimizers() for each in live.parameters_of(optimizer)
         )
-        # A loss's own parameters, such as a temperature, had the same backward.
-        outside = [each for each in stepped if id(each) not in audited]
-        for parameter in (*model.network.parameters.values(), *outside):
+        for each in stepped:
+            if id(each) not in self._context.models.by_parameter and each.grad is not None:
+                if id(each) in reached or not is_finite(local_part(each.grad)):
+                    each.grad = None
+        for parameter in model.network.parameters.values():
             parameter.grad = None
 
     def _stop(self, model: AuditedModel, step: int, reason: str) -> None:
@@ -144,13 +171,13 @@ class Policy:
             skips.dropping, skips.buffers = False, None
         skips.left_to_scaler = skips.spiked = False
 
-    def gradients_spoilt(self, model: AuditedModel, diagnose: Diagnose) -> None:
+    def gradients_made_nonfinite(self, model: AuditedModel, diagnose: Diagnose) -> None:
         """The script has made them non-finite since backward, perhaps on this rank alone."""
         fault, alone = self._meet(model, "gradients", diagnose)
         if self._context.options.on_nonfinite != "report":
             self._act_late(model, fault or Fault(True, False), alone)
 
-    def weights_spoilt(self, model: AuditedModel, diagnose: Diagnose) -> None:
+    def weights_made_nonfinite(self, model: AuditedModel, diagnose: Diagnose) -> None:
         """An optimizer of the script's own has done so, from finite gradients."""
         fault, alone = self._meet(model, "weights", diagnose)
         if self._context.options.on_nonfinite == "report":
@@ -186,13 +213,13 @@ class Policy:
         """Whether the coming update can only be kept from the weights before it begins."""
         return self._context.options.on_nonfinite != "report" and self._before_update is None
 
-    def before_update(self, update: OptimizerStep, *, can_be_wrong: bool) -> None:
-        """With `can_be_wrong`, the optimizer is the script's own, and its update may be undone."""
-        acts = can_be_wrong and self._context.options.on_nonfinite != "report"
+    def before_update(self, update: AuditedOptimizer) -> None:
+        """The update of an optimizer of the script's own may have to be undone."""
+        acts = update.is_the_scripts_own and self._context.options.on_nonfinite != "report"
         self._before_update = BeforeUpdate.of(update.optimizer) if acts else None
-        for model, _ in update.models:
+        for model in update.models:
             self.drop_if_spiked(model)
-        if any(self._skips[model].dropping for model, _ in update.models):
+        if any(self._skips[model].dropping for model in update.models):
             for parameter in live.parameters_of(update.optimizer):
                 parameter.grad = None
 
@@ -209,13 +236,17 @@ class Policy:
         skips.dropping, skips.left_to_scaler, skips.applied = False, False, applied
         return applied
 
-    def update_ended(self, update: OptimizerStep) -> None:
+    def update_ended(self, update: AuditedOptimizer) -> None:
         self._before_update = None
-        for model, _ in update.models:
+        for model in update.models:
             skips = self._skips[model]
             skips.buffers = None
             if skips.healthy and skips.applied:
                 skips.in_a_row = 0
+            if not self._acts:
+                del self._skips[model]
+        self.options_changed()
 
     def forget(self, model: AuditedModel) -> None:
         self._skips.pop(model, None)
+        self.options_changed()

@@ -1,21 +1,17 @@
 """What the Flight Recorder lacks: Gloo's `send` and `recv`, failures, and a record after death."""
 
-import functools
 import os
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gradaudit.guard import guard
-from gradaudit.hooks.events import ROUTE
-from gradaudit.hooks.patching import around, replace, when_loaded
+from gradaudit.hooks.route import ROUTE
 from gradaudit.run_dir.launch import Launch
 from gradaudit.torch_internals import collectives as internals
 from gradaudit.torch_internals.compiler import never_compile
@@ -24,6 +20,7 @@ from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key
 # In these, the first argument or the second has one size and dtype on all ranks.
 _MATCHING_ARGUMENT = {"all_reduce": 0, "broadcast": 0, "reduce": 0, "all_gather": 1}
 _REMEMBERED_STORAGES = 1024
+_OF_TORCH = ("torch._C._distributed_c10d", "torch.distributed.distributed_c10d")
 
 
 class Transfer(NamedTuple):
@@ -50,16 +47,7 @@ class Collectives:
         # By group: how many of its numbers went to transfers, which only two ranks count.
         self._numbers_taken: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def patch(self) -> None:
-        for method, op in internals.COLLECTIVES.items():
-            _wrap(dist.ProcessGroup, method, functools.partial(self._collective, op))
-        for method in ("send", "recv", "recv_anysource"):
-            _wrap(dist.ProcessGroup, method, functools.partial(self._transfer, method))
-        _wrap(internals.work_class(), "wait", self._wait)
-        if launch := Launch.from_env():
-            when_loaded(internals.LAUNCHER, functools.partial(_patch_launcher, launch))
-
-    def _collective(self, op: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def collective(self, op: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.observer is not None and not ROUTE.receiver.replaying:
             guard(self._note, self.observer, op, args)
         return call(*args, **kwargs)
@@ -84,7 +72,7 @@ class Collectives:
         except RuntimeError:  # Only some back ends keep a count, and only some groups have a name.
             return None
 
-    def _transfer(self, method: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def transfer(self, method: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before = guard(self._count, args[0])
         work = call(*args, **kwargs)
         if method != "send":
@@ -109,7 +97,7 @@ class Collectives:
             peer = args[2] if len(args) > 2 and method != "recv_anysource" else None
             self._transfers[work] = Transfer(method[:4], group.group_name, peer)
 
-    def _wait(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def wait(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         transfer = guard(self._transfers.get, args[0]) if self._any_transfer else None
         if transfer is not None:
             self.blocked[threading.get_ident()] = (transfer, time.monotonic())
@@ -124,39 +112,31 @@ class Collectives:
                 self.blocked.pop(threading.get_ident(), None)
 
 
-def _wrap(owner: Any, name: str, through: Callable[[Any, Any, Any], Any]) -> None:
-    """Leaner than `around`: a script may make hundreds of small collectives in a step."""
-    if (original := getattr(owner, name, None)) is None:
-        return
+def through(handler: Callable[[Any, Any, Any], Any], original: Callable[..., Any]) -> Any:
+    """Wrap a method of C++. Leaner than `around`: a step may make hundreds of small collectives."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(self, *args, **kwargs)
         # pybind11 takes this for an override in a Python subclass, and would call it without end,
         # unless the calling frame has the method's name.
-        if type(self) is not owner and type(self).__module__ != owner.__module__:
+        if is_dynamo_compiling() or type(self).__module__ not in _OF_TORCH:
             return original(self, *args, **kwargs)
-        return through(original, (self, *args), kwargs)
+        return handler(original, (self, *args), kwargs)
 
-    method.__code__ = method.__code__.replace(co_name=name)
-    method.__name__, method.__doc__ = name, original.__doc__
+    method.__code__ = method.__code__.replace(co_name=original.__name__)
+    method.__name__, method.__doc__ = original.__name__, original.__doc__
     never_compile(method, nor_callees=True)
-    replace(owner, name, method)
+    return method
 
 
-def _patch_launcher(launch: Launch) -> None:
+_closed: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def launcher_closing(args: Any, _kwargs: Any) -> None:
     """Only torchrun learns a rank's signal. Those that it is about to end are no cause."""
-
-    closed: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def before_teardown(args: Any, _kwargs: Any) -> None:
-        if args[0] not in closed:
-            closed.add(args[0])
-            for pid, status in internals.ended_ranks(args[0]).items():
-                launch.note_exit(pid, status)
-
-    context = sys.modules[internals.LAUNCHER].PContext
-    replace(context, "close", around(context.close, before_teardown))
+    if args[0] not in _closed and (launch := Launch.from_env()):
+        _closed.add(args[0])
+        for pid, status in internals.ended_ranks(args[0]).items():
+            launch.note_exit(pid, status)
 
 
 COLLECTIVES = Collectives()

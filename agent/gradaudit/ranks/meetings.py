@@ -1,6 +1,5 @@
 """Functions of `torch.distributed` that wait for peers inside C++, where no `Work` shows it."""
 
-import functools
 import threading
 import time
 from typing import Any
@@ -8,16 +7,11 @@ from typing import Any
 import torch.distributed as dist
 
 from gradaudit.hooks.events import Reaction
-from gradaudit.hooks.patching import around, replace
 from gradaudit.ranks.collectives import COLLECTIVES, Transfer
-from gradaudit.torch_internals.collectives import WAITING_FUNCTIONS
 
 
-def patch() -> None:
-    for name in filter(functools.partial(hasattr, dist), WAITING_FUNCTIONS):
-        replace(dist, name, around(getattr(dist, name), lambda _args, _kwargs: _note_failure))
-    for name in ("new_group", "monitored_barrier"):
-        replace(dist, name, around(getattr(dist, name), functools.partial(_meeting, name)))
+def waiting(args: Any, kwargs: Any) -> Reaction:
+    return _note_failure
 
 
 def _note_failure(_result: Any, error: BaseException | None) -> None:
@@ -26,7 +20,7 @@ def _note_failure(_result: Any, error: BaseException | None) -> None:
         COLLECTIVES.observer.failed(error)
 
 
-def _meeting(op: str, args: Any, kwargs: Any) -> Reaction:
+def meeting(op: str, args: Any, kwargs: Any) -> Reaction:
     """These wait for all ranks, and the Flight Recorder has no entry for them."""
     own = op == "monitored_barrier" and (kwargs.get("group") or next(iter(args), None))
     if (group := own or dist.group.WORLD) is None or kwargs.get("use_local_synchronization"):

@@ -1,319 +1,409 @@
-"""Writing the tape: what becomes an entry, and how long entries are kept."""
+"""Making the log's entries: what each call becomes, and whether of the step or of its context."""
 
-import sys
+import functools
+import operator
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradaudit import sites, torch_internals
 from gradaudit.hooks import operations
+from gradaudit.hooks.events import Finish
+from gradaudit.hooks.operations import Facts
+from gradaudit.hooks.route import LOADING, ROUTE
 from gradaudit.model.audited import AuditedModel
 from gradaudit.model.registry import Models
-from gradaudit.record.buffers import BufferCopy
-from gradaudit.record.loss_functions import LossFunctions
-from gradaudit.record.module_states import ModuleStates
-from gradaudit.record.random_state import RandomState
-from gradaudit.record.tape import (
-    BACKWARD,
-    MODEL,
-    OP,
-    SCALE,
-    Entry,
-    Tape,
-)
-from gradaudit.record.trail import AFTER_BACKWARD, OPTIMIZER, Trail
-from gradaudit.sites import Stack
+from gradaudit.record import phases
+from gradaudit.record.call_sites import CallSites, LossFunctions
+from gradaudit.record.entries import BACKWARD, CALL, MODEL, OP, SCALE, Entry, needed_for
+from gradaudit.record.held_values import Slot, is_plain
+from gradaudit.record.log import Log, Write
+from gradaudit.record.module_state import ModuleStates, StateCopy
+from gradaudit.record.random_state import Generators
 from gradaudit.tensors import nested
+from gradaudit.tensors.nested import ATOMS
 from gradaudit.torch_internals.engine import next_node_number
-from gradaudit.torch_internals.modes import autocast_now
-from gradaudit.torch_internals.tensors import storage_key
+from gradaudit.torch_internals.modes import autocast_now, in_autocast
+from gradaudit.torch_internals.tensors import is_dtensor, layout_of, local_part, storage_key
 
 # A script that goes this long without a backward is doing something other than a loss.
 _MAX_OPERATIONS = 8192
 _KEEPS_THE_VALUE = frozenset(
     "detach data clone cpu to float double mean sum div __truediv__ mul __mul__ stack".split()
 )
-
-
-class Write(NamedTuple):
-    """An in-place write outside the model. These are remembered across steps."""
-
-    # The number that the next autograd node would have had.
-    before_node: int
-    stack: Stack
-    storages: frozenset[int] = frozenset()
-    optimizer: "weakref.ref[torch.optim.Optimizer] | None" = None
+# What an entry with a random state costs in memory.
+_CALL_BYTES = 16 << 10
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class Recorder:
     def __init__(self, models: Models) -> None:
-        self.tape = Tape(lambda tensor: bool(models.unwrapped_with([tensor])))
-        self.trail = Trail(lambda tensor: any(id(tensor) in m.network.names for m in models))
+        self.log = Log(models)
         self.states = ModuleStates()
-        self.device = torch.device("cpu")
-        # Between a model's return and backward, where the loss is computed.
-        self.listening = False
-        # Before the model's call. Preparing the batch is no part of the step, so only what has
-        # gradients is recorded.
-        self.early = False
-        # The entry that is running. Nothing inside it is recorded.
+        self.sites = CallSites()
+        self.generators = Generators()
+        self._devices_known: set[str] = set()
+        # The step's entry that is running. Nothing inside it is recorded.
         self.open: Entry | None = None
-        self.writes: deque[Write] = deque(maxlen=1024)
-        # For each recent call of a model: its first node, and the model's step then.
-        self.steps: deque[tuple[int, AuditedModel, int]] = deque(maxlen=1024)
-        # The first entry of each model whose gradients have yet to be reduced.
-        self.unreduced: dict[AuditedModel, int] = {}
-        self._passed_over: set[AuditedModel] = set()
-        # For each model, those that have been called since its last reduction.
-        self._ran_since: dict[AuditedModel, set[AuditedModel]] = {}
-        self._records = torch_internals.has(torch_internals.REPLAY)
-        self._spent = False
+        # The step's operations are wanted before the model's call. Preparing the batch is no part
+        # of the step, so only what has gradients is then recorded as such.
+        self.early = False
+        # The calls of models with gradients on, and whether one in eval mode has had a backward.
+        self.forwards = 0
+        self.trains_in_eval_mode = False
         self._operations = 0
-        self._too_many_operations = False
-        self._was_early = False
+        self._has_early_entry = self._was_early = self._in_eval_mode = False
         self._using: list[AuditedModel] = []
-        self._functions = LossFunctions(self.tape)
+        self._functions = LossFunctions()
+
+    # Calls of models, modules and compiled code
 
     def begin_call(self, kind: str, target: Any, args: Any, kwargs: Any) -> Entry:
-        entry = self.open = self._entry(kind, target, args, kwargs)
-        entry.random = RandomState.capture(self.device, quickly=True)
-        if (module := entry.module) is not None:
-            entry.training, entry.forward = module.training, vars(module).get("forward")
-        self.tape.add(entry)
+        entry = self._entry(kind, target, args, kwargs, in_step=True)
+        entry.random, entry.size = self.generators.capture(), entry.size + _CALL_BYTES
+        if kind == MODEL:
+            entry.wrapper = target.wrapper()
+        if (module := target if isinstance(target, nn.Module) else entry.module) is not None:
+            # TorchScript drops the flag from a module that it freezes.
+            entry.training = getattr(module, "training", None)
+            entry.forward = vars(module).get("forward")
+        self.log.add_to_step(entry)
+        self.open = entry
         return entry
 
     def end_call(self, entry: Entry, result: Any) -> None:
         self.open, entry.end_node = None, next_node_number()
-        outputs = nested.find(result)
-        self.tape.give_out(entry, outputs, any(each.requires_grad for each in outputs))
+        outputs = [result] if type(result) is Tensor else nested.find(result)
+        learns = any(map(_REQUIRES_GRAD, outputs))
+        self.log.slots.add_results(entry, outputs, learns)
         if entry.models and entry.grad_enabled and not entry.contains_backward:
-            self._listen(early=False)
-
-    def listen_early(self) -> None:
-        """Between steps, for a script that computes with gradients before it calls the model."""
-        if not self.listening and self.open is None:
-            self.drop_spent()
-            self._listen(early=True)
-            self._functions.forget_loop()
-
-    def _listen(self, *, early: bool) -> None:
-        self.listening, self.early, self._operations = True, early, 0
-
-    def stop_listening(self) -> None:
-        self.listening = False
+            ROUTE.wants_step, self.early, self._operations = True, False, 0
 
     def before_model_call(self, models: Iterable[AuditedModel]) -> None:
         """Forget the steps that are over."""
+        log = self.log
         for model in models:
-            self.device = model.backend.device
-            if model in self._passed_over:
-                self._passed_over.discard(model)
-                self.unreduced.pop(model, None)
-        self.drop_spent()
-        self._functions.note_loop(sys._getframe(4))
+            if log.passed_over and log.passed_over.pop(model, 0):
+                log.unreduced.pop(model, None)
+            if model.key not in self._devices_known:
+                self._note_devices(model)
+        if log.spent and self.open is None:
+            log.drop_finished()
+        self._functions.loop = ()
 
-    def drop_spent(self) -> None:
-        if self._spent and self.open is None:
-            self._spent, self._too_many_operations = False, False
-            self.tape.drop_before(min(self.unreduced.values(), default=self.tape.next_number))
+    def _note_devices(self, model: AuditedModel) -> None:
+        self._devices_known.add(model.key)
+        devices = {model.backend.device: None} | {p.device: None for p in model.all_parameters}
+        self.generators = Generators([*self.generators.devices, *devices])
+
+    def note_conversion(self) -> None:
+        """A module is about to be moved or cast."""
+        self._devices_known.clear()
+        self.states.clear()
+        self.log.clear_context()
+
+    def forget(self, model: AuditedModel) -> None:
+        self._devices_known.discard(model.key)
+        self.log.forget(model)
+        self.release_step()
 
     def note_models(self, models: Sequence[AuditedModel], modules: Iterable[nn.Module]) -> None:
         """These modules of the models run, as the open entry or somewhere inside it."""
-        self.note_unrecorded(models)
+        log, entry = self.log, self.open
         for model in models:
-            if not self.steps or self.steps[-1][1:] != (model, model.step):
-                self.steps.append((next_node_number(), model, model.step))
-            if self.open is not None:
-                self._note_model(self.open, model)
-        if self.open is not None:
-            for module in modules:
-                self.states.copy_into(self.open, module)
+            log.calls.append((next_node_number(), weakref.ref(model), model.backend.step))
+            if entry is not None:
+                self._note_model(entry, model)
+        if entry is not None:
+            entry.states = [*entry.states, *map(self.states.copy, modules)]
+            self._functions.loop, self._functions.latest = entry.stack, None
+
+    def _note_model(self, entry: Entry, model: AuditedModel) -> None:
+        entry.models = {**entry.models, model: model.updates.count}
+        entry.early &= entry.kind == OP
+        if torch.is_grad_enabled():
+            self.log.unreduced.setdefault(model, entry.number)
+            self._in_eval_mode = entry.training is False
 
     def note_parameters_used(self, models: Sequence[AuditedModel]) -> None:
         """The coming operation takes parameters of these models, with no module around it."""
         self.note_models(models, ())
         self._using += models
         self._was_early |= self.early
-        self._listen(early=False)
-
-    def note_unrecorded(self, models: Sequence[AuditedModel]) -> None:
-        for others in self._ran_since.values():
-            others.update(models)
-
-    def _note_model(self, entry: Entry, model: AuditedModel) -> None:
-        entry.models[model] = model.updates.count
-        entry.early &= entry.kind == OP
-        if torch.is_grad_enabled():
-            self.unreduced.setdefault(model, entry.number)
+        self._functions.loop, self._functions.latest = self.sites.stack(), None
+        ROUTE.wants_step, self.early, self._operations = True, False, 0
 
     def note_buffer_sync(self, model: AuditedModel) -> None:
         entry = self.open
         if entry is not None and entry.target is model.backend and entry.module is not None:
-            before, now = entry.buffers, self.states.buffers(entry.module).copy()
-            entry.buffers = now
-            entry.sync_wrote = isinstance(before, BufferCopy) and before.versions != now.versions
+            before, now = entry.states[0], self.states.buffers(entry.module).copy()
+            if isinstance(before, StateCopy) and before.of_buffers and now:
+                entry.states = [before._replace(of_buffers=now), *entry.states[1:]]
+                entry.sync_wrote = before.of_buffers.versions != now.versions
 
-    def limit_passed(self) -> str:
-        """The limit that has cut the record of the step under way short, or an empty string."""
-        if self._too_many_operations:
-            return f"the loss is longer than the {_MAX_OPERATIONS:,} operations that are recorded"
-        return self.tape.limit_passed
+    def context_call(self, kind: str, target: Any, args: Any, kwargs: Any) -> Finish:
+        """Record a module, a model or compiled code as one entry of the context."""
+        log, weak = self.log, kind == MODEL or isinstance(target, nn.Module)
+        args, kwargs = nested.copy_containers((args, kwargs))
+        entry = self._entry(kind, weakref.ref(target) if weak else target, args, kwargs, held=True)
+        if log.phase.name == phases.AFTER_BACKWARD:
+            log.phase.touch(each.memory.key for each in entry.operands)
+            log.phase.touched_more |= not weak
+        log.spend(phases.CALL_COST + len(entry.inputs) / 4)
 
-    def begin_stretch(self, name: str, models: Iterable[AuditedModel]) -> None:
-        """What follows a backward belongs to its step, whether or not that has been counted."""
-        late = name in (AFTER_BACKWARD, OPTIMIZER)
-        if self._records:
-            self.trail.begin(name, {m.key: m.measured_step if late else m.step for m in models})
-
-    def begin_operation(
-        self, function: Callable[..., Any], name: str, args: Any, kwargs: Any, written: list[Tensor]
-    ) -> Callable[[Any], None]:
-        entry, first_node = None, next_node_number()
-        self._operations += 1
-        if self._operations >= _MAX_OPERATIONS:
-            self.listening, self._too_many_operations = False, not self.early
-        if self.early and not has_gradients((args, kwargs)):
-            self.note_write(written)
-            return lambda result: None
-        if written and name in operations.RECEIVES:
-            # No replay can fill them, so their next use takes them in as the step's inputs.
-            for slot in filter(None, map(self.tape.slot_of, written)):
-                slot.recorded = False
-            self.note_write(written)
-            return lambda result: None
-        if written or operations.is_random(name) or name == "register_hook":
-            # What the call starts from is gone after it.
-            entry = self._entry(OP, function, args, kwargs)
-            self._note_before(entry, name, written)
-
-        def finish(result: Any) -> None:
-            outputs = nested.in_operation(result)
-            if entry is None and not outputs:
-                return
-            added = entry or self._entry(OP, function, args, kwargs)
-            added.first_node = first_node
-            from_model = any(each.requires_grad for each in outputs) or (
-                name in _KEEPS_THE_VALUE and any(slot.from_model for slot in added.inputs)
-            )
-            self.tape.note_written(written)
-            self.tape.give_out(added, outputs, from_model)
-            if not any(map(self.tape.is_weight, written)):
-                self.tape.add(added)
-                added.early |= self._was_early
-                self._was_early = False
-                while self._using:
-                    self._note_model(added, self._using.pop())
+        def finish(result: Any, error: BaseException | None) -> None:
+            entry.raised = error is not None
+            log.add_to_context(entry, nested.find(result))
 
         return finish
 
-    def _note_before(self, entry: Entry, name: str, written: Sequence[Tensor]) -> None:
+    # Single operations
+
+    def begin_operation(
+        self,
+        function: Callable[..., Any],
+        facts: Facts,
+        args: Any,
+        kwargs: Any,
+        written: Sequence[Tensor],
+        in_step: bool,
+        in_context: bool,
+    ) -> Finish:
+        """Return what to call after it. Most operations can wait until then to be recorded."""
+        log, entry = self.log, None
+        if in_step:
+            self._operations += 1
+            if self._operations >= _MAX_OPERATIONS:
+                self._give_up_on_the_loss()
+            learns = torch.is_grad_enabled() and (
+                (args and type(args[0]) is Tensor and args[0].requires_grad)
+                or has_gradients((args, kwargs))
+            )
+            in_step, in_context = learns or not self.early, in_context and not learns
+        if written and facts.name in operations.RECEIVES:
+            # No replay can fill them, so their next use takes them in as the step's inputs.
+            for each in written:
+                log.slots.table.pop(id(each), None)
+            in_step = False
+        copied = 0
+        # What these calls start from is gone after them.
+        if written or (in_step and (facts.random or facts.name == "register_hook")):
+            if in_step or in_context:
+                entry = self._entry(OP, function, args, kwargs, in_step, in_context, written)
+            if entry is not None and in_step:
+                self._note_start(entry, facts)
+            copied = self.note_write(written) if written else 0
+        if in_context:
+            log.spend(1 + facts.collective * phases.COLLECTIVE_COST + copied * phases.BYTE_COST)
+        call = (function, facts, args, kwargs, written, in_step, in_context)
+        return functools.partial(self._end_operation, call, entry, next_node_number())
+
+    def _end_operation(
+        self,
+        call: tuple[Any, ...],
+        entry: Entry | None,
+        first_node: int,
+        result: Any,
+        error: BaseException | None,
+    ) -> None:
+        function, facts, args, kwargs, written, in_step, in_context = call
+        log, plain = self.log, type(result) is Tensor
+        outputs = [result] if plain else nested.in_operation(result)
+        own = outputs if plain or not in_context else list(map(local_part, outputs))
+        in_step &= error is None and bool(outputs or entry)
+        if in_context and not (written or error or facts.name in operations.INSPECTIONS):
+            in_context = _can_create_nan(own, args)
+        if entry is None:
+            if not (in_step or in_context):
+                return
+            moves = in_context and facts.moves and _keeps_its_range(own, args)
+            entry = self._entry(OP, function, args, kwargs, in_step, in_context, (), moves)
+        if in_context:
+            entry.raised = error is not None
+            log.add_to_context(entry, () if written else own)
+        if in_step:
+            entry.first_node, from_model = first_node, any(map(_REQUIRES_GRAD, outputs))
+            if not from_model and facts.name in _KEEPS_THE_VALUE:
+                from_model = any(slot.from_model for slot in entry.inputs)
+            if written:
+                log.slots.note_written(written)
+                if any(map(log.slots.is_weight, written)):
+                    return
+            log.slots.add_results(entry, outputs, from_model)
+            log.add_to_step(entry)
+            if self._using:
+                entry.early, self._was_early = entry.early or self._was_early, False
+                self._has_early_entry |= entry.early
+                while self._using:
+                    self._note_model(entry, self._using.pop())
+
+    def _give_up_on_the_loss(self) -> None:
+        ROUTE.wants_step = False
+        if not self.early:
+            self.log.limit_passed = (
+                f"the loss is longer than the {_MAX_OPERATIONS:,} operations that are recorded"
+            )
+
+    def _note_start(self, entry: Entry, facts: Facts) -> None:
         if isinstance(generator := entry.kwargs.get("generator"), torch.Generator):
             entry.generator_state = generator.get_state()
-        elif operations.is_random(name):
-            entry.random = RandomState.capture(self.device, quickly=True)
-        if name == "register_hook":
+        elif facts.random:
+            entry.random, entry.size = self.generators.capture(), entry.size + _CALL_BYTES
+        if facts.name == "register_hook":
             entry.written = entry.inputs[:1]
-        elif written:
-            entry.written = [slot for each in written if (slot := self.tape.slot_of(each))]
-            self.note_write(written, entry.stack)
 
-    def note_write(self, written: Sequence[Tensor], stack: Stack = ()) -> None:
-        if written:
+    def note_write(self, written: Sequence[Tensor]) -> int:
+        """Return how many bytes it took to keep what these tensors held."""
+        log, plain = self.log, list(filter(is_plain, written))
+        if ROUTE.wants_step or ROUTE.inside & LOADING:
             storages = frozenset(map(storage_key, written))
-            before = next_node_number()
-            self.writes.append(Write(before, stack or sites.current_stack(), storages))
+            log.writes.append(Write(next_node_number(), self.sites.stack(), storages))
+        if log.phase.name == phases.AFTER_BACKWARD:
+            log.phase.touch(map(storage_key, plain))
+            log.phase.touched_more |= len(plain) < len(written)
+        if len(plain) < len(written):
+            plain = list(filter(is_plain, map(local_part, written)))
+        return sum(map(log.held.before_write, plain))
 
-    def note_update(self, optimizer: torch.optim.Optimizer, stack: Stack) -> None:
-        before = next_node_number()
-        self.writes.append(Write(before, stack, optimizer=weakref.ref(optimizer)))
+    # Backward and update
 
     def note_scaled(self, loss: Any, scaled: Any) -> None:
-        entry = self._entry(SCALE, None, (loss,), {})
+        entry = self._entry(SCALE, None, (loss,), {}, in_step=True)
         entry.loss = _value_of(loss)
-        self.tape.give_out(entry, nested.find(scaled), True)
-        self.tape.add(entry)
+        self.log.slots.add_results(entry, nested.find(scaled), True)
+        self.log.add_to_step(entry)
 
     def note_backward(self, args: Any, kwargs: Any) -> Entry:
         if self.open is not None:
             self.open.contains_backward = True
             return self.open
-        entry = self._entry(BACKWARD, None, args, kwargs)
+        log, entry = self.log, self._entry(BACKWARD, None, args, kwargs, in_step=True)
         entry.loss = _value_of(args[0] if args else kwargs.get("tensors"))
-        self.tape.add(entry)
-        self.tape.learn_whether_it_begins_late()
+        log.add_to_step(entry)
+        if self._in_eval_mode and not self.trains_in_eval_mode:
+            self.trains_in_eval_mode = all(e.training is False for e in log.entries if e.models)
+        if self._has_early_entry and not log.slots.began_late:
+            log.slots.began_late = any(each.early for each in needed_for(log.entries, [entry]))
+            self._has_early_entry = False
         return entry
 
     def end_backward(self, reduced: Sequence[AuditedModel], keeps_graph: bool) -> None:
-        for model in reduced:
-            self.unreduced.pop(model, None)
-            self._ran_since[model] = set()
-        waiting = {model for model in self.unreduced if not model.backend.accumulating}
-        self._passed_over = waiting
-        self._spent = True
-        self.listening, self.early = keeps_graph or bool(waiting), False
-        self.tape.forget_external()
+        ROUTE.wants_step, self.early = self.log.end_backward(reduced) or keeps_graph, False
+        if not (ROUTE.wants_step or self.open or self.log.unreduced):
+            self.log.drop_finished()
+
+    def listen_early(self) -> None:
+        """Between steps, for a script that computes with gradients before it calls the model."""
+        if not ROUTE.wants_step and self.open is None and self.log.phase.name:
+            if self.log.spent:
+                self.log.drop_finished()
+            ROUTE.wants_step, self.early, self._operations = True, True, 0
+            self._functions.loop = ()
 
     def discard_accumulated(self, model: AuditedModel) -> None:
         """Its gradients were zeroed before any reduction."""
-        if self._spent and model.backend.accumulating:
-            self.unreduced.pop(model, None)
+        if self.log.spent:
+            self.log.unreduced.pop(model, None)
 
-    def forget(self, model: AuditedModel) -> None:
-        self.unreduced.pop(model, None)
-        self._passed_over.discard(model)
-        self._ran_since.pop(model, None)
-        for others in self._ran_since.values():
-            others.discard(model)
-        self.steps = deque((each for each in self.steps if each[1] is not model), maxlen=1024)
-        self.trail.clear()
-        self.release_modules()
-
-    def release_modules(self) -> None:
+    def release_step(self) -> None:
         """Hold on to nothing that the script may want freed, unless a step still needs it."""
-        self.states.clear()
-        if not self.unreduced and self.open is None:
-            self.tape.drop_before(self.tape.next_number)
-            self.listening &= self.early
+        if self.open is None:
+            self.log.drop_dead()
+            ROUTE.wants_step &= self.early or bool(self.log.unreduced)
 
-    def ran_since_last_round(self, other: AuditedModel, model: AuditedModel) -> bool:
-        return model not in self._ran_since or other in self._ran_since[model]
+    # Entries
 
-    def call_before(self, node_number: int) -> tuple[AuditedModel, int] | None:
-        """The latest model to be called before this autograd node was made, and its step then."""
-        calls = (each[1:] for each in reversed(self.steps) if each[0] <= node_number)
-        return next(calls, None)
+    def _entry(
+        self,
+        kind: str,
+        target: Any,
+        args: Any,
+        kwargs: Any,
+        in_step: bool = False,
+        held: bool = False,
+        written: Sequence[Tensor] = (),
+        only_moves: bool = False,
+    ) -> Entry:
+        """Each tensor gets its slot `in_step`, and its value is `held` for the context."""
+        log, entry = self.log, object.__new__(Entry)
+        entry.kind, entry.target, entry.stack = kind, target, self.sites.stack()
+        entry.number, entry.first_node = log.next_number, next_node_number()
+        log.next_number += 1
+        entry.grad_enabled = torch.is_grad_enabled()
+        if in_autocast():
+            entry.autocast = autocast_now()
+        entry.inputs = inputs = list[Slot]()
+        if written:
+            entry.written = []
+        if held:
+            entry.phase, entry.held, entry.only_moves = log.phase, {}, only_moves
+        if in_step and self.early and ROUTE.wants_step:
+            entry.early = self._has_early_entry = True
+        slots, cuts = log.slots, set[object]()
 
-    def _entry(self, kind: str, target: Any, args: Any, kwargs: Any) -> Entry:
-        # The innermost frames are the agent's, and looking at a frame is slow.
-        frame = sys._getframe(5)
-        entry = Entry(
-            kind,
-            target,
-            stack=sites.current_stack(frame),
-            grad_enabled=torch.is_grad_enabled(),
-            autocast=autocast_now(),
-            moment=self.trail.next_number,
-            first_node=next_node_number(),
-            early=self.listening and self.early,
-        )
-        if kind not in (MODEL, BACKWARD, SCALE):
-            entry.inside = self._functions.around(entry, frame)
-        entry.args = self.tape.take_in(entry, tuple(args), "args")
-        entry.kwargs = self.tape.take_in(entry, kwargs, "kwargs") if kwargs else {}
+        def take(tensor: Tensor, path: str) -> Slot:
+            slot: Slot | None = None
+            if in_step and not (id(tensor) in slots.table and (slot := slots.of(tensor))):
+                slot = slots.add_external(tensor, entry, log.entries)
+                slot.name = path
+            if held:
+                own = tensor if kind != OP or not is_dtensor(tensor) else _own_piece(tensor, cuts)
+                if is_plain(own):
+                    value = log.held.hold(own, entry.number, worth_a_copy=not only_moves)
+                    entry.held[slot := slot or value] = value  # type: ignore[index]
+            inputs.append(slot := slot or Slot())
+            if written and any(each is tensor for each in written):
+                entry.written.append(slot)  # type: ignore[attr-defined]
+            return slot
+
+        longest = nested.ANY_LENGTH if kind in (OP, BACKWARD) else nested.LONGEST
+        entry.args, entry.kwargs = nested.replace_in_call(args, kwargs, take, longest)
+        if in_step and kind in (OP, CALL) and (loop := self._functions.loop):
+            if len(entry.stack) != len(loop) or entry.stack[1:] != loop[1:]:
+                held = False
+                entry.inside = self._functions.around(entry.stack, _replacing(take))
+            else:
+                self._functions.latest = None
         return entry
 
 
+def _replacing(take: Callable[[Tensor, str], Slot]) -> Callable[[Any], Any]:
+    return lambda arguments: nested.replace(arguments, Tensor, take)
+
+
 def has_gradients(value: Any) -> bool:
-    return torch.is_grad_enabled() and any(
-        each.requires_grad for each in nested.in_operation(value)
-    )
+    return torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, nested.in_operation(value)))
 
 
 def _value_of(loss: Any) -> Tensor | None:
     if type(loss) is not Tensor or loss.numel() != 1 or not loss.is_floating_point():
         return None
     return (loss.detach().view(()) if loss.ndim else loss.detach()).clone()
+
+
+def _own_piece(tensor: Tensor, cuts: set[object]) -> Tensor:
+    """An operation on DTensors that are all cut alike runs on this rank's pieces too."""
+    placements = layout_of(tensor).placements
+    if tensor.ndim:
+        cuts.add(placements)
+    summed_later = any(each.is_partial() for each in placements)
+    return tensor if summed_later or len(cuts) > 1 else local_part(tensor)
+
+
+def _can_create_nan(outputs: list[Tensor], args: Any) -> bool:
+    """A view, an integer and a tensor made of no other are never where a NaN is computed."""
+    for each in outputs:
+        if each.dtype.is_floating_point or each.dtype.is_complex:
+            break
+    else:
+        return False
+    if args and isinstance(args[0], Tensor):
+        return storage_key(outputs[0]) != storage_key(local_part(args[0]))
+    return not args or not (ATOMS.issuperset(map(type, args)) or not nested.in_operation(args))
+
+
+def _keeps_its_range(outputs: list[Tensor], args: Any) -> bool:
+    source = args[0] if args else None
+    return isinstance(source, Tensor) and outputs[0].itemsize >= max(4, source.itemsize)

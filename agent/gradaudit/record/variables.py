@@ -20,9 +20,9 @@ _CALL_DEPTH = 3
 
 
 class Variable(NamedTuple):
-    """A global, an entry of a small dict or object, a class's attribute, or a closure's cell."""
+    """A global, an entry of a small dict, an attribute, or a closure's cell."""
 
-    owner: dict[Any, Any] | type | CellType
+    owner: Any
     name: Any
     value: Any = None
 
@@ -37,29 +37,30 @@ class Variable(NamedTuple):
             self.owner[self.name] = value
         elif isinstance(self.owner, CellType):
             self.owner.cell_contents = value
+        elif not isinstance(self.owner, type):
+            vars(self.owner)[self.name] = value
         elif self.read() is not value:  # Setting it would make compiled code compile again.
             setattr(self.owner, self.name, value)
 
 
-class Variables:
-    """They are looked for once, in the user's code that these modules hold or call."""
+def find_variables(modules: Iterable[nn.Module]) -> list[Variable]:
+    """Those in the user's code that these modules hold or call."""
+    return _Search(modules).found
 
+
+class _Search:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._found: list[Variable] = []
+        self.found: list[Variable] = []
         seen: set[int] = set()
         pending: deque[tuple[Any, int]] = deque()
         for module in modules:
             held = (value for name, value in vars(module).items() if not name.startswith("_mod"))
             pending.extend((each, _CALL_DEPTH) for each in (*type(module).__mro__, *held))
-        while pending and len(self._found) < _MAX_VARIABLES:
+        while pending and len(self.found) < _MAX_VARIABLES:
             value, depth = pending.popleft()
             if type(value) not in SCALARS and id(value) not in seen:
                 seen.add(id(value))
                 pending.extend((each, depth - 1) for each in self._look_into(value) if depth)
-
-    def copy(self) -> list[Variable]:
-        now = (Variable(each.owner, each.name, each.read()) for each in self._found)
-        return [each for each in now if type(each.value) in SCALARS]
 
     def _look_into(self, value: Any) -> Iterable[Any]:
         """Note the variables that `value` holds, and return what else it refers to."""
@@ -73,7 +74,10 @@ class Variables:
         plain = sites.is_users_class(type(value)) or type(value).__name__.endswith("Namespace")
         table = getattr(value, "__dict__", None) if plain else value
         if type(table) is dict and len(table) <= _MAX_TABLE and not isinstance(value, nn.Module):
-            self._note(table, table)
+            if table is not value and hasattr(type(value), "__weakref__"):
+                self._note(value, table)
+            elif SCALARS.issuperset(map(type, table.values())):  # It cannot lead to the model.
+                self._note(table, table)
         return ()
 
     def _look_into_function(self, function: FunctionType) -> list[Any]:
@@ -89,9 +93,9 @@ class Variables:
                 self._note(cell, stored & {name})
         return reached
 
-    def _note(self, owner: dict[Any, Any] | type | CellType, names: Iterable[Any]) -> None:
+    def _note(self, owner: Any, names: Iterable[Any]) -> None:
         variables = (Variable(owner, name) for name in names)
-        self._found += [each for each in variables if type(each.read()) in SCALARS]
+        self.found += [each for each in variables if type(each.read()) in SCALARS]
 
 
 @functools.lru_cache(maxsize=16_384)

@@ -16,7 +16,8 @@ from gradaudit import torch_internals
 from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.backends.base.sharded import Sharded
 from gradaudit.guard import guard
-from gradaudit.hooks.events import ROUTE, Receiver, handle
+from gradaudit.hooks.events import Receiver
+from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.notices import decline, mention
 from gradaudit.options import OptionError, Options, disabled
 from gradaudit.torch_internals.distributed import rank_and_world_size
@@ -59,7 +60,7 @@ class Attachment:
         self.automatic = self.has_wrapper = False
         self._overrides = {}
         ROUTE.receiver = self._asleep = Receiver()
-        ROUTE.hearing = False
+        ROUTE.modules = False
 
     def take_options(self, overrides: Mapping[str, Any]) -> None:
         """Raises `OptionError`. Options that were given earlier hold until they are named again."""
@@ -160,7 +161,7 @@ class Attachment:
 
     def _is_outdated(self, model: AuditedModel) -> bool:
         """It is audited afresh, but not in the middle of a step."""
-        between_steps = self.agent is not None and model not in self.agent.recorder.unreduced
+        between_steps = self.agent is not None and model not in self.agent.recorder.log.unreduced
         return between_steps and model.backend.is_outdated()
 
     def leave_alone(self, root: nn.Module) -> None:
@@ -176,15 +177,17 @@ class Attachment:
             agent.remove(plain)
         return agent.add(backend)
 
-    def release(self, model: AuditedModel) -> None:
-        if self.agent is None or model not in self.agent.models:
+    def release(self, model: AuditedModel | None) -> None:
+        """End its audit, if that still runs. With the last model, the agent ends too."""
+        if self.agent is None:
             return
-        if wrapper := model.backend.wrapper():
+        ending = [each for each in self.agent.models if each is model]
+        if ending and (wrapper := ending[0].backend.wrapper()) is not None:
             self._left_alone.add(wrapper)
-        if len(self.agent.models) == 1 and not self.automatic:
+        if len(self.agent.models) == len(ending) and not self.automatic:
             self.close()
-        else:
-            self.agent.remove(model)
+        elif ending:
+            self.agent.remove(ending[0])
 
     def close(self) -> None:
         agent, link, self.agent, self._link = self.agent, self._link, None, None

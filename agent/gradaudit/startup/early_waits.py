@@ -11,13 +11,11 @@ from typing import Any
 
 from gradaudit.guard import guard
 from gradaudit.hooks.events import Reaction
-from gradaudit.hooks.patching import on_uninstall, wrap
 from gradaudit.options import OptionError, Options, disabled
 from gradaudit.ranks.peers import PeerState
 from gradaudit.startup.attachment import ATTACHMENT
 from gradaudit.torch_internals.collectives import group_timeouts
 from gradaudit.torch_internals.distributed import (
-    INIT,
     connect_this_thread_to_the_store,
     default_store,
     rank_and_world_size,
@@ -34,18 +32,14 @@ class StartUp:
         self._thread: threading.Thread | None = None
         self._ended = threading.Event()
 
-    def patch(self) -> None:
-        wrap(INIT, self._initializing)
-        on_uninstall(self._end)
-
     def forked(self) -> None:
         self._thread, self._ended = None, threading.Event()
 
-    def _initializing(self, _args: Any, _kwargs: Any) -> Reaction:
+    def initializing(self, _args: Any, _kwargs: Any) -> Reaction:
         return lambda _result, error: None if error else self._begin()
 
     def _begin(self) -> None:
-        self._end()
+        self.end()
         if not ATTACHMENT.automatic or disabled() or rank_and_world_size()[1] == 1:
             return
         try:
@@ -56,9 +50,9 @@ class StartUp:
         watch = (self._watch, limit, threading.get_ident(), self._ended)
         self._thread = threading.Thread(target=guard, args=watch, name="gradaudit", daemon=True)
         self._thread.start()
-        atexit.register(self._end)
+        atexit.register(self.end)
 
-    def _end(self) -> None:
+    def end(self) -> None:
         self._ended.set()
         if self._thread is not None:
             self._thread.join(_EXIT_SECONDS)

@@ -1,6 +1,7 @@
 """Attaching by hand."""
 
 import os
+import weakref
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
@@ -11,7 +12,7 @@ from gradaudit import torch_internals
 from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.backends.unwrapped.single import SingleProcess, readable
 from gradaudit.guard import guard
-from gradaudit.hooks.events import ROUTE, handle
+from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.model.audited import AuditedModel
 from gradaudit.model.network import Network
 from gradaudit.model.roots import unwrapped
@@ -28,13 +29,14 @@ class Handle:
     """Ends the audit of one model. It is also a context manager."""
 
     def __init__(self, model: AuditedModel | None) -> None:
-        self._model = model
+        # The script may drop its model and keep this.
+        self._model = None if model is None else weakref.ref(model)
 
     def close(self) -> None:
         """Stop auditing and send what is left. Training can go on, unchanged."""
         model, self._model = self._model, None
         if model is not None:
-            handle(ATTACHMENT.release, model)
+            handle(ATTACHMENT.release, model())
 
     def __enter__(self) -> "Handle":
         return self
@@ -88,5 +90,6 @@ def _audit_plain(module: nn.Module) -> AuditedModel | None:
         agent.remove(earlier)
     agent.start_afresh()
     model = agent.add(SingleProcess(Network([module], parameters), from_the_start=True))
-    agent.discovery.between_steps()
+    agent.recorder.listen_early()
+    agent.begin()
     return model

@@ -4,7 +4,8 @@ from typing import Any
 
 from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.hooks import live
-from gradaudit.hooks.events import ROUTE, Reaction, Receiver
+from gradaudit.hooks.events import Reaction, Receiver
+from gradaudit.hooks.route import ROUTE
 from gradaudit.model.roots import is_training
 from gradaudit.options import disabled
 from gradaudit.startup.attachment import ATTACHMENT
@@ -15,22 +16,22 @@ _MODULE_CALLS = 16
 
 
 class WakeOnTraining(Receiver):
-    """It hears the process until an optimizer is built, or a module or a backward trains."""
+    """It looks at the process until an optimizer is built, or a module or a backward trains."""
 
     def __init__(self) -> None:
         self._calls = 0
-        ROUTE.hearing = True
+        ROUTE.modules = True
 
     def module_call(self, args: Any, kwargs: Any) -> Reaction:
         if is_training(args[0]) and self._wake():
             return ROUTE.receiver.module_call(args, kwargs)
         self._calls += 1
-        ROUTE.hearing = self._calls < _MODULE_CALLS
+        ROUTE.modules = self._calls < _MODULE_CALLS
         return None
 
     def optimizer_changed(self, optimizer: Any) -> None:
         if is_one_of_several_ranks():  # A wrapper may yet come, so it waits for a forward.
-            self._calls, ROUTE.hearing = 0, not ATTACHMENT.has_wrapper
+            self._calls, ROUTE.modules = 0, not ATTACHMENT.has_wrapper
         else:
             self._wake()
 

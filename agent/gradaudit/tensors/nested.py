@@ -18,7 +18,7 @@ ANY_LENGTH = sys.maxsize
 _MAX_DEPTH = 6
 _LONG_LIST = 256
 _NO_DATA = (torch.Tensor, ModuleType, enum.Enum, Optimizer, DataLoader, Dataset)
-_ATOMS = frozenset(
+ATOMS = frozenset(
     {int, float, bool, str, bytes, type(None), type(...), slice, torch.dtype, torch.device}
 )
 
@@ -40,7 +40,7 @@ def in_operation(value: Any) -> list[torch.Tensor]:
         return [value]
     found: list[torch.Tensor] = []
     for each in value if type(value) is tuple else (value,):
-        if type(each) not in _ATOMS:
+        if type(each) not in ATOMS:
             _collect(each, torch.Tensor, found, _MAX_DEPTH, ANY_LENGTH)
     return found
 
@@ -58,7 +58,7 @@ def limit_passed(value: Any) -> str:
 def _collect(value: Any, kind: Any, found: list[Any], depth: int, longest: int) -> None:
     if isinstance(value, kind):
         found.append(value)
-    elif type(value) not in _ATOMS and depth:
+    elif type(value) not in ATOMS and depth:
         for _, child in _children(value, longest):
             _collect(child, kind, found, depth - 1, longest)
 
@@ -74,7 +74,7 @@ def replace(
     """Copy `value`'s containers, with `substitute(instance, its path)` for each `kind`."""
     if isinstance(value, kind):
         return substitute(value, path)
-    if type(value) in _ATOMS or not depth:
+    if type(value) in ATOMS or not depth:
         return value
     sequence, mapping = isinstance(value, list | tuple), isinstance(value, dict)
     if not (sequence or mapping or find(value, kind)):
@@ -96,20 +96,24 @@ def replace(
         return value
 
 
-def replace_in_arguments(
-    arguments: Any, substitute: Callable[[Any, str], Any], name: str, longest: int
-) -> Any:
-    """`replace` for tensors, made quick for a call's arguments. With no name, no paths."""
-
-    def replaced(key: Any, value: Any) -> Any:
-        path = name and f"{name}[{key!r}]"
-        if isinstance(value, torch.Tensor):
-            return substitute(value, path)
-        return replace(value, torch.Tensor, substitute, path, _MAX_DEPTH - 1, longest)
-
-    if type(arguments) is tuple:
-        return tuple([v if type(v) in _ATOMS else replaced(k, v) for k, v in enumerate(arguments)])
-    return {k: v if type(v) in _ATOMS else replaced(k, v) for k, v in arguments.items()}
+def replace_in_call(
+    args: Any, kwargs: dict[str, Any], substitute: Callable[[Any, str], Any], longest: int
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`replace` for tensors, made quick for a call's arguments."""
+    positional, named = list(args), dict(kwargs)
+    given: tuple[tuple[str, Any, Any], ...] = (("args", positional, enumerate(args)),)
+    if not ATOMS.issuperset(map(type, named.values())):
+        given += (("kwargs", named, kwargs.items()),)
+    for name, values, items in given:
+        for key, value in items:
+            if isinstance(value, torch.Tensor):
+                values[key] = substitute(value, f"{name}[{key!r}]")
+            elif type(value) not in ATOMS:
+                path = f"{name}[{key!r}]"
+                values[key] = replace(
+                    value, torch.Tensor, substitute, path, _MAX_DEPTH - 1, longest
+                )
+    return tuple(positional), named
 
 
 def cast_floats(value: Any, dtype: torch.dtype | None) -> Any:
@@ -123,7 +127,7 @@ def cast_floats(value: Any, dtype: torch.dtype | None) -> Any:
 
 def copy_containers(value: Any, depth: int = _MAX_DEPTH) -> Any:
     """Also those that hold no tensor yet, as a cache does before the call that fills it."""
-    if type(value) in _ATOMS or isinstance(value, torch.Tensor) or not depth:
+    if type(value) in ATOMS or isinstance(value, torch.Tensor) or not depth:
         return value
     children = {key: copy_containers(each, depth - 1) for key, each in _children(value, LONGEST)}
     try:
@@ -151,7 +155,7 @@ def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
 
 def _children(value: Any, longest: int) -> list[tuple[Any, Any]]:
     if isinstance(value, list | tuple):
-        plain_data = len(value) > _LONG_LIST and type(value[0]) in _ATOMS
+        plain_data = len(value) > _LONG_LIST and type(value[0]) in ATOMS
         return [] if plain_data or len(value) > longest else list(enumerate(value))
     if isinstance(value, dict):
         return [] if len(value) > longest else list(value.items())

@@ -5,11 +5,10 @@ A feature whose names are missing is switched off with a message. The job is nev
 
 import functools
 import sys
+from types import ModuleType
 from typing import Any
 
 import torch
-
-NEXT_BATCH = "utils.data.dataloader._BaseDataLoaderIter.__next__"
 
 _DDP = "nn.parallel.DistributedDataParallel"
 WATCH = "checking gradients"
@@ -62,8 +61,8 @@ _NEEDS = {
 }
 
 
-def resolve(path: str) -> Any:
-    found, name = torch, "torch"
+def resolve(path: str, module: ModuleType = torch) -> Any:
+    found, name = module, module.__name__
     for part in filter(None, path.split(".")):
         # A module that is being imported is not yet an attribute of its package.
         name = f"{name}.{part}"

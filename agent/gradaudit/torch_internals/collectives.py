@@ -26,13 +26,6 @@ COLLECTIVES = {
     ),
     **dict.fromkeys(("alltoall", "all_to_all_single", "alltoall_base"), "all_to_all"),
 }
-# Functions of `torch.distributed` that issue collectives from C++, and wait for them there.
-WAITING_FUNCTIONS = ("_verify_params_across_processes", "_broadcast_coalesced")
-LAUNCHER = "torch.distributed.elastic.multiprocessing.api"
-
-
-def work_class() -> Any:
-    return _torch._C._distributed_c10d.Work
 
 
 def _dumps(with_entries: bool) -> list[dict[str, Any]]:

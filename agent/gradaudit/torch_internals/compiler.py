@@ -14,11 +14,20 @@ _C: Any = torch._C
 _TRACED_LINE = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
-def keep_scriptable(function: Callable[..., Any], op: str) -> Callable[[], None]:
-    """Return its undoing. TorchScript knows it by an id, which a later function may get."""
+def keep_scriptable(
+    wrapper: Callable[..., Any], original: Callable[..., Any]
+) -> Callable[[], object]:
+    """Have TorchScript take a wrapper for its original. Return what undoes that.
+
+    It knows a built-in function by an id, which a later function may get. It compiles any other
+    from its source, with the globals of the object that it was given.
+    """
     builtins = _torch.jit._builtins
-    builtins._register_builtin(function, op)
-    return lambda: builtins._get_builtin_table().pop(id(function), None)
+    if (op := builtins._find_builtin(original)) is None:
+        vars(wrapper)["__prepare_scriptable__"] = lambda: original
+    else:
+        builtins._register_builtin(wrapper, op)
+    return lambda: builtins._get_builtin_table().pop(id(wrapper), None)
 
 
 def traced_lines(frame: FrameType) -> list[tuple[str, int, str]]:
@@ -64,4 +73,4 @@ def compiled_inside(module: nn.Module) -> nn.Module | None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return "_orig_mod" in vars(module).get("_modules", ()) or module._compiled_call_impl is not None

@@ -6,8 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 REPLICATE = "torch.distributed._composable.replicate"
-COMPILED_MODULE_CALL = "_dynamo.eval_frame.OptimizedModule.__call__"
-RUN_MODULE = "nn.parallel.DistributedDataParallel._run_ddp_forward"
 
 _LOCALIZING = "torch.distributed.tensor.parallel.ddp"
 
@@ -16,11 +14,6 @@ def replicate_state(module: nn.Module) -> Any:
     """What `replicate` keeps of a module, or None."""
     owners = (getattr(each, "__self__", None) for each in module._forward_pre_hooks.values())
     return next((each for each in owners if type(each).__module__ == REPLICATE), None)
-
-
-def replicate_classes(loaded: Any) -> tuple[Any, Any]:
-    """The class that a replicated module derives from, and that of its state."""
-    return loaded.DDP, loaded._ReplicateState
 
 
 def wrapper_of(state: Any) -> Any:
@@ -65,7 +58,7 @@ def hook_before_the_others(parameter: Tensor, hook: Callable[[Tensor], None]) ->
     return handle
 
 
-def run_module_unheard(ddp: Any, args: Any, kwargs: Any) -> Any:
-    """As `RUN_MODULE` does, but past the patch of `Module.__call__`."""
+def run_module_unintercepted(ddp: Any, args: Any, kwargs: Any) -> Any:
+    """As `_run_ddp_forward` does, but past the patch of `Module.__call__`."""
     with ddp._inside_ddp_forward():
         return ddp.module._wrapped_call_impl(*args, **kwargs)

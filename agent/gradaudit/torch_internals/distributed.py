@@ -15,18 +15,6 @@ _torch: Any = torch
 _THIS_THREAD = threading.local()
 _C: Any = torch._C
 
-# Private functions that the agent wraps, as paths below `torch`.
-INIT = "distributed.init_process_group"
-DDP = "nn.parallel.DistributedDataParallel"
-REGISTER_HOOK = "distributed._register_comm_hook"
-REGISTER_BUILTIN_HOOK = "distributed._register_builtin_comm_hook"
-BEFORE_FORWARD = f"{DDP}._pre_forward"
-SYNC_BUFFERS = f"{DDP}._sync_buffers"
-JOINED_REDUCTION = f"{DDP}._match_all_reduce_for_bwd_pass"
-JOINED_ITERATION = "nn.parallel.distributed._DDPJoinHook.main_hook"
-JOIN_END = "nn.parallel.distributed._DDPJoinHook.post_hook"
-
-
 GradBucket: TypeAlias = Any
 
 
@@ -75,6 +63,12 @@ def builtin_hook(kind: Any) -> Callable[..., Any]:
 
 def script_hooks(ddp: DistributedDataParallel) -> list[Callable[..., Any]]:
     return [hook for hook, _ in ddp._comm_hooks]
+
+
+def has_settled(ddp: DistributedDataParallel) -> bool:
+    """Whether a forward begins with no collective, other than that of the buffers."""
+    rebuilds = ddp.static_graph or not ddp.find_unused_parameters
+    return (ddp._has_rebuilt_buckets or not rebuilds) and not ddp._join_config.enable
 
 
 def uses_python_reducer(ddp: DistributedDataParallel) -> bool:

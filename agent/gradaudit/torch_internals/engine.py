@@ -11,8 +11,9 @@ _torch: Any = torch
 _C: Any = torch._C
 
 
-def next_node_number() -> int:
-    return int(_torch.autograd._get_sequence_nr())
+next_node_number: Callable[[], int] = _torch.autograd._get_sequence_nr
+# -1 outside backward.
+running_backward: Callable[[], int] = _C._current_graph_task_id
 
 
 def node_number(node: Node) -> int:
@@ -25,7 +26,7 @@ def running_node() -> Node | None:
 
 
 def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return running_backward() != -1
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

@@ -7,9 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-FSDP_REDUCE = "distributed.fsdp._fully_shard._fsdp_param_group.foreach_reduce"
-REGISTER_METHOD = "distributed.fsdp.register_fsdp_forward_method"
-
 
 def sharded_parameter(fsdp_param: Any) -> Tensor:
     parameter: Tensor = fsdp_param.sharded_param

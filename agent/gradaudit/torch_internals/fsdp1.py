@@ -8,12 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-FSDP1 = "distributed.fsdp.FullyShardedDataParallel"
-# Each takes a unit and its handle, while the flat gradient is still the local one.
-REDUCTIONS = tuple(
-    f"distributed.fsdp._runtime_utils.{name}" for name in ("_reduce_grad", "_reduce_grad_no_shard")
-)
-
 
 class FlatPart(NamedTuple):
     """One of the user's parameters. A tied one is held by several modules."""

@@ -5,12 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-_MODULE = "utils.data.dataloader"
-_FULL_NAME = f"torch.{_MODULE}"
-NEXT_INDEX = f"{_MODULE}._BaseDataLoaderIter._next_index"
-FETCH_HERE = f"{_MODULE}._SingleProcessDataLoaderIter._next_data"
-FETCH_FROM_WORKERS = f"{_MODULE}._MultiProcessingDataLoaderIter._next_data"
-WORKER_DELIVERED = f"{_MODULE}._MultiProcessingDataLoaderIter._process_data"
+_FULL_NAME = "torch.utils.data.dataloader"
 
 
 class Source(NamedTuple):

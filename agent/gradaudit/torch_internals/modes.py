@@ -1,36 +1,41 @@
 """Function modes, and the states in which tensors are not what they seem."""
 
+import itertools
+import operator
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 # That of this build of torch. Asking for it starts no device.
 _ACCELERATOR: Any = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
-_IS_CAPTURING = getattr(_ACCELERATOR, "is_current_stream_capturing", None)
+_DEVICE_TYPES = tuple(
+    {"cpu", (torch.accelerator.current_accelerator() or torch.device("cpu")).type}
+)
 
 
-def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
+count_function_modes: Callable[[], int] = _C._len_torch_function_stack
+function_mode_at: Callable[[int], object] = _C._get_function_stack_at
+push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+pop_function_mode: Callable[[], object] = _C._pop_torch_function_stack
+
+
+def set_function_mode(mode: object, on: bool) -> None:
     """Put `mode` under the script's modes, or take it out, so that theirs unwind as before."""
-    count = _C._len_torch_function_stack()
-    if on and not count:
-        _C._push_on_torch_function_stack(mode)
+    count = count_function_modes()
+    if on == any(map(operator.is_, map(function_mode_at, range(count)), itertools.repeat(mode))):
         return
-    if count == 1 and not on and _C._get_function_stack_at(0) is mode:
-        _C._pop_torch_function_stack()
-        return
-    stack = [_C._pop_torch_function_stack() for _ in range(count)]
+    stack = [pop_function_mode() for _ in range(count)]
     stack = [each for each in reversed(stack) if each is not mode]
     if on:  # `set_default_device` insists on the very bottom.
         device = getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
         stack.insert(int(device is not None), mode)
     for each in stack:
-        _C._push_on_torch_function_stack(each)
+        push_function_mode(each)
 
 
 # Inside the first, neither a mode nor a subclass's `__torch_function__` runs. The second undoes it.
@@ -57,18 +62,21 @@ def in_transform() -> bool:
     return bool(traced or getattr(torch.compiler, "_is_compiling_flag", False))
 
 
-def in_graph_capture() -> bool:
-    """Reading a value on the host would invalidate the graph that an accelerator is capturing."""
-    return bool(_IS_CAPTURING and _ACCELERATOR.is_initialized() and _IS_CAPTURING())
+def _is_capturing() -> bool:
+    return bool(_ACCELERATOR.is_initialized() and _ACCELERATOR.is_current_stream_capturing())
+
+
+# Reading a value on the host would invalidate the graph that an accelerator is capturing.
+in_graph_capture: Callable[[], bool] = (
+    _is_capturing if hasattr(_ACCELERATOR, "is_current_stream_capturing") else bool
+)
+in_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
 def autocast_now() -> dict[str, torch.dtype]:
     """The dtype of each device type for which autocast is on."""
-    if not _C._is_any_autocast_enabled():
-        return {}
-    accelerator = torch.accelerator.current_accelerator()
-    devices = ("cpu",) if accelerator is None else ("cpu", accelerator.type)
-    return {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
+    enabled = list(filter(torch.is_autocast_enabled, _DEVICE_TYPES))
+    return dict(zip(enabled, map(torch.get_autocast_dtype, enabled), strict=True))
 
 
 def in_fake_mode() -> bool:

@@ -1,7 +1,6 @@
 """The insides of modules."""
 
 import functools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,8 +27,16 @@ def replace_parameter_table(
     vars(module)["_parameters"] = make({**parameter_table(module), **changes})
 
 
-buffer_table: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
+def buffer_table(module: nn.Module) -> Any:
+    """The module's own table, which is no dict under TorchScript."""
+    return vars(module).get("_buffers", {})
 
 
 def local_batch_norm(module: nn.SyncBatchNorm) -> Callable[[Tensor], Tensor]:
     return functools.partial(nn.modules.batchnorm._BatchNorm.forward, module)
+
+
+def is_torchs_own_call(function: Callable[..., Any]) -> bool:
+    """Whether this `Module.__call__` only chooses between the compiled call and `_call_impl`."""
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return set(names) == {"_compiled_call_impl", "_call_impl"}

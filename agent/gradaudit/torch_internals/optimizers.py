@@ -1,16 +1,19 @@
-"""The hooks that run before and after an optimizer's step."""
+"""The hooks around an optimizer's step, and the clipping before it."""
 
+import operator
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
-
-def has_later_step_hooks(optimizer: Optimizer) -> bool:
-    """Whether there is one besides the agent's global hook."""
-    shared = vars(sys.modules[Optimizer.__module__]).get("_global_optimizer_pre_hooks", ())
-    return len(shared) > 1 or bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+# The hooks that run before the step of every optimizer, and those of one optimizer's own.
+GLOBAL_HOOKS: Sized = vars(sys.modules[Optimizer.__module__])["_global_optimizer_pre_hooks"]
+hooks_before_step: Callable[[Optimizer], Sized] = operator.attrgetter("_optimizer_step_pre_hooks")
+hooks_after_step: Callable[[Optimizer], Sized] = operator.attrgetter("_optimizer_step_post_hooks")
 
 
 def put_step_hook_last(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
@@ -23,11 +26,25 @@ def put_step_hook_last(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
         hooks[key] = hooks.pop(key)
 
 
-def has_hooks_after_step(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_post_hooks)
-
-
 def put_first_after_step(optimizer: Optimizer, hook: Callable[..., Any]) -> None:
     hooks: Any = optimizer._optimizer_step_post_hooks
     if hook not in hooks.values():
         hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
+
+
+@contextmanager
+def norms_reported(report: Callable[[Any, Any], object]) -> Iterator[None]:
+    """Pass on the gradients and their norms, as `clip_grad_norm_` computes them in this thread."""
+    original, thread = torch._foreach_norm, threading.get_ident()
+
+    def reporting(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        norms = original(tensors, *args, **kwargs)
+        if threading.get_ident() == thread:
+            report(tensors, norms)
+        return norms
+
+    try:
+        torch._foreach_norm = reporting  # type: ignore[assignment]
+        yield
+    finally:
+        torch._foreach_norm = original

@@ -1,7 +1,11 @@
 """Version counters, storages and hooks of tensors."""
 
+import ctypes
 import functools
+import itertools
+import mmap
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +15,10 @@ from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _C: Any = torch._C
+_GRADIENT = operator.attrgetter("grad")
+_VERSION = operator.attrgetter("_version")
+# `MS_ASYNC`, with which `msync` only checks that the pages exist.
+_WITHOUT_WRITING = 1
 
 
 def version_of(tensor: Tensor) -> int:
@@ -19,7 +27,14 @@ def version_of(tensor: Tensor) -> int:
 
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     """None of them may have been made in inference mode."""
-    return list(map(operator.attrgetter("_version"), tensors))
+    return list(map(_VERSION, tensors))
+
+
+def gradient_stamps(parameters: Sequence[Tensor]) -> list[int]:
+    """Numbers that change when one of their gradients is written, replaced or removed."""
+    gradients = list(map(_GRADIENT, parameters))
+    present = itertools.compress(gradients, map(operator.is_not, gradients, itertools.repeat(None)))
+    return [*map(id, gradients), *map(_VERSION, present)]
 
 
 def set_version(tensor: Tensor, value: int) -> None:
@@ -27,8 +42,7 @@ def set_version(tensor: Tensor, value: int) -> None:
         _C._autograd._unsafe_set_version_counter((tensor,), (value,))
 
 
-def base_of(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 
 def node_of(tensor: Tensor) -> Node | None:
@@ -70,8 +84,8 @@ def reserve_storage_key(tensor: Tensor) -> object:
     return StorageWeakRef((tensor._values() if tensor.is_sparse else tensor).untyped_storage())
 
 
-def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+# Takes a list or tuple of tensors, the order 2, and perhaps a `dtype`.
+foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
@@ -97,15 +111,43 @@ def has_plain_values(tensor: Tensor) -> bool:
     return not tensor.is_meta
 
 
+def owns_its_memory(tensor: Tensor) -> bool:
+    """False if it is shared between processes, or may be NumPy's, a buffer's or a file's."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+
+
 def is_freed(tensor: Tensor) -> bool:
-    """FSDP frees memory under views that stay about. Reading one would crash the process."""
+    """Whether reading it would crash the process.
+
+    FSDP frees memory under views that stay about, and a buffer's owner may unmap it.
+    """
     if not storage_key(tensor) or type(tensor) not in (Tensor, torch.nn.Parameter):
         return False
-    return (
-        tensor.layout == torch.strided
-        and not tensor.untyped_storage().nbytes()
-        and bool(tensor.numel())
-    )
+    if tensor.layout != torch.strided or not tensor.numel():
+        return False
+    storage = tensor.untyped_storage()
+    if not storage.nbytes():
+        return True
+    return tensor.is_cpu and not storage.resizable() and not _is_mapped(storage)
+
+
+def _is_mapped(storage: UntypedStorage) -> bool:
+    if os.name != "posix":
+        return True
+    before = storage.data_ptr() % mmap.PAGESIZE
+    start, size = ctypes.c_void_p(storage.data_ptr() - before), before + storage.nbytes()
+    return not _libc().msync(start, ctypes.c_size_t(size), _WITHOUT_WRITING)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def count_users(tensor: Tensor) -> int:
+    """How many objects of C++ refer to it, as a view does to its base."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -283,7 +283,8 @@ def test_a_layer_in_a_plain_list_is_in_no_optimizer(alone):
 def test_a_ddp_model_gets_no_second_audit(alone, group_of_one):
     optimizer = torch.optim.Adam((net := Around(divide)).parameters())
     net(batch(0))
-    train(DistributedDataParallel(net), optimizer=optimizer)
+    train(wrapped := DistributedDataParallel(net), optimizer=optimizer)
+    assert ATTACHMENT.agent.models.wrapped_in(wrapped)
     assert [model.key.partition("-")[0] for model in ATTACHMENT.agent.models] == ["world"]
     names_the_division(alone.only_finding())
 
@@ -353,13 +354,13 @@ def test_a_process_that_never_trains_loads_and_starts_nothing(tmp_path):
     code = """
 import sys, threading, torch
 from gradaudit.startup import patches
-from gradaudit.hooks.events import ROUTE
+from gradaudit.hooks.route import ROUTE
 patches.install(automatic=True)
 model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.ReLU()).eval()
 for _ in range(10):
     model(torch.ones(2))
 loaded = {"grpc", "google.protobuf", "gradaudit.loop.agent"} & sys.modules.keys()
-print(loaded, threading.active_count(), torch._C._len_torch_function_stack(), ROUTE.hearing)
+print(loaded, threading.active_count(), torch._C._len_torch_function_stack(), ROUTE.modules)
 """
     command = [sys.executable, "-c", code]
     result = subprocess.run(

@@ -10,7 +10,7 @@ from agent.findings import Around, batch, train
 from gradaudit import detectors
 from gradaudit.detectors.nonfinite import NonFinite
 from gradaudit.guard import ERRORS
-from gradaudit.measure import measurement
+from gradaudit.measure.transfer import Transfer
 from gradaudit.startup.attachment import ATTACHMENT
 from gradaudit_protos import kinds
 
@@ -39,10 +39,11 @@ def test_one_that_raises_is_switched_off_alone_and_skip_goes_on(either, monkeypa
     ERRORS.count = 0
 
 
+@pytest.mark.usefixtures("verdict_at_once")
 def test_a_round_that_cannot_be_measured_still_counts(solo, monkeypatch):
     optimizer = train(model := solo.wrap(Around(divide)), steps=1)
     with monkeypatch.context() as patched:
-        patched.setattr(measurement, "host_bytes", lambda tensor: 1 / 0)
+        patched.setattr(Transfer, "read", lambda self: 1 / 0)
         train(model, steps=1, optimizer=optimizer)
     train(model, steps=1, batches=lambda _: batch(2), optimizer=optimizer)
     finding = solo.only_finding()
@@ -112,7 +113,8 @@ def test_a_skipped_backward_is_told_by_its_step(solo):
 def test_progress_has_the_global_step_of_a_resumed_optimizer(either):
     optimizer = torch.optim.Adam((net := Around()).parameters())
     train(either.unaudited(net), steps=20, optimizer=optimizer)
-    train(either.wrap(net), steps=7, optimizer=optimizer)
+    model = either.wrap(net)
+    train(model, steps=7, optimizer=optimizer)
     progress = the_model().progress
     assert (progress.step, progress.global_step) == (7, 27)
 

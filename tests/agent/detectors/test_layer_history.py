@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from gradaudit.detectors.layer_history.limits import Limits
-from gradaudit.detectors.layer_history.sampling import Sample, layers_of
+from gradaudit.detectors.layer_history.sampling import Plan, Sample, layers_of
 from gradaudit.detectors.layer_history.series import Series
+from gradaudit.measure.readings import Readings
 from gradaudit.model.network import Network
 from gradaudit_auditor.correlate.layers import Layers
 
@@ -17,11 +18,14 @@ def test_a_sample_has_each_layers_norms_with_the_loss_scale_undone():
     layer = nn.Linear(4, 4, bias=False)
     nn.init.constant_(layer.weight, 2.0)
     layer.weight.grad = torch.full((4, 4), 8.0)
-    sample = Sample([[layer.weight]], 0, torch.device("cpu"))
-    sample.after_backward(torch.tensor(24.0), loss_scale=8.0)
+    sample = Sample(Plan([[layer.weight]]), 0, torch.device("cpu"))
+    sample.after_backward(torch.tensor(24.0))
+    sample.loss_scale = 8.0
     sample.before_update()
     layer.weight.data -= 0.5
     sample.after_update()
+    sample.send(readings := Readings(), lambda: None)
+    readings.flush(torch.device("cpu"))
     assert sample.numbers() == pytest.approx([4, 8, 0.25, 3, math.nan, 8], nan_ok=True)
 
 

@@ -444,6 +444,7 @@ def talking():
 @pytest.mark.parametrize(
     ("obstacle", "reason"), [(raising, "KeyError"), (sleeping, "ran out"), (talking, "collective")]
 )
+@pytest.mark.usefixtures("verdict_at_once")
 def test_a_replay_that_fails_still_gives_step_and_parameters(solo, obstacle, reason):
     calls = itertools.count(1)
 

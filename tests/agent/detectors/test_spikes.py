@@ -94,7 +94,10 @@ def test_an_operation_that_amplifies_is_named(either, index, phase, op, line):
 
 
 @pytest.mark.parametrize("what", ["learning rate", "second moment", "times as far"])
-def test_an_update_is_named_with_what_changed(either, what):
+def test_an_update_is_named_with_what_changed(either, what, request):
+    if what == "second moment":  # By a late verdict, the spike itself has raised it.
+        request.getfixturevalue("verdict_at_once")
+
     def spoil(step, x, y, optimizer):
         if step == AT and what == "learning rate":
             optimizer.param_groups[0]["lr"] = 3.0

@@ -49,7 +49,9 @@ def hook_after_step(optimizer, net):
 
 
 @pytest.mark.parametrize("spoil", [set_rate, write_state, reload_state, hook_after_step])
-def test_an_update_that_spoils_the_weights_is_named(either, spoil):
+def test_an_update_that_spoils_the_weights_is_named(either, spoil, request):
+    if spoil is write_state:  # By a late verdict, the next gradient has reached the state too.
+        request.getfixturevalue("verdict_at_once")
     optimizer, go_on = settled(either, net := Around())
     spoil(optimizer, net)
     go_on(3)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import gradaudit
 from agent.findings import Around, batch, source_of, train
 from gradaudit.model.audited import AuditedModel
-from gradaudit.record import trail
+from gradaudit.record import log
 from gradaudit.startup.attachment import ATTACHMENT
 
 
@@ -199,9 +199,9 @@ def test_what_is_kept_alive_between_steps_is_bounded(either):
             x + 1
         return batch(step)
 
-    _optimizer = train(either.wrap(Around()), batches=batches)
+    _optimizer = train(_model := either.wrap(Around()), batches=batches)
     alive = sum(not torch.UntypedStorage._expired(each) for each in held)
-    assert 0 < alive * (4 << 20) <= trail.MAX_BYTES
+    assert 0 < alive * (4 << 20) <= log.MAX_CONTEXT_BYTES
 
 
 def limit(model):
@@ -450,7 +450,9 @@ def test_clipping_and_a_running_total_cost_no_second_read(either, monkeypatch):
         total.add_(1)
 
     total, model = torch.zeros(()), either.wrap(Around())
-    monkeypatch.setattr(AuditedModel, "spoilt_gradients", lambda _: pytest.fail("read again"))
+    monkeypatch.setattr(
+        AuditedModel, "gradients_made_nonfinite", lambda _: pytest.fail("read again")
+    )
     train_with(model, torch.optim.SGD(model.parameters(), lr=0.01), after_backward)
     assert (total, either.findings()) == (5, [])
 
@@ -497,10 +499,12 @@ def test_a_huge_operand_is_followed_to_the_row_of_its_parameter(either):
         "2",
         "0.weight",
     )
-    assert "0.weight[7] holds 1e+30" in finding.summary
+    assert "0.weight holds 1e+30 in row 7" in finding.summary
 
 
-@pytest.mark.parametrize("source", ["x of the model holds 1e+30 at 3", "exp at test_earlier.py"])
+@pytest.mark.parametrize(
+    "source", ["x of the model holds 1e+30 in row 3", "exp at test_earlier.py"]
+)
 def test_a_huge_operand_is_followed_to_an_input_or_an_operation(either, source):
     def middle(h, x):
         return (h * (x == 0).mul(60).exp()).square()

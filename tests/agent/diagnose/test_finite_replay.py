@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from agent.findings import Around, batch, source_of, train
-from gradaudit.record import recorder, tape
+from gradaudit.record import log, recorder, slots
 
 ARMED = True
 SETTINGS = {"calls": 0}
@@ -171,14 +171,14 @@ def overwritten_since(model, x):
         (too_many_items, None, "2,048 items"),
         (too_deep, None, "6 levels"),
         (too_many_operations, (recorder, "_MAX_OPERATIONS"), "100 operations"),
-        (too_many_operations, (tape, "_MAX_ENTRIES"), "100 calls"),
-        (overwritten_since, (tape, "COPIED_BYTES"), "MB that are copied"),
+        (too_many_operations, (log, "_MAX_STEP_ENTRIES"), "100 calls"),
+        (overwritten_since, (slots, "COPIED_BYTES"), "MB that are copied"),
     ],
 )
 def test_a_limit_that_cuts_the_record_short_is_named(solo, monkeypatch, forward, limit, named):
     if limit:
         monkeypatch.setattr(*limit, 100)
-        monkeypatch.setattr(tape, "_FIRST_SWEEP_ENTRIES", -1000)
+        monkeypatch.setattr(log, "_FIRST_SWEEP", (-1000, 0))
     model, calls = solo.wrap(OfAList()), itertools.count()
     model.module.last.weight.register_hook(lambda g: g * (math.nan if next(calls) == 0 else 1))
     forward(model, batch(0)).sum().backward()

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
-from gradaudit.hooks.function_mode import Listener
+from gradaudit.hooks.function_mode import FunctionMode
+from gradaudit.torch_internals.modes import set_function_mode
 
 
 def overridable(x):
@@ -27,14 +28,12 @@ LINES = {
 
 @pytest.mark.parametrize("line", LINES)
 def test_it_leaves_without_disturbing_the_script(line):
-    x, listener = torch.ones(2), Listener(lambda *_: None)
-    listener.abandon()
-    listener.switch(True)
+    x, abandoned = torch.ones(2), FunctionMode(lambda *_: None)
+    set_function_mode(abandoned, True)
     try:
         results = [LINES[line](x) for _ in range(3)]
         left = torch._C._len_torch_function_stack() == 0
     finally:
-        listener.on = True
-        listener.switch(False)
+        set_function_mode(abandoned, False)
     assert left
     assert all(each.tolist() == [1, 1] for each in results)

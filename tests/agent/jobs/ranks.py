@@ -202,11 +202,11 @@ def sharded(shape=(4,)):
 def sharded_with_a_broken_agent():
     """Rank 0 cannot read its measurement in the faulty step, and rank 2 loses its detector."""
     from gradaudit.detectors.nonfinite import NonFinite
-    from gradaudit.measure import measurement
+    from gradaudit.measure.transfer import Transfer
 
-    read, calls = measurement.host_bytes, itertools.count()
+    read, calls = Transfer.read, itertools.count()
     if dist.get_rank() == 0:
-        measurement.host_bytes = lambda tensor: 1 / 0 if next(calls) == 2 else read(tensor)
+        Transfer.read = lambda self: 1 / 0 if next(calls) == 2 else read(self)
     if dist.get_rank() == 2:
         NonFinite.after_backward = lambda *_: 1 / 0
     sharded((3,))

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from gradaudit.hooks.events import ROUTE
+from gradaudit.hooks.route import ROUTE
 
 
 def divide(h):

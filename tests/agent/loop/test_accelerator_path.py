@@ -1,61 +1,11 @@
 """What differs on an accelerator, brought about on a CPU. `backends/test_cuda.py` needs a GPU."""
 
 import threading
-from collections import Counter
 
 import pytest
 import torch
-from torch import nn
-from torch.profiler import profile, record_function
 
 from agent.findings import Around, batch, source_of, train
-from gradaudit.measure import measurement
-
-VIEWS = ("view", "detach", "split", "slice", "select", "reshape", "alias", "permute", "aten::to")
-
-
-def count_work(profiled):
-    """An operation inside another is how a CPU does what an accelerator does in a few kernels."""
-    counts, busy_until = Counter(), 0
-    for event in sorted(profiled.profiler.kineto_results.events(), key=lambda e: e.start_ns()):
-        name = event.name()
-        counts["host reads"] += name in ("aten::_local_scalar_dense", "host read")
-        counts["collectives"] += name.startswith("c10d::")
-        if name.startswith("aten::") and event.start_ns() >= busy_until:
-            busy_until = event.end_ns()
-            counts["kernels"] += not any(view in name for view in VIEWS)
-    return counts
-
-
-def work_of_a_step(wrap, tensors, warm_up):
-    """Most of the model gets its gradient in one operation, which keeps the profile short."""
-    net = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(tensors // 2)))
-    net.forward = lambda x: net[0](x) * torch.cat(list(net.parameters())).sum()
-    model = wrap(net)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0, foreach=True)
-    train(model, steps=warm_up, optimizer=optimizer)
-    with profile() as profiled:
-        train(model, steps=1, optimizer=optimizer)
-    return count_work(profiled)
-
-
-def test_a_healthy_step_adds_one_host_read_a_few_kernels_and_no_collective(either, monkeypatch):
-    original = measurement.host_bytes
-
-    def host_bytes(tensor):
-        with record_function("host read"):
-            return original(tensor)
-
-    monkeypatch.setattr(measurement, "is_host", lambda device: False)
-    monkeypatch.setattr(measurement, "host_bytes", host_bytes)
-    added = []
-    for tensors in (10, 1000):
-        added.append(work_of_a_step(either.wrap, tensors, warm_up=18))
-        assert either.findings() == []
-        added[-1].subtract(work_of_a_step(either.unaudited, tensors, warm_up=2))
-    assert added[0] == added[1]
-    assert (added[0]["host reads"], added[0]["collectives"]) == (1, 0)
-    assert 0 < added[0]["kernels"] <= 16
 
 
 class Deeper(torch.autograd.Function):

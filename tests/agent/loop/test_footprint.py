@@ -15,8 +15,9 @@ from torch.profiler import profile
 import gradaudit
 from agent.findings import Around, batch, train
 from gradaudit import torch_internals
+from gradaudit.backends.base.buckets import Buckets
 from gradaudit.guard import ERRORS
-from gradaudit.measure import measurement
+from gradaudit.measure.transfer import Transfer
 from gradaudit.options import OptionError, Options
 from gradaudit.startup import patches
 from gradaudit.startup.attachment import ATTACHMENT
@@ -37,7 +38,7 @@ def test_forwards_without_a_backward_do_not_pile_up(solo):
     model, total = solo.wrap(Around(), deep_every=1), 0
     for _ in range(1000):
         total = total + model(batch(0)).sum().item()
-    assert len(ATTACHMENT.agent.recorder.tape.entries) < 400
+    assert len(ATTACHMENT.agent.recorder.log.entries) < 400
 
 
 def peak_bytes(action):
@@ -72,7 +73,6 @@ def test_a_model_that_the_script_drops_is_freed(solo):
     solo.wrap(Around())
     dropped = solo.wrap(Around())
     train(dropped)
-    solo._handles.pop()
     weights = weakref.ref(dropped.module.first.weight)
     del dropped
     gc.collect()
@@ -159,7 +159,7 @@ def test_the_scripts_own_modes_unwind_as_before(solo):
 
 
 def test_an_error_inside_the_agent_is_logged_once_and_counted(solo, monkeypatch, caplog):
-    monkeypatch.setattr(measurement, "scan_parts", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr(Buckets, "scan", lambda *args: 1 / 0)
     model = solo.wrap(Around())
     train(model, steps=3)
     assert (ERRORS.count, caplog.text.count("internal error")) == (3, 1)
@@ -167,13 +167,12 @@ def test_an_error_inside_the_agent_is_logged_once_and_counted(solo, monkeypatch,
     ERRORS.count = 0
 
 
+@pytest.mark.usefixtures("verdict_at_once")
 def test_an_exception_of_the_scripts_signal_handler_is_not_absorbed(solo, monkeypatch):
     def preempted(number, frame):
         raise InterruptedError
 
-    monkeypatch.setattr(
-        measurement, "host_bytes", lambda tensor: signal.raise_signal(signal.SIGUSR1)
-    )
+    monkeypatch.setattr(Transfer, "read", lambda self: signal.raise_signal(signal.SIGUSR1))
     before = signal.signal(signal.SIGUSR1, preempted)
     try:
         with pytest.raises(InterruptedError):

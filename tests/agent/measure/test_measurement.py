@@ -11,17 +11,18 @@ from gradaudit.model.audited import AuditedModel
 
 @pytest.fixture
 def measured(monkeypatch):
-    seen, original = [], AuditedModel.finish_round
+    seen, original = [], AuditedModel.note_verdict
 
-    def finish_round(self, step):
+    def note_verdict(self, step):
         seen.append(step.measured)
         original(self, step)
 
-    monkeypatch.setattr(AuditedModel, "finish_round", finish_round)
+    monkeypatch.setattr(AuditedModel, "note_verdict", note_verdict)
     return seen
 
 
 @pytest.mark.parametrize("layers", [3, 100])
+@pytest.mark.usefixtures("verdict_at_once")
 def test_each_part_has_the_norm_of_its_own_parameters(either, measured, layers):
     net = nn.Sequential(*(nn.Linear(3, 3) for _ in range(layers)))
     model = either.wrap(net)
@@ -31,7 +32,7 @@ def test_each_part_has_the_norm_of_its_own_parameters(either, measured, layers):
         loss = model(torch.randn(4, 3)).square().mean()
         loss.backward()
         step = measured[-1]
-        assert step.loss == loss.item()
+        assert list(step.losses) == [loss.item()]
         assert sorted(id(p) for part in step.parts for p in part) == sorted(
             map(id, net.parameters())
         )

@@ -12,7 +12,7 @@ def swept(parameters, first):
     sweep = Sweep(parameters, digests)
     for number in range(first, first + 1000):
         sweep.advance(number, readings)
-        readings.flush()
+        readings.flush(torch.device("cpu"))
     return list(digests)
 
 

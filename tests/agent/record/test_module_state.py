@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from gradaudit.record.attributes import Attributes
 from gradaudit.record.buffers import Buffers
-from gradaudit.record.random_state import RandomState
+from gradaudit.record.random_state import Generators
+from gradaudit.record.scalars import Scalars
 
 CHANGES = [
     lambda net: net(torch.randn(4, 3)),
@@ -28,12 +28,14 @@ CHANGES = [
 def test_each_copy_of_the_buffers_keeps_what_they_held(seed):
     random.seed(seed)
     net = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3))
-    buffers, taken = Buffers(net), []
+    buffers, taken = Buffers(list(net.modules())), []
     for change in random.choices(CHANGES, k=20):
-        taken.append((buffers.copy(), {id(b): (b, b.clone()) for b in net.buffers()}))
+        taken.append(
+            (buffers.copy(everything=True), {id(b): (b, b.clone()) for b in net.buffers()})
+        )
         change(net)
     for copy, then in taken:
-        values = {id(each.buffer): each.value for each in copy}
+        values = {id(each.tensor): each.value for each in copy.saved()}
         assert values.keys() == then.keys()
         for key, (_, value) in then.items():
             torch.testing.assert_close(values[key], value, rtol=0, atol=0)
@@ -45,11 +47,11 @@ def test_attributes_are_followed_as_they_change_their_kind():
 
     module = Counting()
     module.calls, module.cache = 0, None
-    attributes, taken = Attributes(module), []
+    attributes, taken = Scalars([module]), []
     for name, value in [("calls", 1), ("cache", torch.ones(1)), ("cache", []), ("cache", 2.0)]:
         setattr(module, name, value)
         taken.append(attributes.copy())
-    assert [{each.name: each.value for each in copy} for copy in taken] == [
+    assert [{each.name: each.value for each in copy.attributes()} for copy in taken] == [
         {"training": True, "calls": 1, "cache": None},
         {"training": True, "calls": 1, "cache": torch.ones(1)},
         {"training": True, "calls": 1},
@@ -60,8 +62,9 @@ def test_attributes_are_followed_as_they_change_their_kind():
 def test_a_quick_random_state_is_the_exact_one():
     draws = [lambda: None, random.random, lambda: random.gauss(0, 1), np.random.rand]
     draws += [lambda: random.seed(1), lambda: np.random.seed(1)]
+    generators = Generators()
     for draw in random.Random(0).choices(draws, k=100):
         draw()
-        state = RandomState.capture(torch.device("cpu"), quickly=True)
+        state = generators.capture().decoded()
         assert state.python == random.getstate()
         np.testing.assert_equal(state.numpy, np.random.get_state(legacy=False))

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from gradaudit.hooks.events import Instead, Reaction, handle
+from gradaudit.hooks.events import Instead, Reaction
+from gradaudit.hooks.patching import demand
+from gradaudit.hooks.route import handle
 from gradaudit.ranks.peers import PeerState
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.distributed import (
@@ -17,7 +19,7 @@ from gradaudit.torch_internals.distributed import (
     divides_by_active_ranks,
     register_comm_hook,
 )
-from gradaudit.torch_internals.engine import at_end_of_backward, in_backward
+from gradaudit.torch_internals.engine import at_end_of_backward, running_backward
 from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import storage_key
 
@@ -28,8 +30,10 @@ ScriptHook = tuple[Any, Callable[..., Future[Tensor]]]
 class BucketWatcher(Protocol):
     peers: PeerState
 
+    # For each bucket: the tensor that will hold its average, or the future of a script's hook.
+    results: list[Any]
+
     def scan_bucket(self, bucket: GradBucket) -> None: ...
-    def note_result(self, reduced: Future[Tensor]) -> None: ...
     def note_script_hook(self, hook: Callable[..., Any]) -> None: ...
 
 
@@ -42,24 +46,19 @@ class Averaging:
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         never_compile(Averaging.__call__, nor_callees=True)
-        self.group = ddp.process_group
+        self._ddp = weakref.ref(ddp)
+        self._group = ddp.process_group
         self.script_hook: ScriptHook | None = None
         self.watcher: BucketWatcher | None = None
         # Under Join, the collective that counts the ranks still training.
         self.active_ranks: Any = None
-        self._size = self.group.size()
         self._always_divides = bool(getattr(ddp, "batched_grad_copy", False))
         self._last_may_be_skipped = bool(getattr(ddp, "skip_all_reduce_unused_params", False))
-        self._viewed = list(ddp.module.parameters()) if ddp.gradient_as_bucket_view else []
+        self.viewed = list(ddp.module.parameters()) if ddp.gradient_as_bucket_view else []
         self._gradient_storage: dict[int, int] = {}
         self._running: list[Any] = []
         # Held so that a Gloo thread is not the last owner of Python objects.
-        self._finished: list[Any] = []
-
-    def before_forward(self, ddp: DistributedDataParallel) -> None:
-        self.group, self._size = ddp.process_group, ddp.process_group.size()
-        self._finished.clear()
-        self.active_ranks = None
+        self.finished: list[Any] = []
 
     def take_script_hook(self, script_hook: ScriptHook) -> None:
         self.script_hook = script_hook
@@ -73,42 +72,47 @@ class Averaging:
         self.watcher = watcher
 
     def before_backward(self) -> None:
-        if self._viewed and (self._size.bit_count() > 1 or self.active_ranks is not None):
+        """Needed only where gradients are `viewed`."""
+        if self._group.size().bit_count() > 1 or self.active_ranks is not None:
             self._gradient_storage = {
-                id(each): storage_key(each.grad) for each in self._viewed if each.grad is not None
+                id(each): storage_key(each.grad) for each in self.viewed if each.grad is not None
             }
 
     def __call__(self, _state: None, bucket: GradBucket) -> Future[Tensor]:
         watcher = None if in_graph_capture() else self.watcher
         if watcher is not None:
             handle(watcher.scan_bucket, bucket)
-        if self.script_hook is None:
-            future = self._average(bucket)
-        else:
+        result: Any
+        if self.script_hook is not None:
             state, hook = self.script_hook
-            future = hook(state, bucket)
-        if watcher is not None:
-            watcher.note_result(future)
+            result = future = hook(state, bucket)
+        else:
+            result = self._average(bucket)
+            future = Future(devices=None if result.is_cpu else [result.device])
+            future.set_result(result)
+        if watcher is not None and not watcher.peers.joined:
+            watcher.results.append(result)
         return future
 
-    def _average(self, bucket: GradBucket) -> Future[Tensor]:
-        buffer = bucket.buffer()
-        self._scale(bucket, buffer)
-        work = self.group.allreduce([buffer])
+    def _average(self, bucket: GradBucket) -> Tensor:
+        buffer: Tensor = bucket.buffer()
+        if (ddp := self._ddp()) is not None:
+            self._group = ddp.process_group
+        count = self._group.size()
+        if self.active_ranks is not None:
+            count = int(self.active_ranks.get_future().wait()[0].item())
+        if count > 1:
+            self.scale(bucket, buffer, count)
+        work = self._group.allreduce([buffer])
         self._running.append(work)
-        if buffer.is_sparse or bucket.is_last() or not in_backward():
+        if buffer.is_sparse or bucket.is_last() or running_backward() == -1:
             self._wait()
         elif self._last_may_be_skipped:
             at_end_of_backward(self._wait)
-        future: Future[Tensor] = Future(devices=None if buffer.is_cpu else [buffer.device])
-        future.set_result(work.get_future().wait()[0] if buffer.is_sparse else buffer)
-        return future
+        return work.get_future().wait()[0] if buffer.is_sparse else buffer
 
-    def _scale(self, bucket: GradBucket, buffer: Tensor) -> None:
+    def scale(self, bucket: GradBucket, buffer: Tensor, count: int) -> None:
         """DDP multiplies a gradient as it copies it in, and divides one that is there already."""
-        count = self._size
-        if self.active_ranks is not None:
-            count = int(self.active_ranks.get_future().wait()[0].item())
         if buffer.is_sparse or self._always_divides:
             buffer.div_(count)
         elif not self._gradient_storage:
@@ -123,13 +127,13 @@ class Averaging:
 
     def _wait(self) -> None:
         running, self._running = self._running, []
-        self._finished = self._finished[-64:] + running
+        self.finished = self.finished[-64:] + running
         if self.watcher is not None:
             self.watcher.peers.begin_waiting()
         for work in running:
             work.wait()
         if self.watcher is not None:
-            self.watcher.peers.end_waiting()
+            self.watcher.peers.waiting_since = None
 
 
 class HookSlots:
@@ -141,6 +145,9 @@ class HookSlots:
         )
         # While a DDP constructor runs: the hook that it registered for itself.
         self._constructor_hooks: list[ScriptHook] | None = None
+
+    def join_began(self, args: Any, kwargs: Any) -> None:
+        demand("Join")
 
     def of(self, ddp: object) -> Averaging | None:
         return self._averagings.get(ddp) if isinstance(ddp, DistributedDataParallel) else None

@@ -31,18 +31,20 @@ class Buckets:
         # By the bucket's index.
         self._cuts: dict[int, _Cut] = {}
 
-    def scan(self, bucket: GradBucket, *, exactly: bool, settled: bool) -> list[Scan]:
+    def scan(self, bucket: GradBucket, exactly: bool, settled: bool) -> Scan:
         """Until the buckets have `settled`, nothing is kept: DDP frees them to reorder them."""
         buffer, index = bucket.buffer(), bucket.index()
+        if buffer.requires_grad:  # The backward creates a graph.
+            buffer = buffer.detach()
         cut = self._cuts.get(index)
         if cut is None or buffer.is_sparse or cut.views[0].data_ptr() != buffer.data_ptr():
             self._cuts.pop(index, None)
-            if (cut := self._cut(buffer, bucket.parameters())) is None:
-                return [measurement.scan(buffer, bucket.parameters(), exactly=exactly)]
+            if (cut := self._cut(buffer.detach(), bucket.parameters())) is None:
+                return measurement.scan(buffer, bucket.parameters(), exactly=exactly)
             if settled:
                 self._cuts[index] = cut
         largest = measurement.largest_of(buffer) if exactly else None
-        return measurement.scan_parts(cut.views, cut.parts, largest)
+        return tuple.__new__(Scan, (cut.parts, measurement.norms_of(cut.views), largest))
 
     def _cut(self, buffer: Tensor, parameters: Sequence[Tensor]) -> _Cut | None:
         runs = itertools.groupby(parameters, lambda each: self._part_of.get(id(each)))

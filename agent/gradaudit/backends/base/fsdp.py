@@ -40,7 +40,7 @@ class FSDP(Sharded):
     ) -> Reaction:
         """The gradients are still this rank's own."""
         norm = guard(joint_norm, gradients, self.device)
-        self.scans.append(Scan(parameters, self.zero() if norm is None else norm))
+        self.scans.append(Scan([parameters], [self.zero() if norm is None else norm]))
         self.peers.begin_waiting()
         return lambda _result, _error: self.peers.end_waiting()
 

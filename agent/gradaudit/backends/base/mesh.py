@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradaudit.measure.measurement import Scan, gather, norms_of
+from gradaudit.measure.measurement import Scan, norms_of
+from gradaudit.measure.transfer import gather
 from gradaudit.tensors.values import real_values
 from gradaudit.torch_internals.tensors import layout_of
 
 SEVERAL_MESHES = "tensor parallelism over several meshes or dimensions is not supported"
 
 
-def lie_on_one_line(layouts: Iterable[Any]) -> bool:
+def share_one_1d_mesh(layouts: Iterable[Any]) -> bool:
     meshes = {each.mesh for each in layouts}
     return len(meshes) == 1 and meshes.pop().ndim == 1
 
@@ -44,8 +45,9 @@ class Shares:
         self._norms: dict[int, Tensor] = {}
 
     def reuse(self, scans: list[Scan]) -> list[Scan]:
-        """Each is of one parameter, whose gradient no reduction has changed since."""
-        self._norms = {id(parameters[0]): norm for parameters, norm, _ in scans}
+        """Each part is one parameter, whose gradient no reduction has changed since."""
+        pairs = (pair for each in scans for pair in zip(each.parts, each.norms, strict=True))
+        self._norms = {id(part[0]): norm for part, norm in pairs}
         return scans
 
     def squares(self, device: torch.device) -> Tensor:

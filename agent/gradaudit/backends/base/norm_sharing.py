@@ -12,14 +12,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradaudit.guard import guard
-from gradaudit.measure.measurement import NotFinite, Scan, gather, joint_norm
+from gradaudit.measure.measurement import NotFinite, Scan, all_norms, joint_norm
+from gradaudit.measure.transfer import gather
 from gradaudit.model.backend import Backend
 from gradaudit.torch_internals.tensors import local_part
 
 
-class Agreeing(Backend):
+class NormSharingBackend(Backend):
     holds_whole_model = False
     shares_norm = True
+    may_be_judged_late = False
     # Summing over each in turn sums over all ranks that are in step. None is the whole world.
     groups: Sequence[Any] = (None,)
     _reduced_norm: Tensor
@@ -29,7 +31,7 @@ class Agreeing(Backend):
         return joint_norm(list(map(local_part, self.network.gradients())), self.device).square()
 
     def reduced_norms(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> list[Tensor]:
-        share = guard(self._share, [*(each.norm for each in scans), *weights_norms])
+        share = guard(self._share, [*all_norms(scans), *weights_norms])
         return self._norms_from(self.zero() if share is None else share)
 
     def _norms_from(self, share: Tensor) -> list[Tensor]:

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradaudit.backends.base.loan import Loan
-from gradaudit.backends.base.norm_sharing import Agreeing
+from gradaudit.backends.base.norm_sharing import NormSharingBackend
 from gradaudit.deadline import Deadline, ReplayStopped
 from gradaudit.guard import guard
-from gradaudit.measure.measurement import NotFinite, Scan, gather
+from gradaudit.measure.measurement import NotFinite, Scan, all_norms
+from gradaudit.measure.transfer import gather
 from gradaudit.model.backend import Backend, WrapperBackend
 from gradaudit.model.network import Network
 from gradaudit.model.shards import fit_whole
@@ -31,7 +32,7 @@ _RECENT = 32
 _MARGIN_SECONDS = 3.0
 
 
-class Sharded(Agreeing, WrapperBackend):
+class Sharded(NormSharingBackend, WrapperBackend):
     borrows_weights = True
     # How many models each set of ranks has had. A model's number is the same on all of them.
     _built: ClassVar[Counter[tuple[int, ...]]] = Counter()
@@ -101,7 +102,7 @@ class Sharded(Agreeing, WrapperBackend):
         return [self._reduced_norm]
 
     def _shares(self, scans: Sequence[Scan], weights_norms: Sequence[Tensor]) -> Tensor:
-        local = torch.linalg.vector_norm(gather([each.norm for each in scans], self.device))
+        local = torch.linalg.vector_norm(gather(all_norms(scans), self.device))
         return torch.stack([self._share([local, *weights_norms]), local**_POWER])
 
     def agree(self, seen: NotFinite, reduced_norm: float | None) -> NotFinite:

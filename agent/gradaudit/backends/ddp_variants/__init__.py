@@ -7,22 +7,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.backends.ddp import DDP
-from gradaudit.backends.ddp_variants import replicated
 from gradaudit.backends.ddp_variants.manual_optimization import ManualOptimization
 from gradaudit.backends.ddp_variants.over_parts import OverParts
 from gradaudit.backends.ddp_variants.python_reducer import PythonReducer
 from gradaudit.backends.ddp_variants.replicated import Replicated
-from gradaudit.model.backend import Audits, Backend
+from gradaudit.model.backend import Backend
 from gradaudit.torch_internals.ddp_variants import replicate_state
 
 _VARIANTS = (OverParts, Replicated, PythonReducer, ManualOptimization)
 
 
 class DDPVariants(DDP):
-    @classmethod
-    def patch(cls, audits: Audits) -> None:
-        replicated.patch(audits)
-
     @classmethod
     def claims(cls, module: nn.Module) -> bool:
         if isinstance(module, DistributedDataParallel):

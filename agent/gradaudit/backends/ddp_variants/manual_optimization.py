@@ -1,6 +1,6 @@
 """Lightning's manual optimization: DDP's forward is the whole step, with backwards and updates.
 
-That call is the script's loop and no model's, so the modules in it are heard as with no wrapper.
+That call is the script's loop and no model's, so its modules are intercepted as with no wrapper.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.backends.ddp import DDP
 from gradaudit.hooks.events import Instead, Reaction
-from gradaudit.hooks.patching import wrap_once
+from gradaudit.hooks.patching import demand
 from gradaudit.torch_internals import ddp_variants as internals
 
 
@@ -22,7 +22,7 @@ class ManualOptimization(DDP):
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         super().__init__(ddp)
-        wrap_once(internals.RUN_MODULE, _module_run)
+        demand("manual optimization")
 
     def before_backward(self) -> None:
         """`manual_backward` asks only now whether to reduce."""
@@ -32,7 +32,9 @@ class ManualOptimization(DDP):
             self.accumulating = not self.syncing
 
 
-def _module_run(args: Any, kwargs: Any) -> Reaction:
+def module_run(args: Any, kwargs: Any) -> Reaction:
     if not ManualOptimization.fits(args[0]):
         return None
-    return Instead(lambda _, args, kwargs: internals.run_module_unheard(args[0], args[1:], kwargs))
+    return Instead(
+        lambda _, args, kwargs: internals.run_module_unintercepted(args[0], args[1:], kwargs)
+    )

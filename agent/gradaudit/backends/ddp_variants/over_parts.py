@@ -9,11 +9,10 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from gradaudit.backends.base.mesh import SEVERAL_MESHES, Shares, lie_on_one_line
-from gradaudit.backends.base.norm_sharing import Agreeing
+from gradaudit.backends.base.mesh import SEVERAL_MESHES, Shares, share_one_1d_mesh
+from gradaudit.backends.base.norm_sharing import NormSharingBackend
 from gradaudit.backends.ddp import DDP
 from gradaudit.model.backend import Backend
 from gradaudit.model.shards import ShardedWeight
@@ -22,7 +21,7 @@ from gradaudit.torch_internals import ddp_variants as internals
 from gradaudit.torch_internals.tensors import distributed_like, layout_of
 
 
-class OverParts(Agreeing, DDP):
+class OverParts(NormSharingBackend, DDP):
     values_cross_ranks = replays_on_every_rank = True
     fits_in_a_capsule = False
 
@@ -32,7 +31,7 @@ class OverParts(Agreeing, DDP):
 
     @classmethod
     def around(cls, wrapper: Any) -> Backend | str:
-        return super().around(wrapper) if lie_on_one_line(_layouts(wrapper)) else SEVERAL_MESHES
+        return super().around(wrapper) if share_one_1d_mesh(_layouts(wrapper)) else SEVERAL_MESHES
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         super().__init__(ddp)
@@ -52,9 +51,6 @@ class OverParts(Agreeing, DDP):
             for name, each in module.named_parameters(recurse=False)
             if layout_of(each) is not None
         ]
-
-    def note_result(self, reduced: Future[Tensor]) -> None:
-        """The gradients themselves are read, since only some of them are split."""
 
     def share_of_squares(self) -> Tensor:
         return self._shares.squares(self.device)

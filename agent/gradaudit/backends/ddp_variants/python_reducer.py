@@ -12,21 +12,23 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.backends.ddp import DDP
-from gradaudit.hooks.events import ROUTE, Reaction, handle
-from gradaudit.hooks.patching import wrap_once
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.patching import demand
+from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.torch_internals import ddp_variants as internals
 from gradaudit.torch_internals.compiler import compiled_inside
 from gradaudit.torch_internals.distributed import uses_python_reducer
-from gradaudit.torch_internals.tensors import version_of
+from gradaudit.torch_internals.tensors import gradient_stamps
 
 
 class PythonReducer(DDP):
     fits = staticmethod(uses_python_reducer)
+    may_be_judged_late = False
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         super().__init__(ddp)
         self.needs_every_gradient = False
-        self._before: list[tuple[int, int]] = []
+        self._before: list[int] = []
         scan = functools.partial(handle, self._scan_parameter)
 
         def before_reduction(parameter: Tensor) -> None:
@@ -37,10 +39,10 @@ class PythonReducer(DDP):
             each.remove()
         parameters = self.network.parameters.values()
         self._hooks = [internals.hook_before_the_others(p, before_reduction) for p in parameters]
-        wrap_once(internals.COMPILED_MODULE_CALL, _compiled_call)
+        demand("Python reducer")
 
-    def _gradient_stamps(self) -> list[tuple[int, int]]:
-        return [(id(each), version_of(each)) for each in self.network.gradients()]
+    def _gradient_stamps(self) -> list[int]:
+        return gradient_stamps(list(self.network.parameters.values()))
 
     def before_backward(self) -> None:
         super().before_backward()
@@ -59,8 +61,8 @@ class PythonReducer(DDP):
         return super().has_gradients_to_measure()
 
 
-def _compiled_call(args: Any, kwargs: Any) -> Reaction:
-    """The compiler takes this wrapper's `forward` into its graph, so that is never heard."""
+def compiled_call(args: Any, kwargs: Any) -> Reaction:
+    """The compiler takes this wrapper's `forward` into its graph, so that is never intercepted."""
     inner = compiled_inside(args[0])
     if ROUTE.receiver.replaying or not isinstance(inner, DistributedDataParallel):
         return None

@@ -1,7 +1,5 @@
 """`replicate`: hooks on the script's own module drive a DDP that is built in its first forward."""
 
-import functools
-import sys
 import weakref
 from typing import Any
 
@@ -9,11 +7,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradaudit.backends.ddp import DDP
-from gradaudit.hooks.events import ROUTE, Reaction
-from gradaudit.hooks.patching import around, replace, when_loaded
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.route import IN_CALL, ROUTE
 from gradaudit.model.backend import Audits
 from gradaudit.torch_internals import ddp_variants as internals
-from gradaudit.torch_internals.compiler import never_compile
 
 # Those of replicated modules whose first forward has begun.
 _states: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -45,7 +42,7 @@ class Replicated(DDP):
         return self.network.roots[0](*args, **kwargs)
 
 
-class _Calls:
+class ReplicatedCalls:
     """Reports each call of a replicated module as one of its wrapper."""
 
     def __init__(self, audits: Audits) -> None:
@@ -60,6 +57,7 @@ class _Calls:
         if (ddp := internals.wrapper_of(state)) is not None:
             return ROUTE.receiver.model_call((ddp, *args[1:]), kwargs)
         self._first_calls[state] = (args[1:], kwargs)
+        ROUTE.enter(ROUTE.inside | IN_CALL)
 
         def finish(result: Any, error: BaseException | None) -> None:
             if callable(inner := self._first_calls.pop(state)):
@@ -81,20 +79,3 @@ class _Calls:
                 self._first_calls[state] = ROUTE.receiver.model_call(called, first[1])
 
         return finish
-
-
-def patch(audits: Audits) -> None:
-    when_loaded(internals.REPLICATE, functools.partial(_install, audits))
-
-
-def _install(audits: Audits) -> None:
-    replicated, state = internals.replicate_classes(sys.modules[internals.REPLICATE])
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        module: Any = super(replicated, self)
-        return module.__call__(*args, **kwargs)
-
-    never_compile(call, nor_callees=False)
-    calls = _Calls(audits)
-    replace(replicated, "__call__", around(call, calls.module_called))
-    replace(state, "init", around(state.init, calls.wrapper_built))

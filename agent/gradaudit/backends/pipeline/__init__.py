@@ -1,6 +1,5 @@
-"""`torch.distributed.pipelining`: patches that follow a schedule, and the start of its audit."""
+"""`torch.distributed.pipelining`: following a schedule, whose first step shows the stages."""
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradaudit import torch_internals
 from gradaudit.backends.base.mesh import size_of
 from gradaudit.backends.base.sharded import Sharded
 from gradaudit.backends.pipeline.inside import Inside, look_inside
 from gradaudit.backends.pipeline.stages import ShardedStages, Stages, WholeStages
 from gradaudit.guard import guard
-from gradaudit.hooks.events import ROUTE, Reaction
-from gradaudit.hooks.patching import routed, when_loaded, wrap
-from gradaudit.model.backend import Audits, WrapperBackend
+from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.patching import hide
+from gradaudit.hooks.route import ROUTE
+from gradaudit.model.backend import Audits
 from gradaudit.notices import decline
 from gradaudit.tensors import nested
 from gradaudit.torch_internals import pipelining as internals
@@ -25,35 +24,7 @@ from gradaudit.torch_internals.tensors import storage_key
 _UNLIKE = "a pipeline whose stages are spread in different ways is not supported"
 
 
-class Pipeline(WrapperBackend):
-    """No module is its wrapper. A schedule's first step hands in the stages of this rank."""
-
-    @classmethod
-    def patch(cls, audits: Audits) -> None:
-        when_loaded("torch.distributed.pipelining", functools.partial(_patch, audits))
-
-
-def _patch(audits: Audits) -> None:
-    wrap(internals.BUILD_STAGE, functools.partial(_stage_built, audits))
-    handlers = {
-        **dict.fromkeys(internals.STEPS, _Steps(audits).schedule_stepped),
-        **dict.fromkeys(internals.SETUPS, routed("setup_call")),
-        **dict.fromkeys(internals.RECEIVES, _received),
-        **dict.fromkeys(internals.BACKWARDS_OF_MICRO_BATCH, _backward),
-        internals.BACKWARD_TO_INPUTS: _backward_to_inputs,
-        **dict.fromkeys(internals.COMMUNICATIONS, routed("unheard_call")),
-    }
-    try:
-        for path in handlers:
-            torch_internals.resolve(path)
-    except AttributeError:
-        decline(f"the pipelines of torch {torch.__version__} are not supported")
-        return
-    for path, handler in handlers.items():
-        wrap(path, handler)
-
-
-def _stage_built(audits: Audits, args: Any, kwargs: Any) -> None:
+def stage_built(audits: Audits, args: Any, kwargs: Any) -> None:
     """A wrapper inside a stage would take what the stage receives for its batch."""
     if audits.expect_wrapper():
         audits.leave_alone(args[1] if len(args) > 1 else kwargs["submodule"])
@@ -63,7 +34,7 @@ def _backend_of(stage: object) -> Stages | None:
     return next((each for each in Stages.all() if stage in each.stages), None)
 
 
-class _Steps:
+class Steps:
     def __init__(self, audits: Audits) -> None:
         self._audits = audits
         self._declined: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -120,27 +91,21 @@ def _largest(numbers: Sequence[int], stage: Any, groups: Sequence[Any]) -> list[
     return values.tolist()
 
 
-def _received(args: Any, kwargs: Any) -> Reaction:
+def received(args: Any, kwargs: Any) -> Reaction:
     if (backend := _backend_of(args[0])) is None:
         return None
-    inner = ROUTE.receiver.unheard_call(args, kwargs)
-
-    def finish(result: Any, error: BaseException | None) -> None:
-        backend.received.update(map(storage_key, nested.find(result)))
-        if callable(inner):
-            inner(result, error)
-
-    return finish
+    hide()
+    return lambda result, _error: backend.received.update(map(storage_key, nested.find(result)))
 
 
-def _backward(args: Any, kwargs: Any) -> Reaction:
+def backward(args: Any, kwargs: Any) -> Reaction:
     if (backend := _backend_of(args[0])) is None or not args[0].has_backward:
         return None
     backend.micro_batch = args[1] if len(args) > 1 else kwargs["bwd_chunk_id"]
-    return ROUTE.receiver.unheard_call(args, kwargs)
+    return hide()
 
 
-def _backward_to_inputs(args: Any, kwargs: Any) -> Reaction:
+def backward_to_inputs(args: Any, kwargs: Any) -> Reaction:
     """The weights get their gradients later. A replay runs both halves as one backward."""
     if not Stages.all():
         return None

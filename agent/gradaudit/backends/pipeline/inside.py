@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradaudit.backends.base.norm_sharing import Agreeing
+from gradaudit.backends.base.norm_sharing import NormSharingBackend
 from gradaudit.backends.ddp_variants import DDPVariants
 from gradaudit.backends.fsdp2 import FSDP2
 from gradaudit.backends.unwrapped import backend_for
@@ -47,5 +47,5 @@ def look_inside(root: nn.Module) -> Inside | str:
         return backend
     if any(isinstance(getattr(each, "graph", None), fx.Graph) for each in modules):
         backend.fits_in_a_capsule = False  # The nodes of a traced stage cannot be rebuilt.
-    own = backend.groups if isinstance(backend, Agreeing) else ()
+    own = backend.groups if isinstance(backend, NormSharingBackend) else ()
     return Inside(backend, [*own, *replicas])

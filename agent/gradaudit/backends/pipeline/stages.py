@@ -12,17 +12,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradaudit.backends.base.mesh import Shares, size_of
-from gradaudit.backends.base.norm_sharing import Agreeing
+from gradaudit.backends.base.norm_sharing import NormSharingBackend
 from gradaudit.backends.base.sharded import Sharded
 from gradaudit.backends.pipeline.inside import Inside
-from gradaudit.measure.measurement import Scan, scan_each
+from gradaudit.measure.measurement import EachGradient, Scan
 from gradaudit.model.backend import Backend, WrapperBackend
 from gradaudit.model.network import Network
 from gradaudit.model.shards import ShardedWeight
 
 
-class Stages(Agreeing, WrapperBackend):
-    """The schedule calls the stages' modules itself, so they are heard as with no wrapper."""
+class Stages(NormSharingBackend, WrapperBackend):
+    """The schedule calls the stages' modules itself, so they are intercepted as with no wrapper."""
 
     values_cross_ranks = replays_on_every_rank = receives_activations = True
 
@@ -42,6 +42,7 @@ class Stages(Agreeing, WrapperBackend):
         if not self.reduces_later:
             self.groups = [None]
         self._parameters = list(network.parameters.values())
+        self._each = EachGradient(self._parameters)
         self._shares_of_squares = Shares(self._parameters, size_of(groups))
         self.replay_group, self.fits_in_a_capsule = first.replay_group, first.fits_in_a_capsule
         self.replicas_agree = all(each.replicas_agree for each in self._inner)
@@ -97,7 +98,7 @@ class Stages(Agreeing, WrapperBackend):
         scans = [scan for each in wrapped for scan in each.take_scans()]
         for each in wrapped:
             each.finish_round()
-        return scans or self._shares_of_squares.reuse(scan_each(self._parameters))
+        return scans or self._shares_of_squares.reuse([self._each.scan()])
 
     def share_of_squares(self) -> Tensor:
         return self._shares_of_squares.squares(self.device)

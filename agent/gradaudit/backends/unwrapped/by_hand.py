@@ -15,6 +15,7 @@ from gradaudit.torch_internals.collectives import collectives_in_all_groups
 
 class ReducedByHand(SingleProcess):
     values_cross_ranks = True
+    may_be_judged_late = False
 
     def __init__(self, network: Network) -> None:
         super().__init__(network)

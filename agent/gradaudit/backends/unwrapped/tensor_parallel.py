@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradaudit.backends.base.mesh import Shares, pieces_of
-from gradaudit.backends.base.norm_sharing import Agreeing
+from gradaudit.backends.base.norm_sharing import NormSharingBackend
 from gradaudit.backends.unwrapped.single import SingleProcess
 from gradaudit.measure.measurement import Scan
 from gradaudit.model.network import Network
@@ -17,7 +17,7 @@ from gradaudit.ranks.topology import Topology
 from gradaudit.torch_internals.tensors import is_dtensor
 
 
-class TensorParallel(Agreeing, SingleProcess):
+class TensorParallel(NormSharingBackend, SingleProcess):
     values_cross_ranks = replays_on_every_rank = True
     fits_in_a_capsule = False
     judged_norm = 0

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gradaudit.detectors.base.findings import Findings
+from gradaudit.model.audited import AuditedModel
 from gradaudit.model.registry import Models
 from gradaudit.options import Options
+from gradaudit.record.log import StepRecord
 from gradaudit.record.recorder import Recorder
 from gradaudit.report.link import Link
 
 if TYPE_CHECKING:
     from gradaudit.report.reporter import Reporter
+
+
+class Schedule(Protocol):
+    """Which detector gets which events. `Detector` has the methods to call."""
+
+    def rest(self, detector: Any, model: AuditedModel, rounds: float) -> None: ...
+    def wake(self, detector: Any, model: AuditedModel) -> None: ...
+    def set_busy(self, detector: Any, busy: bool) -> None: ...
 
 
 @dataclass(slots=True)
@@ -22,6 +32,11 @@ class Context:
     findings: Findings
     models: Models
     recorder: Recorder
+    # The record of the step that is being judged: the log, or for a late verdict a copy of it.
+    record: StepRecord
+    schedule: Schedule = field(init=False)
+    # How many backwards have been measured.
+    backwards: int = 0
     # The fault of each capsule that this process has saved, by its finding's id.
     capsules: dict[str, str] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""The further events of a deep audit, in which every operation inside the model is heard."""
+"""The further events of a deep audit, in which every operation inside the model is intercepted."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,16 +33,21 @@ class Operation:
 
 
 class DeepDetector(Detector):
-    """For what is too slow to look for in every step. `--deep-every` says when it runs."""
+    """For what is too slow to look for in every step. `--deep-every` says when it runs.
+
+    It gets the ordinary events only while it is busy.
+    """
+
+    follows = ()
 
     def audit_began(self, audit: Audit) -> None:
-        """Ordinary events go on during an audit."""
+        """A model is called in a step that is due."""
 
     def audit_ended(self) -> None:
         """It is reported as late as the next step's forward."""
 
-    def model_entered(self, model: AuditedModel, heard: bool) -> None:
-        """The operations of compiled and of sharded models are not `heard`."""
+    def model_entered(self, model: AuditedModel, intercepted: bool) -> None:
+        """The operations of compiled and of sharded models are not `intercepted`."""
 
     def model_returned(self) -> None:
         """The innermost call of a model has ended."""
@@ -53,7 +58,7 @@ class DeepDetector(Detector):
     def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:
         """It is not reported for one that raises."""
 
-    def after_unheard_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def after_whole_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """A custom Function or compiled code has returned."""
 
     def saving_hooks(self, hooks: Any) -> tuple[Any, Any] | None:

@@ -1,33 +1,30 @@
 """The events of a training loop, of which a detector overrides those that it needs."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from gradaudit.detectors.base.context import Context
 from gradaudit.guard import absorb
 from gradaudit.model.audited import AuditedModel, MeasuredStep
-from gradaudit.model.registry import Stepped
+from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.notices import decline
-from gradaudit.record.tape import Entry
+from gradaudit.record.entries import Entry
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 T = TypeVar("T")
+# A method of `Detector`.
+Event = Callable[..., Any]
 
 
 class Backward(NamedTuple):
     roots: list[Tensor]
     keeps_graph: bool
-    # Its entry on the tape, if the step is on record.
+    # Its entry in the log, if the step is on record.
     entry: Entry | None
-
-
-class OptimizerStep(NamedTuple):
-    optimizer: Optimizer
-    models: Stepped
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +39,15 @@ class Fault:
 
 
 class Detector:
-    """One that raises is switched off alone, and says so."""
+    """One that raises is switched off alone, and says so.
+
+    A healthy step must cost next to nothing, so a detector gets the events of `EVERY_STEP` only
+    while it needs them. It may get them at any other time too.
+    """
+
+    # The events that it gets for each model, and those that it still gets while it rests.
+    follows: Collection[Event]
+    follows_at_rest: Collection[Event] = ()
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -58,6 +63,17 @@ class Detector:
         except Exception as error:
             self.switch_off(error)
             return None
+
+    def rest(self, model: AuditedModel, rounds: float = math.inf) -> None:
+        """It has nothing to do for this model until so many more of its rounds have ended."""
+        self.context.schedule.rest(self, model, rounds)
+
+    def wake(self, model: AuditedModel) -> None:
+        self.context.schedule.wake(self, model)
+
+    def set_busy(self, busy: bool) -> None:
+        """While it is busy it gets every event, of every model."""
+        self.context.schedule.set_busy(self, busy)
 
     def switch_off(self, error: Exception) -> None:
         absorb(error)
@@ -88,14 +104,27 @@ class Detector:
     def before_backward(self, backward: Backward) -> None:
         """Any backward of the script's, whichever models it will reach."""
 
+    def before_measurement(self, models: Sequence[AuditedModel], loss: Tensor | None) -> None:
+        """Their gradients are complete. What `model.readings` is asked for now comes next."""
+
     def after_backward(self, step: MeasuredStep) -> Fault | None:
-        """The model has been measured. Under accumulation a step may be measured several times."""
+        """The verdict on a backward. Under accumulation a step may have several.
+
+        On an accelerator it may come after the update. The model's counters and `context.record`
+        are then as that backward left them, and its gradients and weights are not.
+        """
+
+    def verdicts_given(self) -> None:
+        """The policy has acted on them, so no peer waits. Told only while some detector is busy."""
+
+    def update_came_first(self, model: AuditedModel) -> None:
+        """A late verdict has found a gradient not finite, which an update has applied already."""
 
     def backward_ended(self, backward: Backward) -> None:
-        """Every model that it reached has been measured."""
+        """It has returned. Told only while some detector is busy."""
 
-    def schedule_ended(self) -> None:
-        """A pipeline's step has been measured and acted on, and is still on the tape."""
+    def reduction_unfinished(self, model: AuditedModel, roots: Sequence[Tensor]) -> None:
+        """A backward has ended, and this model's wrapper still waits for some gradient."""
 
     def backward_failed(self, roots: Sequence[Tensor], error: BaseException) -> None:
         """`backward` or `grad` has raised. The script gets the error next."""
@@ -103,23 +132,46 @@ class Detector:
     def gradients_cleared(self, model: AuditedModel) -> None:
         """By `zero_grad` of an optimizer of its, or of the whole model."""
 
-    def gradients_spoilt(self, model: AuditedModel, names: list[str]) -> Fault | None:
+    def gradients_made_nonfinite(self, model: AuditedModel, names: list[str]) -> Fault | None:
         """They were finite after backward, and the script has made them otherwise."""
 
-    def weights_spoilt(self, model: AuditedModel, names: list[str]) -> Fault | None:
+    def weights_made_nonfinite(self, model: AuditedModel, names: list[str]) -> Fault | None:
         """An optimizer of the script's own has just made them non-finite."""
 
-    def before_update(self, update: OptimizerStep) -> None:
+    def before_update(self, update: AuditedOptimizer) -> None:
         """The gradients are as the optimizer will find them."""
 
-    def after_update(self, update: OptimizerStep) -> None:
+    def after_update(self, update: AuditedOptimizer) -> None:
         """The optimizer has returned."""
 
-    def update_left_out(self, update: OptimizerStep) -> None:
+    def update_left_out(self, update: AuditedOptimizer) -> None:
         """A scaler has not called the optimizer."""
+
+    def parameter_built(self) -> None:
+        """The script has built a parameter, perhaps for one of the models."""
+
+    def model_converted(self, model: AuditedModel) -> None:
+        """It is about to be moved or cast, so no view of its weights may be kept."""
 
     def model_removed(self, model: AuditedModel) -> None:
         """Its audit ends, as every model's does at exit."""
 
     def before_exit(self) -> None:
         """The process is exiting, or its last audit has been closed."""
+
+
+EVERY_STEP: frozenset[Event] = frozenset(
+    {
+        Detector.wrapper_called,
+        Detector.before_forward,
+        Detector.after_forward,
+        Detector.gradients_cleared,
+        Detector.before_backward,
+        Detector.before_measurement,
+        Detector.after_backward,
+        Detector.before_update,
+        Detector.after_update,
+        Detector.update_left_out,
+    }
+)
+Detector.follows = EVERY_STEP

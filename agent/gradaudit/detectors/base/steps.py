@@ -1,4 +1,4 @@
-"""Choosing the part of the tape that a diagnosis must replay."""
+"""Choosing the part of the log that a diagnosis must replay."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from gradaudit.diagnose.origins.step import Step
 from gradaudit.diagnose.replay.exchange import Exchange
 from gradaudit.model.audited import AuditedModel
 from gradaudit.model.backend import Backend
-from gradaudit.record.tape import BACKWARD, SCALE, Entry, ExternalTensor, needed_for
+from gradaudit.record.entries import BACKWARD, SCALE, Entry, is_whole, needed_for
 
 # A mesh's ranks have just met. One that has not joined a replay by then has seen no fault.
 PEERS_SECONDS = 3.0
@@ -25,15 +25,15 @@ def step_behind_gradient(
         return "This release of torch lacks what a replay needs."
     if model.backend.updates_in_backward:
         return "The optimizer runs inside backward, so the step's weights are gone."
-    entries = context.recorder.tape.entries
-    first = context.recorder.unreduced.get(model)
+    entries = context.record.entries
+    first = context.record.unreduced.get(model)
     ends = [e for e in entries if e.kind == BACKWARD or e.contains_backward]
     if not ends and (step := _step_behind_assigned_gradient(context, model)):
         return step
     if first is None and not model.backend.wrapper_name and ends:
         first = ends[-1].number  # Its parameters were used where no call of it showed.
     ends = [entry for entry in ends if first is not None and entry.number >= first]
-    whole = [end for end in ends if _is_whole(needed_for(entries, [end]))]
+    whole = [end for end in ends if is_whole(needed_for(entries, [end]))]
     if not whole:
         return why_no_replay(context, [])
     step = step_of(context, model, needed_for(entries, whole))
@@ -68,11 +68,11 @@ def replaying_together(
 
 def _step_behind_assigned_gradient(context: Context, model: AuditedModel) -> Step | None:
     """With no backward, the script has set `.grad` itself, as from `torch.autograd.grad`."""
-    tape = context.recorder.tape
+    log = context.recorder.log
     for name in model.bad_gradients():
         gradient = model.network.parameters[name].grad
-        slot = None if gradient is None else tape.producer_of(gradient)
-        entries = needed_for(tape.entries, [e for e in tape.entries if slot and slot in e.outputs])
+        slot = None if gradient is None else log.slots.producer_of(gradient)
+        entries = needed_for(log.entries, [e for e in log.entries if slot and slot in e.outputs])
         if can_replay_alone(entries):
             step = step_of(context, model, entries)
             step.loss = slot
@@ -84,7 +84,8 @@ def _step_behind_assigned_gradient(context: Context, model: AuditedModel) -> Ste
 def step_of(context: Context, model: AuditedModel, entries: Sequence[Entry]) -> Step:
     backends = [each.backend for each in context.models]
     step = Step(entries, model.backend, backends, model.backend.device)
-    step.trail, step.limit_passed = context.recorder.trail, context.recorder.limit_passed()
+    step.log, step.limit_passed = context.recorder.log, context.record.limit_passed
+    step.began_unrecorded = context.record.began_unrecorded
     if any(each.updates.count != then for entry in entries for each, then in entry.models.items()):
         step.doubts.append("weights have been updated since the forward")
     return step
@@ -94,7 +95,7 @@ def can_replay_alone(entries: Sequence[Entry], *, made_up_weights: bool = False)
     """Peers lend a sharded model's weights only after a backward that all have measured."""
     backends = {model.backend for entry in entries for model in entry.models}
     alone = all(each.replays_alone(made_up_weights=made_up_weights) for each in backends)
-    return bool(entries) and alone and _is_whole(entries)
+    return bool(entries) and alone and is_whole(entries)
 
 
 def can_replay_together(backend: Backend) -> bool:
@@ -105,13 +106,7 @@ def can_replay_together(backend: Backend) -> bool:
 def why_no_replay(context: Context, entries: Sequence[Entry]) -> str:
     if not all(model.backend.replays_alone() for entry in entries for model in entry.models):
         return "No replay ran: this rank holds only a part of the model."
-    return f"No replay ran: {context.recorder.limit_passed() or 'the step is not on record'}."
-
-
-def _is_whole(entries: Sequence[Entry]) -> bool:
-    return all(
-        isinstance(slot, ExternalTensor) or slot.recorded for e in entries for slot in e.inputs
-    )
+    return f"No replay ran: {context.record.limit_passed or 'the step is not on record'}."
 
 
 def loss_was_bad(entries: Sequence[Entry]) -> bool:

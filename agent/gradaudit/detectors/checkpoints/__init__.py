@@ -22,6 +22,8 @@ _TRIED = 32
 
 
 class Checkpoints(Detector):
+    follows = ()
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._written: deque[Written] = deque(maxlen=_REMEMBERED)

@@ -1,11 +1,10 @@
 """A gradient norm or a loss that leaves the run's own spread. The auditor weighs the peers' too."""
 
 import math
-import struct
 from dataclasses import dataclass, field
 
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.detector import Backward, Detector, Fault, OptimizerStep
+from gradaudit.detectors.base.detector import Detector, Fault
 from gradaudit.detectors.base.token_bucket import TokenBucket
 from gradaudit.detectors.gradient_spike.diagnosing import Diagnoser, Suspect
 from gradaudit.detectors.gradient_spike.faint import Faint, FaintSpikes
@@ -16,7 +15,8 @@ from gradaudit.detectors.gradient_spike.updates import UpdateLog
 from gradaudit.diagnose.origins.step import Spiked
 from gradaudit.guard import guard
 from gradaudit.model.audited import AuditedModel, MeasuredStep
-from gradaudit.record.tape import BACKWARD, Entry, needed_for
+from gradaudit.model.registry import AuditedOptimizer
+from gradaudit.record.entries import BACKWARD, Entry, needed_for
 from gradaudit.sites import printable
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
@@ -27,9 +27,9 @@ _LONGEST_GAP = 61
 @dataclass(slots=True)
 class _History:
     faint: FaintSpikes
+    updates: UpdateLog
     spread: Spread = field(default_factory=Spread)
     ordinary: OrdinarySteps = field(default_factory=OrdinarySteps)
-    updates: UpdateLog = field(default_factory=UpdateLog)
     recurrence: Recurrence = field(default_factory=Recurrence)
     allowance: TokenBucket = field(default_factory=lambda: TokenBucket(10, rounds_per_token=100))
     # The step under way, and its largest norm so far. With no wrapper it may have many backwards.
@@ -37,19 +37,16 @@ class _History:
     peak: float = 0.0
     spiked: bool = False
     size_factor: float = 1.0
-    # Of the micro-batches that came before the one that is measured.
-    losses: list[float] = field(default_factory=list)
     next_noted: int = 0
     finding: Finding | None = None
     # After a replay has cleared a layer or the loss, they are left alone for ever longer.
     cleared: int = 0
     next_faint: int = 0
 
-    def note_loss(self, data: list[bytes]) -> None:
-        self.losses += struct.unpack("f", data[0])
-
 
 class GradientSpike(Detector):
+    follows = (Detector.after_backward, Detector.after_update)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._histories: dict[AuditedModel, _History] = {}
@@ -59,9 +56,7 @@ class GradientSpike(Detector):
 
     def after_backward(self, step: MeasuredStep) -> Fault | None:
         history, norm = self._histories.get(step.model) or self._begin(step.model), step.norm
-        loss = step.measured.loss or 0.0
-        if history.losses:
-            loss, history.losses = max(loss, *history.losses), []
+        loss = max(step.measured.losses, default=0.0)
         if not step.healthy or not math.isfinite(norm):
             return None
         if step.number != history.step:
@@ -81,50 +76,36 @@ class GradientSpike(Detector):
         if whole and not _may_be_a_hard_batch(step, history):
             return self._judge(step, history)
         if (whole or raised) and (suspect := self._in_doubt(step, history, whole)):
-            self._unexplained.append(suspect)
+            self._suspect(suspect)
             if self.context.reporter.rank.world_size == 1 or step.model.backend.borrows_weights:
                 self._explain()  # No peer waits for the policy, or all wait as lenders.
             return Fault(True, False, suspect.finding) if history.spiked else None
-        if (rounds := step.model.rounds) >= history.next_noted:
-            history.next_noted = rounds + min(_LONGEST_GAP, 1 + rounds // 4)
+        if step.model.round >= history.next_noted:
+            history.next_noted = step.model.round + min(_LONGEST_GAP, 1 + step.model.rounds // 4)
             for entries in {code_path(each): each for each in self._backwards(step.model)}.values():
                 history.ordinary.note(entries)
         return None
 
-    def backward_ended(self, backward: Backward) -> None:
-        if self._unexplained or self._unpublished:
-            self._conclude()
-        for model in self.context.recorder.unreduced:
-            if model.backend.accumulating and model in self._histories:
-                if backward.entry is not None and (loss := backward.entry.loss) is not None:
-                    model.readings.ask([loss.float().view(1)], self._histories[model].note_loss)
+    def after_update(self, update: AuditedOptimizer) -> None:
+        for model in update.models:
+            if moves := (self._histories.get(model) or self._begin(model)).updates.moves:
+                moves.note(model.updates.count)
 
-    def schedule_ended(self) -> None:
-        self._conclude()
-
-    def before_update(self, update: OptimizerStep) -> None:
-        if self._unexplained or self._unpublished:
-            self._conclude()
-        for model, _ in update.models:
-            (self._histories.get(model) or self._begin(model)).updates.before(update.optimizer)
-
-    def after_update(self, update: OptimizerStep) -> None:
-        if self._unpublished:  # A wrapper that updates by itself is measured as it begins to.
-            self._conclude()
-        for model, _ in update.models:
-            history = self._histories.get(model) or self._begin(model)
-            history.updates.after(update.optimizer, model)
+    def model_converted(self, model: AuditedModel) -> None:
+        if (history := self._histories.get(model)) is not None:
+            history.updates = UpdateLog(model)
 
     def model_removed(self, model: AuditedModel) -> None:
         self._histories.pop(model, None)
 
     def _begin(self, model: AuditedModel) -> _History:
-        return self._histories.setdefault(model, _History(FaintSpikes(model.network)))
+        return self._histories.setdefault(
+            model, _History(FaintSpikes(model.network), UpdateLog(model))
+        )
 
     def _backwards(self, model: AuditedModel) -> list[list[Entry]]:
         """What led to each backward since the last reduction. Each may have lines of its own."""
-        recorder = self.context.recorder
-        entries, first = recorder.tape.entries, recorder.unreduced.get(model)
+        entries, first = self.context.record.entries, self.context.record.unreduced.get(model)
         recent = entries[-1:] if first is None else [e for e in entries if e.number >= first]
         return [needed_for(entries, [end]) for end in recent if end.kind == BACKWARD]
 
@@ -163,7 +144,7 @@ class GradientSpike(Detector):
         usual_lines = usual_lines and not history.ordinary.has_other_settings(entries)
         own_path = None if usual_lines else code_path(entries)
         history.recurrence.spikes.append(Spike(step.number, spiked, finding, own_path))
-        self._unexplained.append(Suspect(model, finding, spiked))
+        self._suspect(Suspect(model, finding, spiked))
         if model.backend.borrows_weights:
             self._explain()
         return Fault(True, False, finding)
@@ -215,8 +196,13 @@ class GradientSpike(Detector):
                 history.next_faint = finding.step + 1 + WINDOW * history.cleared
                 history.cleared += 1
 
-    def _conclude(self) -> None:
-        """Only now, so that no peer has had to wait for the policy's decision."""
+    def _suspect(self, suspect: Suspect) -> None:
+        self._unexplained.append(suspect)
+        self.set_busy(True)
+
+    def verdicts_given(self) -> None:
+        """Explain and publish only now, so that no peer has had to wait for the policy."""
+        self.set_busy(False)
         self._explain()
         while self._unpublished:
             suspect = self._unpublished.pop(0)

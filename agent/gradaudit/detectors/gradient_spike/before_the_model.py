@@ -1,6 +1,6 @@
 """An input that is out of range may be no data: the script may have computed it.
 
-The trail has the operations that came before the model's call, in this step and in earlier ones.
+The log has the operations that came before the model's call, in this step and in earlier ones.
 """
 
 import math
@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from gradaudit.detectors.gradient_spike.amplifiers import amplifies
 from gradaudit.detectors.gradient_spike.magnitudes import Range, Traced, range_of
-from gradaudit.record.tape import OP
-from gradaudit.record.trail import Record, Trail
+from gradaudit.record.entries import OP, Entry
+from gradaudit.record.log import Log
 from gradaudit.sites import Place
 
 _COMPARED = 3
@@ -27,15 +27,17 @@ class Maker(NamedTuple):
     ranges: tuple[tuple[str, Range, Range], ...] = ()
 
 
-def find_maker(trail: Trail, storage: int, moment: int, now: Range, usual: Range) -> Maker | None:
+def find_maker(log: Log, storage: int, moment: int, now: Range, usual: Range) -> Maker | None:
     """What made the values of this storage large. None if they came as data."""
-    records, ratio = [each for each in trail.records if each.number < moment], now.times(usual)
+    records, ratio = [each for each in log.context if each.number < moment], now.times(usual)
     while records:
         record = records.pop()
-        made = {key for key, _ in record.outputs} - {each.memory.key for each in record.inputs}
-        if storage in made and trail.was_delivered(storage):
+        made = {key for key, _ in record.storages} - {each.memory.key for each in record.operands}
+        if storage in made and log.was_delivered(storage):
             return None
-        if storage not in made and all(storage != each.memory.key for each in record.written):
+        if storage not in made and all(
+            storage != each.memory.key for each in record.written_operands
+        ):
             continue
         ours, theirs = _operands(record), _usual_operands(record, records)
         if record.kind != OP:
@@ -52,29 +54,29 @@ def find_maker(trail: Trail, storage: int, moment: int, now: Range, usual: Range
         if max(grown, default=0) < math.sqrt(now.times(usual)) / 2:
             return None
         furthest = grown.index(max(grown))
-        storage, (_, now, usual) = record.inputs[furthest].memory.key, ranges[furthest]
+        storage, (_, now, usual) = record.operands[furthest].memory.key, ranges[furthest]
     return None
 
 
-def _operands(record: Record) -> list[tuple[str, Range]] | None:
-    tensors = [each.as_it_was() for each in record.inputs]
+def _operands(record: Entry) -> list[tuple[str, Range]] | None:
+    tensors = [each.as_it_was() for each in record.operands]
     ranges = [range_of(each) for each in tensors if each is not None]
     named = [(f"operand {number}", each) for number, each in enumerate(ranges)]
     return named if len(ranges) == len(tensors) else None
 
 
-def _usual_operands(record: Record, earlier: list[Record]) -> list[tuple[str, Range]] | None:
+def _usual_operands(record: Entry, earlier: list[Entry]) -> list[tuple[str, Range]] | None:
     """From the same call in the latest steps. A line may make that call several times."""
 
-    def is_alike(other: Record) -> bool:
-        same = other.target is record.target and len(other.inputs) == len(record.inputs)
+    def is_alike(other: Entry) -> bool:
+        same = other.target is record.target and len(other.operands) == len(record.operands)
         return same and other.stack[:1] == record.stack[:1]
 
-    by_stretch: dict[object, list[Record]] = {}
+    by_phase: dict[object, list[Entry]] = {}
     for each in filter(is_alike, earlier):
-        by_stretch.setdefault(each.stretch, []).append(each)
-    turn = len(by_stretch.pop(record.stretch, []))
-    twins = [each[turn] for each in by_stretch.values() if len(each) > turn][-_COMPARED:]
+        by_phase.setdefault(each.phase, []).append(each)
+    turn = len(by_phase.pop(record.phase, []))
+    twins = [each[turn] for each in by_phase.values() if len(each) > turn][-_COMPARED:]
     known = [each for each in map(_operands, twins) if each is not None]
     if not known:
         return None

@@ -24,7 +24,7 @@ from gradaudit.diagnose.origins.trials import (
     micro_batches,
 )
 from gradaudit.diagnose.replay.argument_names import argument_name
-from gradaudit.record.tape import ExternalTensor
+from gradaudit.record.entries import ExternalTensor
 from gradaudit.sites import Place
 
 _CANDIDATES = 3
@@ -164,10 +164,8 @@ class _Search:
         return True
 
     def _blame_maker(self, step: Step, slot: ExternalTensor, ranges: tuple[Range, Range]) -> None:
-        cause, moment = self._cause, next(e.moment for e in step.entries if slot in e.inputs)
-        if step.trail is None or not (
-            maker := find_maker(step.trail, slot.storage, moment, *ranges)
-        ):
+        cause, moment = self._cause, next(e.number for e in step.entries if slot in e.inputs)
+        if step.log is None or not (maker := find_maker(step.log, slot.storage, moment, *ranges)):
             return
         cause.phase, cause.op, cause.place = "forward" if maker.op else "", maker.op, maker.place
         cause.ranges += maker.ranges

@@ -44,6 +44,7 @@ class FaintSpikes:
         # Each part's first parameter, by id, and all of its parameters.
         self._keys: list[int] = []
         self._parts: list[Sequence[Tensor]] = []
+        self._latest_parts: object = None
         # A row for each step, of each part's norm and then the loss.
         self._rows: deque[array[float]] = deque(maxlen=WINDOW)
         self._count = 0
@@ -68,10 +69,15 @@ class FaintSpikes:
 
     def note(self, measured: Measurement, loss: float) -> bool:
         """Return whether anything is above its ceiling."""
-        if not all(measured.parts):  # A sharded group may be frozen whole.
+        if measured.parts is self._latest_parts:
+            row = list(measured.part_norms)
+        elif not all(measured.parts):  # A sharded group may be frozen whole.
             return False
-        keys = list(map(id, map(_FIRST, measured.parts)))
-        row = list(measured.part_norms) if keys == self._keys else self._in_order(keys, measured)
+        else:
+            keys = list(map(id, map(_FIRST, measured.parts)))
+            same = keys == self._keys
+            row = list(measured.part_norms) if same else self._in_order(keys, measured)
+            self._latest_parts = measured.parts if same else None
         row.append(loss)
         if measured.loss_scale:
             row = list(map(operator.truediv, row, repeat(measured.loss_scale)))

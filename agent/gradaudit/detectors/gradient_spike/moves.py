@@ -2,10 +2,12 @@
 
 import math
 from collections import deque
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradaudit.measure.flat_copies import FlatCopies
 from gradaudit.model.network import Network
 
 _TENSORS, _VALUES = 4, 64
@@ -20,26 +22,33 @@ class Moves:
         # The last layer is the one that most surely trains.
         self._parameters = alike[:: -math.ceil(len(alike) / _TENSORS) or 1]
         self._addresses: list[int] = []
-        self._views: list[Tensor] = []
-        self._samples: deque[Tensor] = deque(maxlen=_KEPT)
+        self._copies = FlatCopies([])
+        # Each with the count of updates that it followed.
+        self._samples: deque[tuple[int, list[Any]]] = deque(maxlen=_KEPT)
 
-    def note(self) -> None:
+    def note(self, count: int) -> None:
         """Right after an update, so that a later write of the script's is not taken for it."""
         addresses = list(map(Tensor.data_ptr, self._parameters))
-        if addresses != self._addresses:  # The script has rebound `.data`, or moved the model.
-            self._addresses = addresses
-            self._views = [p.data.view(-1)[:_VALUES] for p in self._parameters if _is_plain(p)]
-            self._views = [each for each in self._views if each.device == self._views[0].device]
-        if self._views:
-            self._samples.append(torch.cat(self._views))
+        if addresses != self._addresses:  # The script has rebound `.data`.
+            views = [p.data.view(-1)[:_VALUES] for p in self._parameters if _is_plain(p)]
+            self._addresses, copies = addresses, FlatCopies(views)
+            if _layout_of(copies) != _layout_of(self._copies):
+                self._samples.clear()
+            self._copies = copies
+        self._samples.append((count, self._copies.copy()))
 
-    def latest(self) -> float:
-        """The latest move, as a multiple of the largest of those before it. 0 if unknown."""
-        if len(self._samples) < _FEWEST or len({each.shape for each in self._samples}) > 1:
+    def latest(self, count: int) -> float:
+        """This update's move, as a multiple of the largest one before it. 0 if unknown."""
+        copies = [list(self._copies.split(each)) for at, each in self._samples if at <= count]
+        if len(copies) < _FEWEST or not copies[0]:
             return 0.0
-        samples = torch.stack([each.cpu().double() for each in self._samples])
+        samples = torch.stack([torch.cat([x.cpu().double() for x in each]) for each in copies])
         *usual, move = samples.diff(dim=0).norm(dim=1).tolist()
         return float(move / max(usual)) if max(usual) > 0 else 0.0
+
+
+def _layout_of(copies: FlatCopies) -> list[tuple[int, torch.dtype]]:
+    return [(len(view), view.dtype) for run in copies.runs for view in run]
 
 
 def _is_plain(parameter: Tensor) -> bool:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from gradaudit.diagnose.origins.trials import batch_of
 from gradaudit.diagnose.rows.matching import IGNORED
+from gradaudit.record.entries import OP, Entry
 from gradaudit.record.held_values import is_plain
-from gradaudit.record.tape import COPIED_BYTES, OP, Entry
+from gradaudit.record.slots import COPIED_BYTES
 
 _CODE_PATHS = 4
 _SIZES = 9

@@ -1,19 +1,23 @@
 """Each layer's history, for `gradaudit layers`, for onsets, and to see an overflow coming."""
 
+import functools
+import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.detector import Backward, Detector, OptimizerStep
+from gradaudit.detectors.base.detector import Detector
 from gradaudit.detectors.layer_history.limits import Limits
 from gradaudit.detectors.layer_history.onset import find_onset
 from gradaudit.detectors.layer_history.outputs import Outputs
-from gradaudit.detectors.layer_history.sampling import Sample, layers_of
+from gradaudit.detectors.layer_history.sampling import Plan, Sample, layers_of
 from gradaudit.detectors.layer_history.series import Series
 from gradaudit.model.audited import AuditedModel, MeasuredStep
+from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.sites import printable
 from gradaudit.torch_internals.compiler import has_compiled
 from gradaudit.torch_internals.modes import autocast_now
@@ -32,7 +36,9 @@ class _History:
     layers: list[list[Tensor]]
     series: Series
     limits: Limits
-    due: int = 0
+    # The step of the next sample. None is due while one is on its way to the host.
+    due: float = 0
+    plan: Plan | None = None
     # For the coming sample.
     outputs: Outputs | None = None
     sample: Sample | None = None
@@ -45,7 +51,6 @@ class LayerHistories(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._histories: dict[AuditedModel, _History] = {}
-        self._loss: Tensor | None = None
         self._listening: list[Outputs] = []
         self.findings.annotators.append(lambda finding: self.guarded(self._annotate, finding))
 
@@ -76,41 +81,51 @@ class LayerHistories(Detector):
         while self._listening:
             self._listening.pop().stop()
 
-    def before_backward(self, backward: Backward) -> None:
-        self._loss = backward.entry.loss if backward.entry else None
+    def before_measurement(self, models: Sequence[AuditedModel], loss: Tensor | None) -> None:
+        for model in models:
+            history, step = self._histories.get(model) or self._begin(model), model.backend.step
+            sample = history.sample
+            # Several reductions may come before one update.
+            if sample and step - sample.step >= (1 if sample.updated else _SHORTEST_GAP):
+                self._close_sample(model, history)
+            if history.sample is None and step >= history.due:
+                if history.plan is None or not history.plan.still_holds():
+                    history.plan = Plan(history.layers)
+                history.sample = Sample(history.plan, step, model.backend.device)
+                history.sample.keep_outputs(history.outputs.seen if history.outputs else ())
+            history.outputs = None
+            if history.sample is not None and history.sample.step == step:
+                history.sample.after_backward(loss)
 
     def after_backward(self, step: MeasuredStep) -> None:
-        model = step.model
-        history = self._histories.get(model) or self._begin(model)
-        sample = history.sample
-        # Several reductions may come before one update.
-        if sample and step.number - sample.step >= (1 if sample.updated else _SHORTEST_GAP):
-            self._finish(model, history)
-        if history.sample is None and step.number >= history.due and step.healthy:
-            history.sample = Sample(history.layers, step.number, model.backend.device)
-            history.sample.keep_outputs(history.outputs.seen if history.outputs else ())
-        history.outputs = None
-        if history.sample is not None and history.sample.step == step.number:
-            history.sample.after_backward(self._loss, step.measured.loss_scale)
+        history = self._histories.get(step.model)
+        if history is not None and (sample := history.sample) and sample.step == step.number:
+            sample.loss_scale = step.measured.loss_scale or math.nan
+            if not step.healthy:
+                history.sample = None
 
-    def before_update(self, update: OptimizerStep) -> None:
+    def before_update(self, update: AuditedOptimizer) -> None:
         for sample in self._samples(update):
             sample.before_update()
             rate = update.optimizer.param_groups[0].get("lr")
             sample.rate = rate if isinstance(rate, int | float) else sample.rate
 
-    def after_update(self, update: OptimizerStep) -> None:
+    def after_update(self, update: AuditedOptimizer) -> None:
         for sample in self._samples(update):
             sample.after_update()
 
+    def model_converted(self, model: AuditedModel) -> None:
+        if (history := self._histories.get(model)) is not None:
+            history.plan = history.sample = None
+
     def model_removed(self, model: AuditedModel) -> None:
         if (history := self._histories.pop(model, None)) is not None:
-            if history.sample is not None and model.backend.device.type == "cpu":
-                self._finish(model, history)
+            self._close_sample(model, history)
+            model.readings.flush(model.backend.device)
             self._send(model, history)
 
-    def _samples(self, update: OptimizerStep) -> list[Sample]:
-        histories = (self._histories.get(model) for model, _ in update.models)
+    def _samples(self, update: AuditedOptimizer) -> list[Sample]:
+        histories = map(self._histories.get, update.models)
         return [each.sample for each in histories if each and each.sample]
 
     def _begin(self, model: AuditedModel) -> _History:
@@ -120,15 +135,21 @@ class LayerHistories(Detector):
         history = self._histories[model] = _History(tensors, series, Limits(series, tensors))
         return history
 
-    def _finish(self, model: AuditedModel, history: _History) -> None:
+    def _close_sample(self, model: AuditedModel, history: _History) -> None:
         sample, history.sample = history.sample, None
-        limits, near = history.limits, {each.module for each in history.limits.near}
         if sample is not None:
-            history.series.add(sample.step, sample.numbers())
-            limits.judge(sample.outputs())
-            least, most = (int(len(model.network.parameters) * x) for x in _STEPS_PER_TENSOR)
-            gap = max(int(min(sample.step // 16, limits.longest_gap())), _SHORTEST_GAP, least)
-            history.due = sample.step + min(gap, max(_LONGEST_GAP, most))
+            history.due = math.inf
+            arrived = functools.partial(self.guarded, self._add, model, history, sample)
+            sample.send(model.readings, arrived)
+
+    def _add(self, model: AuditedModel, history: _History, sample: Sample) -> None:
+        limits, near = history.limits, {each.module for each in history.limits.near}
+        history.series.add(sample.step, sample.numbers())
+        limits.judge(sample.outputs())
+        least, most = (int(len(model.network.parameters) * x) for x in _STEPS_PER_TENSOR)
+        gap = max(int(min(sample.step // 16, limits.longest_gap())), _SHORTEST_GAP, least)
+        history.due = sample.step + min(gap, max(_LONGEST_GAP, most))
+        self.rest(model, history.due - model.backend.step - 1)
         changed = near != {each.module for each in limits.near}
         if changed or time.monotonic() - history.sent > _SENT_EVERY_SECONDS:
             self._send(model, history)

@@ -1,5 +1,7 @@
 """A parameter that is used in forward and gets no gradient."""
 
+import heapq
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,15 +10,19 @@ from torch import Tensor, nn
 from gradaudit import sites
 from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
-from gradaudit.detectors.base.detector import Backward, OptimizerStep
+from gradaudit.detectors.base.detector import Backward
 from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.detectors.missing_gradient.cuts import Cut, Cuts
 from gradaudit.detectors.missing_gradient.unfinished import UnfinishedReductions
 from gradaudit.hooks import live
-from gradaudit.model.audited import AuditedModel, MeasuredStep
+from gradaudit.model.audited import AuditedModel
+from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.sites import printable
 from gradaudit.torch_internals.compiler import is_compiled
 from gradaudit.torch_internals.tensors import local_part
+
+_MOST_MODELS = 16
+_CALLED_AT = operator.attrgetter("called_at")
 
 
 class MissingGradient(DeepDetector):
@@ -27,15 +33,24 @@ class MissingGradient(DeepDetector):
         self._audit: Audit | None = None
         # The latest audit's. They outlast it until an optimizer's step has judged them.
         self._cuts: Cuts | None = None
-        self._unfinished = UnfinishedReductions(context, self._heard_cuts)
+        self._followed: list[AuditedModel] = []
+        self._unfinished = UnfinishedReductions(context, self._audited_cuts)
 
     def audit_began(self, audit: Audit) -> None:
-        followed = (each for each in self.context.models if each.backend.audits_deeply())
+        self.set_busy(True)
+        # Of a sweep's many models, only the latest take part in one step.
+        models = self.context.models
+        self._followed = list(models) if len(models) <= _MOST_MODELS else self._latest(audit)
+        followed = (each for each in self._followed if each.backend.audits_deeply())
         parameters = [p for each in followed for p in each.network.parameters.values()]
         self._audit, self._cuts = audit, Cuts(parameters, audit.place, self._parameter_behind)
 
+    def _latest(self, audit: Audit) -> list[AuditedModel]:
+        latest = heapq.nlargest(_MOST_MODELS, self.context.models, key=_CALLED_AT)
+        return list(dict.fromkeys([audit.model, *latest]))
+
     def _parameter_behind(self, used: Tensor) -> Tensor:
-        for model in self.context.models:
+        for model in self._followed:
             used = model.backend.parameter_behind(used)
         return used
 
@@ -45,10 +60,10 @@ class MissingGradient(DeepDetector):
             self._cuts.stop_following()
 
     def model_removed(self, model: AuditedModel) -> None:
-        self._cuts = None
+        self._cuts, self._followed = None, []
 
-    def model_entered(self, model: AuditedModel, heard: bool) -> None:
-        if self._cuts is not None and not heard:
+    def model_entered(self, model: AuditedModel, intercepted: bool) -> None:
+        if self._cuts is not None and not intercepted:
             self._cuts.trust(model.network.parameters.values())
 
     def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:
@@ -57,7 +72,7 @@ class MissingGradient(DeepDetector):
                 self._cuts.trust(operation.inputs)
             self._cuts.note(operation.name, operation.args, operation.inputs, outputs, result)
 
-    def after_unheard_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def after_whole_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if self._cuts is not None:
             if isinstance(owner, nn.Module) and is_compiled(owner):
                 self._cuts.trust(owner.parameters())
@@ -72,29 +87,31 @@ class MissingGradient(DeepDetector):
         if self._audit is not None and self._cuts is not None:
             self._cuts.note_backward(backward.roots)
 
-    def after_backward(self, step: MeasuredStep) -> None:
-        self._unfinished.withdraw(step.model)
+    def before_measurement(self, models: Sequence[AuditedModel], loss: Tensor | None) -> None:
+        for model in models:
+            self._unfinished.withdraw(model)
+        self.set_busy(self._cuts is not None or self._unfinished.has_any())
 
-    def backward_ended(self, backward: Backward) -> None:
-        for model in self.context.models:
-            if model.backend.syncing:
-                self._unfinished.check(model, backward.roots)
+    def reduction_unfinished(self, model: AuditedModel, roots: Sequence[Tensor]) -> None:
+        self._unfinished.check(model, list(roots))
+        if self._unfinished.has_any():
+            self.set_busy(True)
 
     def backward_failed(self, roots: Sequence[Tensor], error: BaseException) -> None:
         if not any(root.requires_grad for root in roots) and self._report_cuts(None):
             self.context.reporter.wait_until_spooled()
 
-    def before_update(self, update: OptimizerStep) -> None:
-        for model, _ in update.models:
+    def before_update(self, update: AuditedOptimizer) -> None:
+        for model in update.models:
             self.before_forward(model)
 
-    def after_update(self, update: OptimizerStep) -> None:
+    def after_update(self, update: AuditedOptimizer) -> None:
         if self._cuts is not None and not self._was_meant_for_another_model(update):
-            self._report_cuts(each for _, stepped in update.models for each in stepped)
+            self._report_cuts(each for _, stepped in update.shares for each in stepped)
 
     update_left_out = after_update
 
-    def _was_meant_for_another_model(self, update: OptimizerStep) -> bool:
+    def _was_meant_for_another_model(self, update: AuditedOptimizer) -> bool:
         """A critic's optimizer that was given the generator does not make a `detach` wrong."""
         if not live.repeats_an_older_one(update.optimizer):
             return False
@@ -102,7 +119,7 @@ class MissingGradient(DeepDetector):
         others = (each.network for each in self.context.models)
         return any(held.isdisjoint(each.names) and each.gradients() for each in others)
 
-    def _heard_cuts(self, parameters: list[Tensor]) -> list[Cut] | None:
+    def _audited_cuts(self, parameters: list[Tensor]) -> list[Cut] | None:
         if self._audit is None or self._cuts is None:
             return None
         found = self._cuts.found(parameters)
@@ -121,7 +138,7 @@ class MissingGradient(DeepDetector):
 
     def _report(self, cut: Cut) -> None:
         first = id(cut.parameters[0])
-        model = next(each for each in self.context.models if first in each.network.names)
+        model = self.context.models.by_parameter[first][0]
         names = [
             name
             for each in cut.parameters

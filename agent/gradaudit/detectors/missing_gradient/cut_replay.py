@@ -1,9 +1,10 @@
-"""Finding the line that cut a gradient in a step that no deep audit heard."""
+"""Finding the line that cut a gradient in a step that no deep audit followed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gradaudit.deadline import Deadline
 from gradaudit.detectors.base.context import Context
@@ -12,15 +13,14 @@ from gradaudit.detectors.missing_gradient.cuts import Cut, Cuts
 from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.diagnose.replay.tracer import Tracer
 from gradaudit.hooks import operations
-from gradaudit.hooks.events import Reaction
-from gradaudit.hooks.function_mode import Listener
+from gradaudit.hooks.route import handle
 from gradaudit.model.audited import AuditedModel
-from gradaudit.record.tape import BACKWARD, needed_for
+from gradaudit.record.entries import BACKWARD, needed_for
 from gradaudit.tensors import nested
 
 
 def replay_for_cut(context: Context, model: AuditedModel, missing: Sequence[Tensor]) -> Cut | None:
-    entries = context.recorder.tape.entries
+    entries = context.record.entries
     if not entries or entries[-1].kind != BACKWARD:
         return None
     *forward, backward = needed_for(entries, entries[-1:])
@@ -35,26 +35,28 @@ def replay_for_cut(context: Context, model: AuditedModel, missing: Sequence[Tens
         [replay.sandbox.stand_in(each) for each in missing], lambda: tracer.position().place
     )
 
-    def heard(function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
-        name = operations.name_of(function)
-        if name is None or tracer.paused:
-            return None
-        inputs, written = (
-            nested.find((args, kwargs)),
-            operations.written(function, name, args, kwargs),
-        )
-        return lambda result, _: cuts.note(
-            name, args, inputs, nested.find(result) or written, result
-        )
-
     def look_at_loss() -> None:
         cuts.note_backward([replay.values[s] for s in backward.inputs if s in replay.values])
 
-    listener = Listener(heard)
-    listener.switch(True)
-    try:
+    with _Following(cuts, tracer):
         replay.run(backward.inputs, look_at_loss)
-    finally:
-        listener.switch(False)
     cut = next(iter(cuts.found()), None)
     return cut and cut._replace(parameters=[real[id(each)] for each in cut.parameters])
+
+
+class _Following(TorchFunctionMode):
+    def __init__(self, cuts: Cuts, tracer: Tracer) -> None:
+        super().__init__()
+        self._cuts, self._tracer = cuts, tracer
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if (facts := operations.facts_of(func)) and not self._tracer.paused:
+            handle(self._note, facts, args, kwargs, result)
+        return result
+
+    def _note(self, facts: operations.Facts, args: Any, kwargs: Any, result: Any) -> None:
+        outputs = nested.find(result) or operations.written(facts, args, kwargs)
+        self._cuts.note(facts.name, args, nested.find((args, kwargs)), outputs, result)

@@ -25,11 +25,11 @@ class UnfinishedReductions:
     """A second backward may still finish the reduction, so the finding is held until it cannot."""
 
     def __init__(
-        self, context: Context, heard_cuts: Callable[[list[Tensor]], list[Cut] | None]
+        self, context: Context, audited_cuts: Callable[[list[Tensor]], list[Cut] | None]
     ) -> None:
-        """`heard_cuts` gives None unless a deep audit has heard the step."""
+        """`audited_cuts` gives None unless a deep audit has followed the step."""
         self._context = context
-        self._heard_cuts = heard_cuts
+        self._audited_cuts = audited_cuts
         self._held: weakref.WeakKeyDictionary[AuditedModel, Finding] = weakref.WeakKeyDictionary()
         self._reported: weakref.WeakSet[AuditedModel] = weakref.WeakSet()
         # Once a second backward has finished a reduction, that is the script's habit. It then
@@ -38,7 +38,7 @@ class UnfinishedReductions:
         self._misses: Counter[tuple[str, sites.Stack]] = Counter()
 
     def check(self, model: AuditedModel, roots: list[Tensor]) -> None:
-        if not model.backend.needs_every_gradient or model in self._reported:
+        if model in self._reported:
             return
         caller = (model.key, sites.current_stack())
         if self._misses[caller] >= _MISSES and not model.backend.scans:
@@ -63,6 +63,9 @@ class UnfinishedReductions:
                 self._context.reporter.publish(finding, hold_seconds=seconds)
                 self._context.reporter.wait_until_spooled()
 
+    def has_any(self) -> bool:
+        return bool(self._held)
+
     def withdraw(self, model: AuditedModel) -> None:
         if self._held and (finding := self._held.pop(model, None)):
             self._context.reporter.withdraw(finding)
@@ -80,9 +83,9 @@ class UnfinishedReductions:
         finding = self._context.findings.new("missing_gradient", model)
         finding.severity = "error"
         parameters = [model.network.parameters[name] for name in missing]
-        heard = self._heard_cuts(parameters)
-        cut = heard[0] if heard else None
-        if heard is None and not self._withdrawn:
+        audited = self._audited_cuts(parameters)
+        cut = audited[0] if audited else None
+        if audited is None and not self._withdrawn:
             with diagnosing():
                 cut = replay_for_cut(self._context, model, parameters)
         name = printable(missing[0] if cut is None else model.network.names[id(cut.parameters[0])])

@@ -1,6 +1,6 @@
 """A new fault: its origins replay the step, while their peers wait so that none exits first."""
 
-import dataclasses
+import copy
 import math
 
 from torch import nn
@@ -52,21 +52,24 @@ class Diagnoser:
         overflowed = step.measured.suspects or step.not_finite.gradient
         if model.backend.updates_in_backward and model.measured_healthy and overflowed:
             # The weights were finite when this backward began, so its gradients have spoilt them.
-            step = dataclasses.replace(step, bad_weights=[], not_finite=NotFinite(gradient=True))
+            step = copy.copy(step)
+            step.bad_weights, step.not_finite = (), NotFinite(gradient=True)
         replays = bool(step.measured.suspects)
         replays |= model.backend.replays_on_every_rank and step.not_finite.gradient
         replays &= not step.not_finite.weights
         finding = self._first_finding(step, last_clean, replays)
         barrier = self._barrier(step)
-        real = not step.scaler_may_explain
-        real |= replays and loss_was_bad(context.recorder.tape.entries)
+        real = not (step.scaler_may_explain or _may_have_overflowed(step))
+        real |= replays and loss_was_bad(context.record.entries)
         if real:
             context.findings.publish_safely(finding)
         model.backend.ask_for_weights(context.options.diagnose_seconds if replays else 0)
         if busy := replays or bool(step.bad_weights):
             barrier.arrive(diagnosing=True)
         if replays:
-            real |= bool(guard(self._replay, model, finding, real, follows, barrier))
+            real |= bool(
+                guard(self._replay, model, finding, real, follows, barrier, step.scaler_may_explain)
+            )
             if real and finding.diagnosing:
                 finding.diagnosing = False
                 context.findings.publish(finding)
@@ -98,7 +101,7 @@ class Diagnoser:
             after_update = not math.isfinite(step.measured.weights_norm)
             felt = step.not_finite.gradient
             finding = bad_weights_finding(
-                context, model, step.bad_weights, seen_after_update=after_update, felt=felt
+                context, model, list(step.bad_weights), seen_after_update=after_update, felt=felt
             )
         else:
             finding = context.findings.new("nonfinite", model)
@@ -123,6 +126,7 @@ class Diagnoser:
         real: bool,
         follows: bool,
         barrier: StoreBarrier,
+        scaled: bool,
     ) -> bool:
         """Return whether the fault is real. Under a scaler, a finite replay says that it is not."""
         context = self._context
@@ -134,7 +138,7 @@ class Diagnoser:
                 diagnosis = search.diagnose(step, deadline, judge_clean=real)
             else:
                 diagnosis = Diagnosis(notes=[step])
-        if not real and diagnosis.origin is None:
+        if not real and diagnosis.origin is None and (diagnosis.clean or scaled):
             return False
         self.write_into(finding, diagnosis)
         if isinstance(step, Step) and diagnosis.origin:
@@ -165,6 +169,13 @@ class Diagnoser:
             finding.cause.ClearField("phase")
             finding.evidence.why = "It was finite when training began, so an earlier step wrote it."
             finding.evidence.fix = "Check the code that updates this tensor."
+
+
+def _may_have_overflowed(step: MeasuredStep) -> bool:
+    """The gradient is gone and only its norm was infinite, as that of huge finite values is too."""
+    model, norm = step.model, step.measured.reduced_norm
+    unproven = model.is_judged_late and math.isinf(norm) and not step.not_finite.weights
+    return unproven and all(is_finite(local_part(each)) for each in model.all_parameters)
 
 
 def _synchronizes(model: AuditedModel) -> bool:

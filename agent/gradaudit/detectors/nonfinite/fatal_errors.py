@@ -18,8 +18,8 @@ from gradaudit.diagnose.origins.earlier import Birth
 from gradaudit.diagnose.origins.search import Diagnosis
 from gradaudit.hooks.exits import ExitWatch
 from gradaudit.model.audited import AuditedModel
+from gradaudit.record.entries import needed_for
 from gradaudit.record.held_values import is_plain
-from gradaudit.record.tape import needed_for
 from gradaudit.sites import printable
 from gradaudit.tensors.values import has_nan, is_finite
 from gradaudit.torch_internals.tensors import storage_key
@@ -94,8 +94,8 @@ class FatalErrors:
             self._context.findings.publish_safely(found)
 
     def _latest_model(self) -> AuditedModel | None:
-        steps = self._context.recorder.steps
-        return steps[-1][1] if steps else next(iter(self._context.models), None)
+        call = self._context.recorder.log.call_before(math.inf)
+        return call[0] if call else next(iter(self._context.models), None)
 
     def _diagnose(
         self, model: AuditedModel, error: BaseException, operands: list[Tensor]
@@ -122,26 +122,26 @@ class FatalErrors:
 
     def _tensors_near(self, error: BaseException) -> Iterator[Tensor]:
         """Those of the frames that raised, and the operands of the last few operations."""
-        records = list(self._context.recorder.trail.records)[-_LATEST_OPERATIONS:]
+        records = list(self._context.recorder.log.context)[-_LATEST_OPERATIONS:]
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         own = [each for each in frames[::-1] if not sites.is_agent(each.f_code.co_filename)]
         inspected = [each.f_locals.values() for each in own[:_INSPECTED_FRAMES]]
         in_torch = bool(own) and sites.is_torch_or_agent(own[0].f_code.co_filename)
-        recent = [[value.as_it_was() for value in each.inputs] for each in records[::-1]]
+        recent = [[value.as_it_was() for value in each.operands] for each in records[::-1]]
         for values in [*inspected[:1], *recent] if in_torch else [*recent, *inspected]:
             yield from (each for each in list(values) if isinstance(each, Tensor))
 
     def _diagnosis(self, model: AuditedModel, culprit: Tensor | None) -> Diagnosis:
         context = self._context
-        tape, trail = context.recorder.tape, context.recorder.trail
-        if culprit is not None and (slot := tape.producer_of(culprit)) is not None:
-            entries = needed_for(tape.entries, [e for e in tape.entries if slot in e.outputs])
+        log = context.recorder.log
+        if culprit is not None and (slot := log.slots.producer_of(culprit)) is not None:
+            entries = needed_for(log.entries, [e for e in log.entries if slot in e.outputs])
             if can_replay_alone(entries):
                 step = step_of(context, model, entries)
                 step.loss = slot
                 deadline = Deadline(context.options.diagnose_seconds)
                 return search.diagnose(step, deadline, judge_clean=False)
-        walk, last = late_values.walk(context, model), trail.records[-1] if trail.records else None
+        walk, last = late_values.walk(context, model), log.context[-1] if log.context else None
         birth = Birth()
         if last is not None and last.raised:
             birth = walk.birth_inside(last)
@@ -151,6 +151,6 @@ class FatalErrors:
             return late_values.diagnosis_of(birth, "the error")
         if birth.received:
             return Diagnosis(notes=["The value came through a collective."])
-        if birth.from_data and not trail.began_unheard():
+        if birth.from_data and not log.began_unrecorded:
             return Diagnosis(notes=["The value came in as data or as a constant."], from_data=True)
         return Diagnosis(notes=[f"No line is named: {birth.doubt or 'it is not on record'}."])

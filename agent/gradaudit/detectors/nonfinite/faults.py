@@ -4,6 +4,7 @@ Every rank of a group sees the same reduced gradient, so each comes to the same 
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradaudit.deadline import diagnosing
@@ -11,12 +12,11 @@ from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.detector import Fault
 from gradaudit.detectors.base.token_bucket import TokenBucket
 from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
-from gradaudit.detectors.nonfinite.late_values import spoilt_gradient_finding
+from gradaudit.detectors.nonfinite.late_values import bad_gradient_finding
 from gradaudit.detectors.nonfinite.weights import bad_weights_finding
 from gradaudit.detectors.nonfinite.wording import add_last_clean
 from gradaudit.model.audited import AuditedModel, MeasuredStep
-from gradaudit.model.updates import Update
-from gradaudit.record.tape import ExternalTensor, needed_for
+from gradaudit.record.entries import ExternalTensor, needed_for
 from gradaudit.tensors.values import is_finite
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
@@ -35,18 +35,20 @@ class _History:
     follows: "_History | None" = None
     # The fault was born after the reduction, perhaps on this rank alone.
     peers_unaware: bool = False
-    last_clean: Update | None = None
     # The step of the latest backward and what it came to, if that was not finite.
     latest: tuple[int, Fault] | None = None
 
 
 class Faults:
-    def __init__(self, context: Context, diagnoser: Diagnoser) -> None:
-        self._context = context
+    def __init__(
+        self, context: Context, diagnoser: Diagnoser, follow: Callable[[AuditedModel], None]
+    ) -> None:
+        """`follow` is called with each model that has a fault, whose next events then matter."""
+        self._context, self._follow = context, follow
         self._diagnoser = diagnoser
         self._histories: dict[AuditedModel, _History] = defaultdict(_History)
         # With no wrapper around them all, one backward's fault is one finding for all its models.
-        self._of_this_backward: Fault | None = None
+        self._of_backward: tuple[int, Fault] | None = None
 
     def is_poisoned(self, model: AuditedModel) -> bool:
         history = self._histories.get(model)
@@ -56,9 +58,6 @@ class Faults:
         """Whether its latest step has a finding already."""
         history = self._histories.get(model)
         return self.is_poisoned(model) or (history is not None and history.faulty_in_a_row > 0)
-
-    def note_backward(self) -> None:
-        self._of_this_backward = None
 
     def note_cleared(self, model: AuditedModel) -> None:
         if model in self._histories:
@@ -73,10 +72,10 @@ class Faults:
                 self._context.findings.publish(history.finding)
         history.faulty_in_a_row, history.poisoned, history.peers_unaware = 0, False, False
         history.follows = history.latest = None
-        history.last_clean = model.updates.last
 
     def judge(self, step: MeasuredStep) -> Fault | None:
         model, history = step.model, self._histories[step.model]
+        self._follow(model)
         if self._context.options.on_nonfinite == "report" and (cause := self._poison_behind(model)):
             if cause.finding is not None:
                 self._context.findings.count_again(cause.finding, model)
@@ -94,7 +93,7 @@ class Faults:
             self._set_poisoned(history, True)
         history.poisoned = step.not_finite.weights
         history.faulty_in_a_row = history.faulty_in_a_row + 1 if fault.real else 0
-        if not fault.real:
+        if not fault.real and step.scaler_may_explain:
             self._count_overflow(step, history)
         return fault
 
@@ -102,24 +101,24 @@ class Faults:
         model, weights = step.model, step.not_finite.weights
         follows = history.faulty_in_a_row > 0 and history.finding is not None
         if not weights and not history.faulty_in_a_row:
-            history.last_clean = model.updates.last
-        if self._of_this_backward is not None and not weights:
-            history.finding = self._of_this_backward.finding or history.finding
-            return self._of_this_backward
+            model.last_clean = model.updates.last
+        if self._of_backward and self._of_backward[0] == self._context.backwards and not weights:
+            history.finding = self._of_backward[1].finding or history.finding
+            return self._of_backward[1]
         if follows and (weights or history.faulty_in_a_row >= _DIAGNOSED_IN_A_ROW):
             new = False
         else:
             collapsed = step.measured.loss_scale is not None and not step.scaler_may_explain
             new = history.allowance.take(model.round) or weights or (collapsed and not follows)
         if new:
-            fault = self._diagnoser.new_fault(step, history.last_clean, history.faulty_in_a_row > 0)
+            fault = self._diagnoser.new_fault(step, model.last_clean, history.faulty_in_a_row > 0)
             history.finding = fault.finding or history.finding
         else:
             fault = Fault(not step.scaler_may_explain or follows, weights, history.finding)
             if fault.real and history.finding is not None:
                 self._context.findings.count_again(history.finding, model)
         if not model.backend.wrapper_name or model.network.path:
-            self._of_this_backward = fault
+            self._of_backward = (self._context.backwards, fault)
         return fault
 
     def _poison_behind(self, model: AuditedModel) -> _History | None:
@@ -135,14 +134,13 @@ class Faults:
     def _draws_on(self, model: AuditedModel, other: AuditedModel) -> bool:
         if not model.network.names.keys().isdisjoint(other.network.names):
             return True
-        recorder = self._context.recorder
-        entries = needed_for(recorder.tape.entries, recorder.tape.entries[-1:])
+        entries = needed_for(entries := self._context.record.entries, entries[-1:])
         if any(other in entry.models for entry in entries):
             return True
         # It may have run off the record, as a teacher does under `no_grad`.
         slots = (slot for entry in entries for slot in entry.inputs)
         handed = (s.value for s in slots if isinstance(s, ExternalTensor) and not s.is_weight)
-        return recorder.ran_since_last_round(other, model) and not all(map(is_finite, handed))
+        return other.called_at >= model.reduced_at and not all(map(is_finite, handed))
 
     def _count_overflow(self, step: MeasuredStep, history: _History) -> None:
         findings = self._context.findings
@@ -160,6 +158,7 @@ class Faults:
     def born_late(self, model: AuditedModel, names: list[str], *, in_weights: bool) -> Fault:
         """No reduction follows, so peers need not have the value, and do not wait for this rank."""
         context, history = self._context, self._histories[model]
+        self._follow(model)
         if model.backend.reduces_later and history.faulty_in_a_row and history.finding is not None:
             return Fault(True, False, history.finding)
         if history.follows is not None:
@@ -174,8 +173,8 @@ class Faults:
                 )
                 finding.evidence.ClearField("weights_poisoned")
             else:
-                finding = spoilt_gradient_finding(context, model, names)
-            add_last_clean(finding, history.last_clean, model)
+                finding = bad_gradient_finding(context, model, names)
+            add_last_clean(finding, model.last_clean, model)
             finding.evidence.action = context.options.on_nonfinite
             context.findings.publish_safely(finding)
         history.finding, history.faulty_in_a_row, history.peers_unaware = finding, 1, True
@@ -184,13 +183,14 @@ class Faults:
     def finding_for_weights(self, model: AuditedModel, *, felt: bool = True) -> Finding | None:
         """Look at the weights now, where no backward will."""
         history = self._histories[model]
-        after_update = not all(map(is_finite, model.finiteness.pending_scans()))
+        after_update = not all(map(is_finite, model.finiteness.scans.values()))
         if not (names := model.finiteness.bad_names()):
             return None
+        self._follow(model)
         finding = bad_weights_finding(
             self._context, model, names, seen_after_update=after_update, felt=felt
         )
-        add_last_clean(finding, history.last_clean, model)
+        add_last_clean(finding, model.last_clean, model)
         if model.backend.holds_whole_model:  # Only there do the peers see the same.
             history.finding, history.poisoned, history.faulty_in_a_row = finding, True, 1
         return finding
@@ -205,7 +205,7 @@ class Faults:
         """No further backward will show what the last update did."""
         if model in self._histories and not self.is_poisoned(model):
             history = self._histories[model]
-            written = not all(map(is_finite, model.finiteness.pending_scans()))
+            written = not all(map(is_finite, model.finiteness.scans.values()))
             written = written or model.finiteness.nan_went_unscanned()
             if history.faulty_in_a_row and (written or model.backend.holds_whole_model):
                 self._set_poisoned(history, written and bool(model.finiteness.bad_names()))

@@ -17,7 +17,7 @@ from gradaudit.torch_internals.tensors import local_part, storage_key
 from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
 
 
-def spoilt_gradient_finding(context: Context, model: AuditedModel, names: list[str]) -> Finding:
+def bad_gradient_finding(context: Context, model: AuditedModel, names: list[str]) -> Finding:
     finding = context.findings.new("nonfinite", model, model.measured_step)
     gradient, name = model.network.parameters[names[0]].grad, names[0]
     if gradient is not None:
@@ -34,7 +34,7 @@ def spoilt_gradient_finding(context: Context, model: AuditedModel, names: list[s
         if birth.largest_sent is not None:  # If all ranks say so, the sum has overflowed.
             finding.evidence.local_max = birth.largest_sent
     if model.backend.replay_group is not None and finding.verdict != "reproduced":
-        finding.role = ROLE_SUSPECT  # Operations on DTensors, as in clipping, spread it unheard.
+        finding.role = ROLE_SUSPECT  # Operations on DTensors, as in clipping, spread it unseen.
     blame_only_if_shown(finding, model)
     return finding
 
@@ -42,7 +42,7 @@ def spoilt_gradient_finding(context: Context, model: AuditedModel, names: list[s
 def follow_weight(
     context: Context, model: AuditedModel, finding: Finding, names: list[str], *, suspected: bool
 ) -> None:
-    """Name the script's line that wrote it, if the trail has it. If `suspected`, say why not."""
+    """Name the script's line that wrote it, if the log has it. If `suspected`, say why not."""
     local = local_part(model.network.parameters[names[0]])
     birth = walk(context, model).birth_of_weight(local)
     if suspected or birth.origin is not None:
@@ -51,7 +51,7 @@ def follow_weight(
 
 
 def follows_the_gradients(origin: Origin, step: Step) -> bool:
-    """For a gradient that the script has set: whether it was spoilt after `torch.autograd.grad`."""
+    """Whether a gradient that the script set became non-finite after `torch.autograd.grad`."""
     lines = [entry.stack[:1] for entry in step.entries]
     calls = [at for at, entry in enumerate(step.entries) if entry.target is torch.autograd.grad]
     if step.loss is None or not calls or origin.phase != "forward":
@@ -62,7 +62,7 @@ def follows_the_gradients(origin: Origin, step: Step) -> bool:
 
 def _tell(context: Context, finding: Finding, birth: Birth, names: list[str]) -> None:
     name_parameters(finding, names)
-    trail = context.recorder.trail
+    log = context.recorder.log
     if birth.origin is not None and birth.origin.op is not None:
         del finding.evidence.operands[:], finding.evidence.notes[:]
         finding.evidence.ClearField("optimizer_state")
@@ -71,16 +71,16 @@ def _tell(context: Context, finding: Finding, birth: Birth, names: list[str]) ->
     elif birth.received:
         finding.role = ROLE_SUSPECT
         finding.evidence.notes.append("The value came to this rank through a collective.")
-    elif birth.doubt or trail.stretch.cut_short:
+    elif birth.doubt or log.phase.cut_short:
         doubt = birth.doubt or "the operations there are too many to record in every step"
         finding.evidence.notes.append(printable(f"No line is named: {doubt}."))
-        trail.budget.lift()
+        log.budget.lift()
 
 
 def walk(context: Context, model: AuditedModel) -> Walk:
     backends = [each.backend for each in context.models]
     deadline = Deadline(context.options.diagnose_seconds)
-    return Walk(context.recorder.trail, backends, model.backend.device, deadline)
+    return Walk(context.recorder.log, backends, model.backend.device, deadline)
 
 
 def diagnosis_of(birth: Birth, end: str) -> Diagnosis:

@@ -30,7 +30,7 @@ from gradaudit.diagnose.origins.search import Diagnosis
 from gradaudit.hooks import operations
 from gradaudit.model.audited import AuditedModel
 from gradaudit.ranks.barrier import StoreBarrier
-from gradaudit.record.tape import OP, Entry, Slot, needed_for
+from gradaudit.record.entries import OP, Entry, Slot, needed_for
 from gradaudit.tensors.values import has_nan, is_finite
 from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
 
@@ -60,37 +60,37 @@ class LostLoss:
         self._diagnoser = diagnoser
         self._checked: list[tuple[str, Tensor, Slot]] = []
         self._held: _Held | None = None
-        self._trains_in_eval_mode = False
         self._seen = False
-        # The script has read a check of the model's values, and no backward has followed yet.
-        self._has_read = False
+        # How many backwards there had been when the script last read a check of the model's values.
+        self._read_before = -1
         self._latest: Finding | None = None
         # Lines that read a non-finite value and then trained on, finitely.
         self._harmless: set[sites.Line | None] = set()
         self._allowance = TokenBucket(burst=8, rounds_per_token=100)
-        self._forwards = 0
         self._standbys: dict[AuditedModel, Standby | None] = {}
 
     @property
     def _barrier(self) -> StoreBarrier:
         return StoreBarrier(f"{self._context.reporter.rank.attempt_id}/loss", 1)
 
-    def value_inspected(self, name: str, tensor: Tensor) -> None:
+    def value_inspected(self, name: str, tensor: Tensor) -> bool:
+        """Return whether the next forward or backward must be reported."""
         reads = name in operations.READS
         if name != "__bool__":
-            slot = self._context.recorder.tape.slot_of(tensor)
+            slot = self._context.recorder.log.slots.of(tensor)
             wanted = tensor.numel() == 1 or name.startswith("is")
             if slot is not None and slot.from_model and wanted:
                 self._checked = [*self._checked[-7:], (name, tensor.detach(), slot)]
         if self._checked and (reads or name == "__bool__"):
-            checked, self._checked, self._has_read = self._checked, [], True
+            checked, self._checked, self._read_before = self._checked, [], self._context.backwards
             for check, value, slot in checked:
-                if has_nan(value) or (check != "isnan" and not is_finite(value)):
+                if has_nan(value) if check == "isnan" else not is_finite(value):
                     self._look_into(slot)
+        return bool(self._checked) or self._seen or self._held is not None
 
     def forward_raised(self, model: AuditedModel, error: BaseException) -> bool:
         """Return whether this has explained the error."""
-        entries = self._context.recorder.tape.entries
+        entries = self._context.recorder.log.entries
         recorded = entries and model in entries[-1].models and torch.is_grad_enabled()
         if recorded and is_about_nan(error):
             self._diagnose(needed_for(entries, entries[-1:]), None)
@@ -102,7 +102,7 @@ class LostLoss:
         return self._seen
 
     def _look_into(self, slot: Slot) -> None:
-        entries = self._context.recorder.tape.entries
+        entries = self._context.recorder.log.entries
         makers = [entry for entry in entries if slot in entry.outputs]
         self._diagnose(needed_for(entries, makers), slot)
 
@@ -116,14 +116,14 @@ class LostLoss:
         if not model.backend.holds_whole_model and self._faults.is_faulty(model):
             return  # The fault before may have poisoned a peer's shard.
         forward = next(entry for entry in reversed(entries) if entry.models)
-        evaluating = forward.training is False and not self._trains_in_eval_mode
-        if evaluating or model not in self._context.recorder.unreduced:
+        evaluating = forward.training is False and not self._context.recorder.trains_in_eval_mode
+        if evaluating or model not in self._context.recorder.log.unreduced:
             return
         self._seen = True
         if self._held is not None:
             self._held.finding.count += 1
             return
-        if not self._allowance.take(self._forwards):
+        if not self._allowance.take(self._context.recorder.forwards):
             if self._latest is not None:
                 self._latest.count += 1
                 self._context.reporter.publish(self._latest, at_once=False)
@@ -150,15 +150,14 @@ class LostLoss:
         if can_replay_alone(entries, made_up_weights=model.backend.can_borrow()):
             diagnosis = search.diagnose(step, deadline, judge_clean=False)
         elif loss is not None and can_replay_together(model.backend):
-            fault = f"loss-{self._forwards}"
+            fault = f"loss-{self._context.recorder.forwards}"
             with replaying_together(context, model, deadline, fault, PEERS_SECONDS) as peers:
                 step.exchange = peers
                 diagnosis = search.diagnose(step, deadline, judge_clean=False)
         else:
             diagnosis = Diagnosis(notes=[why_no_replay(context, entries)])
         shared = diagnosis.met_collective or any(
-            entry.kind == OP
-            and operations.is_collective(entry.target, operations.name_of(entry.target) or "")
+            entry.kind == OP and (facts := operations.facts_of(entry.target)) and facts.collective
             for entry in entries
         )
         shared |= model.backend.values_cross_ranks
@@ -180,7 +179,10 @@ class LostLoss:
             finding.role = ROLE_SUSPECT  # Its own shard is finite, so it has borrowed the value.
         finding.evidence.notes.append("No backward followed, so no gradient was affected.")
         self._held = _Held(
-            finding, line, next(e for e in reversed(entries) if e.models), self._forwards
+            finding,
+            line,
+            next(e for e in reversed(entries) if e.models),
+            self._context.recorder.forwards,
         )
         seconds = min(30.0, context.options.stall_seconds / 2)
         saving.publish_with_capsule(context, finding, step, diagnosis, deadline, seconds)
@@ -188,10 +190,8 @@ class LostLoss:
 
     def backward_began(self, backward: Entry | None) -> None:
         self._checked.clear()
-        held, self._seen, self._has_read = self._held, False, False
-        entries = self._context.recorder.tape.entries
-        if not self._trains_in_eval_mode and backward is not None:
-            self._trains_in_eval_mode = all(e.training is False for e in entries if e.models)
+        held, self._seen = self._held, False
+        entries = self._context.recorder.log.entries
         if held is None:
             return
         if backward is not None and held.forward not in needed_for(entries, [backward]):
@@ -203,7 +203,7 @@ class LostLoss:
         self._harmless.add(held.line)
 
     def note_faulty_gradient(self) -> None:
-        """The value did matter, so the line that read it is worth listening to again."""
+        """The value did matter, so the line that read it is worth a look again."""
         self._harmless.clear()
 
     def stand_by(self, model: AuditedModel) -> None:
@@ -216,10 +216,12 @@ class LostLoss:
     def note_forward(self, model: AuditedModel) -> None:
         if standby := self._standbys.get(model):
             standby.note_forward()
-        self._forwards += 1
         self._checked.clear()
         self._seen = False
-        if self._held is not None and self._forwards > self._held.forwards + _FORWARDS_PER_STEP:
+        if (
+            self._held is not None
+            and self._context.recorder.forwards > self._held.forwards + _FORWARDS_PER_STEP
+        ):
             self._confirm()
 
     def forget(self, model: AuditedModel) -> None:
@@ -234,7 +236,9 @@ class LostLoss:
 
     def before_exit(self) -> None:
         """A peer may be diagnosing the value that made this rank give up."""
-        if (self._seen or self._has_read) and torch_internals.has(torch_internals.REPLAY):
+        if (self._seen or self._read_before == self._context.backwards) and torch_internals.has(
+            torch_internals.REPLAY
+        ):
             if not self._seen and self._context.reporter.rank.world_size > 1:
                 time.sleep(_HEAD_START_SECONDS)
             self._barrier.wait(self._context.options.diagnose_seconds, for_all=False)

@@ -22,11 +22,14 @@ def bad_weights_finding(
     context: Context, model: AuditedModel, names: list[str], *, seen_after_update: bool, felt: bool
 ) -> Finding:
     """With `felt`, they have just spoilt a loss or a gradient for the first time."""
-    update, own = model.updates.last, model.backend.own_part(model.network.parameters[names[0]])
+    update, own = model.updates.last, model.backend.weight_of(model.network.parameters[names[0]])
     name = printable(model.backend.name_where_not_finite(names[0], own))
     harmless = model.finiteness.update_was_harmless
     if harmless:
-        state = _state_of(update, model.network.parameters[names[0]])
+        # After a late verdict's update, the state holds that step's gradient too.
+        state = (
+            {} if model.is_judged_late else _state_of(update, model.network.parameters[names[0]])
+        )
         seen_after_update = felt and any(map(_spoils, state, state.values()))
     born = update.step if update is not None and seen_after_update else model.step
     finding = context.findings.new("nonfinite", model, max(0, born))

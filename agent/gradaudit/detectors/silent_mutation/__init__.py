@@ -9,14 +9,15 @@ from torch import Tensor
 from gradaudit import sites
 from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
-from gradaudit.detectors.base.detector import Backward, OptimizerStep
+from gradaudit.detectors.base.detector import Backward
 from gradaudit.detectors.base.findings import set_place, set_saved_site
 from gradaudit.detectors.base.write_fixes import WRITE_FIXES
 from gradaudit.detectors.silent_mutation.mutations import Mutations, Saved, Write
 from gradaudit.hooks import operations
-from gradaudit.hooks.events import handle
 from gradaudit.hooks.live import parameters_of
+from gradaudit.hooks.route import handle
 from gradaudit.model.audited import AuditedModel
+from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.sites import Place, printable
 from gradaudit.tensors.operands import describe
 from gradaudit.torch_internals.tensors import storage_key
@@ -33,10 +34,12 @@ class SilentMutation(DeepDetector):
     def audit_began(self, audit: Audit) -> None:
         report = functools.partial(self._report, audit.model)
         self._audit = audit
+        self.set_busy(True)
         self._mutations = Mutations(report, functools.partial(handle, self.guarded))
 
     def audit_ended(self) -> None:
         self._audit, self._mutations, self._after_write = None, None, {}
+        self.set_busy(False)
 
     def model_returned(self) -> None:
         if self._mutations is not None:
@@ -59,9 +62,9 @@ class SilentMutation(DeepDetector):
         self._end_write("user")
         if self._mutations is not None and operation.name in ("numpy", "__array__"):
             self._mutations.note_shared(operation.args[0])
-        self.after_unheard_call(None, operation.inputs, outputs)
+        self.after_whole_call(None, operation.inputs, outputs)
 
-    def after_unheard_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def after_whole_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if self._audit and self._mutations and not self._audit.inside_function:
             self._mutations.note_new_nodes(outputs)
 
@@ -81,11 +84,11 @@ class SilentMutation(DeepDetector):
         if self._mutations is not None:
             self._mutations.before_backward(backward.keeps_graph)
 
-    def before_update(self, update: OptimizerStep) -> None:
+    def before_update(self, update: AuditedOptimizer) -> None:
         if self._mutations is not None:
             self._begin_write("optimizer", parameters_of(update.optimizer))
 
-    def after_update(self, update: OptimizerStep) -> None:
+    def after_update(self, update: AuditedOptimizer) -> None:
         self._end_write("optimizer")
 
     def _begin_write(self, writer: str, targets: Iterable[Tensor]) -> None:
@@ -105,7 +108,7 @@ class SilentMutation(DeepDetector):
         if context.options.ignores("silent_mutation", name, write.place.module if write else None):
             return
         place = sites.user_line(write.place.stack) if write else None
-        _, step = context.recorder.call_before(saved.node_number) or (None, None)
+        _, step = context.recorder.log.call_before(saved.node_number) or (None, None)
         if (finding := self.findings.once("silent_mutation", model, place, step)) is None:
             return
         evidence = finding.evidence

@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 
 from gradaudit import sites
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.detector import Detector, OptimizerStep
+from gradaudit.detectors.base.detector import Detector
 from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.detectors.stuck_parameter import left_out, rounding
 from gradaudit.detectors.stuck_parameter.suspects import Suspects
 from gradaudit.hooks import built
 from gradaudit.model.audited import AuditedModel
+from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.sites import Place
 
 KIND = "stuck_parameter"
@@ -26,6 +27,7 @@ _LONGEST_PAUSE = 512
 class _Watch:
     """One optimizer, which is looked at ever more rarely while nothing is amiss."""
 
+    optimizer: AuditedOptimizer
     updates: int = 0
     next_look: int = 0
     pause: int = 1
@@ -43,36 +45,56 @@ class _Watch:
 
 
 class StuckParameter(Detector):
+    follows = (Detector.before_update,)
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._watches: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
         # The watches with a verdict to give at a model's end, by when the optimizer may be gone.
         self._open: dict[AuditedModel, deque[_Watch]] = defaultdict(lambda: deque(maxlen=8))
         self._optimizers = 0
+        self._resting: set[AuditedModel] = set()
 
-    def before_update(self, update: OptimizerStep) -> None:
+    def before_update(self, update: AuditedOptimizer) -> None:
         if (watch := self._watches.get(update.optimizer)) is None:
             # A script may build an optimizer for each sample, and such a one is not worth a look.
             self._optimizers += 1
             first = 0 if self._optimizers <= 16 else left_out.UPDATES
-            watch = self._watches[update.optimizer] = _Watch(next_look=first, built=built.latest)
+            watch = self._watches[update.optimizer] = _Watch(
+                update, next_look=first, built=built.latest
+            )
+        watch.updates = update.count
         if built.latest != watch.built and watch.updates >= watch.next_prompt:
             watch.built, watch.prompts = built.latest, watch.prompts + 1
             watch.next_prompt = watch.updates + watch.prompts**2
             if watch.updates < watch.next_look and not self.context.options.ignores(KIND):
-                self._look_for_left_out(update.optimizer, watch)
+                self._look_for_left_out(update, watch)
                 watch.next_look = min(watch.next_look, watch.updates + watch.pause)
-        if watch.updates == watch.next_look:
+        if watch.updates >= watch.next_look:
             if not self.context.options.ignores(KIND):
                 if watch.updates == left_out.UPDATES:
-                    watch.frozen = left_out.frozen(model for model, _ in update.models)
+                    watch.frozen = left_out.frozen(update.models)
                 self._look_for_rounding(update, watch)
-                self._look_for_left_out(update.optimizer, watch)
-            watch.next_look += watch.pause
+                self._look_for_left_out(update, watch)
+            watch.next_look = watch.updates + watch.pause
             watch.pause = min(2 * watch.pause, _LONGEST_PAUSE)
         watch.updates += 1
+        if built.latest == watch.built:
+            self._rest_until_due(update, watch)
+
+    def _rest_until_due(self, update: AuditedOptimizer, watch: _Watch) -> None:
+        """An optimizer steps once in a round at most. Several may share a model."""
+        for model in update.models:
+            if len(model.counter.optimizers) == 1:
+                self.rest(model, watch.next_look - watch.updates)
+                self._resting.add(model)
+
+    def parameter_built(self) -> None:
+        while self._resting:
+            self.wake(self._resting.pop())
 
     def model_removed(self, model: AuditedModel) -> None:
+        self._resting.discard(model)
         for watch in list(self._watches.values()):
             watch.left_out.pop(model, None)
             watch.frozen.pop(model, None)
@@ -80,11 +102,12 @@ class StuckParameter(Detector):
                 watch.rounded.pop(model, None)
         for watch in self._open.pop(model, ()):
             suspects = watch.rounded.pop(model, None)
-            if suspects and suspects.due and watch.updates >= rounding.UPDATES_OF_A_SHORT_RUN:
-                self._read(suspects, watch.updates, verdict=True)
+            updates = watch.optimizer.count
+            if suspects and suspects.due and updates >= rounding.UPDATES_OF_A_SHORT_RUN:
+                self._read(suspects, updates, verdict=True)
 
-    def _look_for_left_out(self, optimizer: Optimizer, watch: _Watch) -> None:
-        known, watch.left_out = watch.left_out, {}
+    def _look_for_left_out(self, update: AuditedOptimizer, watch: _Watch) -> None:
+        optimizer, known, watch.left_out = update.optimizer, watch.left_out, {}
         found = left_out.find(optimizer, self.context.models, model_changed=watch.prompts > 0)
         for model, parameters, reason in list(found) or left_out.unfrozen(watch.frozen):
             if (suspects := known.get(model)) is None:
@@ -95,9 +118,9 @@ class StuckParameter(Detector):
             suspects.due = {name: suspects.gradient_size(name) for name in suspects.parameters}
             self._read(suspects, watch.updates, watch.updates - suspects.since >= left_out.UPDATES)
 
-    def _look_for_rounding(self, update: OptimizerStep, watch: _Watch) -> None:
+    def _look_for_rounding(self, update: AuditedOptimizer, watch: _Watch) -> None:
         optimizer = update.optimizer
-        for model, parameters in () if watch.looked else update.models:
+        for model, parameters in () if watch.looked else update.shares:
             if narrow := rounding.candidates(optimizer, model, parameters):
                 reason, line = rounding.reason(next(iter(narrow.values()))), _line(optimizer)
                 watch.rounded[model] = Suspects(model, narrow, reason, line, watch.updates)

@@ -13,13 +13,15 @@ from gradaudit.detectors.base.write_fixes import WRITE_FIXES
 from gradaudit.detectors.version_conflict import search
 from gradaudit.detectors.version_conflict.search import CONFLICT, VERSIONS, Answer, Stale
 from gradaudit.model.audited import AuditedModel
-from gradaudit.record.tape import Entry
+from gradaudit.record.entries import Entry
 from gradaudit.sites import printable
 from gradaudit.tensors.operands import describe
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 
 class VersionConflict(Detector):
+    follows = ()
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._known: dict[tuple[sites.Stack, str], Finding] = {}
@@ -50,7 +52,7 @@ class VersionConflict(Detector):
         replayable = torch_internals.has(torch_internals.REPLAY)
         stale = search.find_stale(roots, text) if replayable else None
         entry = self._entry_of(stale)
-        call = context.recorder.call_before(stale.node_number) if stale else None
+        call = context.recorder.log.call_before(stale.node_number) if stale else None
         model, step = call or (self._latest_model(), None)
         finding = self.findings.new("version_conflict", model, step)
         finding.summary = "a tensor that backward needs was written in place"
@@ -72,12 +74,12 @@ class VersionConflict(Detector):
         return finding
 
     def _entry_of(self, stale: Stale | None) -> Entry | None:
-        entries = self.context.recorder.tape.entries
+        entries = self.context.recorder.log.entries
         made_by = (e for e in reversed(entries) if stale and e.first_node <= stale.node_number)
         return next(made_by, None)
 
     def _latest_model(self) -> AuditedModel:
-        entries = self.context.recorder.tape.entries
+        entries = self.context.recorder.log.entries
         called = (model for entry in reversed(entries) for model in entry.models)
         model: AuditedModel = next(called, None) or next(iter(self.context.models))
         return model

@@ -16,7 +16,7 @@ from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.diagnose.replay.tracer import Birth
 from gradaudit.hooks.live import parameters_of
 from gradaudit.model.audited import AuditedModel
-from gradaudit.record.tape import BACKWARD, MODEL, OP, Entry
+from gradaudit.record.entries import BACKWARD, MODEL, OP, Entry
 from gradaudit.sites import Place
 from gradaudit.tensors import graph
 from gradaudit.torch_internals.engine import node_number
@@ -53,7 +53,7 @@ def ask_replay(
     entry: Entry | None,
     model: AuditedModel,
 ) -> None:
-    entries = context.recorder.tape.entries
+    entries = context.recorder.log.entries
     last = entries[-1] if entries else None
     # The graph hides the node when it lies in a checkpoint or a compiled region.
     hidden = stale is None or "CompiledFunction" in stale.node_name
@@ -92,7 +92,7 @@ def ask_replay(
 
 
 def add_live_evidence(context: Context, answer: Answer, stale: Stale, entry: Entry | None) -> None:
-    """Writes outside the model were heard as they happened, in earlier steps too."""
+    """Writes outside the model were recorded as they happened, in earlier steps too."""
     storage = storage_key(stale.tensor)
     named = context.models.tensor_in(storage)
     answer.tensor = named[0] if named else answer.tensor
@@ -100,9 +100,9 @@ def add_live_evidence(context: Context, answer: Answer, stale: Stale, entry: Ent
         answer.saved = Place(entry.stack)
     if answer.writer is not None:
         return
-    for write in context.recorder.writes:
+    for write in context.recorder.log.writes:
         optimizer = write.optimizer() if write.optimizer else None
-        storages = write.storages
+        storages = write.storages or frozenset()
         if optimizer is not None:
             storages = frozenset(map(storage_key, parameters_of(optimizer)))
         if write.before_node > stale.node_number and storage in storages:
@@ -112,7 +112,7 @@ def add_live_evidence(context: Context, answer: Answer, stale: Stale, entry: Ent
     is_buffer = (
         answer.writer is None and named is not None and not isinstance(named[1], nn.Parameter)
     )
-    for later in context.recorder.tape.entries if is_buffer else ():
+    for later in context.recorder.log.entries if is_buffer else ():
         if later.kind == MODEL and later.first_node > stale.node_number and later.sync_wrote:
             answer.writer = Writer("ddp_buffer_sync", Place(later.stack))
             return

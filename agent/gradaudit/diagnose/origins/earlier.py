@@ -1,4 +1,4 @@
-"""Following a non-finite tensor back along the trail, to the operation that made it.
+"""Following a non-finite tensor back through the log, to the operation that made it.
 
 Each operation on the way is run again on the operands that it had, so none is named on a guess.
 """
@@ -8,7 +8,6 @@ import math
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +18,10 @@ from gradaudit.diagnose.origins.taint import Origin, Signature, Taint, TaintTrac
 from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.model.backend import Backend
 from gradaudit.model.network import Network
+from gradaudit.record.entries import MODEL, OP, Entry, ExternalTensor, Slot
 from gradaudit.record.held_values import Value
-from gradaudit.record.tape import MODEL, OP, Entry, ExternalTensor, Slot
-from gradaudit.record.trail import AFTER_BACKWARD, OPTIMIZER, Record, Trail
+from gradaudit.record.log import Log
+from gradaudit.record.phases import AFTER_BACKWARD, OPTIMIZER, Phase
 from gradaudit.tensors import nested
 from gradaudit.tensors.values import extremes, is_finite
 from gradaudit.torch_internals.tensors import storage_key
@@ -34,17 +34,17 @@ _DATA, _MASK, _RECEIVED, _UNKNOWN = "data", "mask", "received", "unknown"
 
 @dataclass(slots=True)
 class Birth:
-    """With nothing set, the trail has no operation that made the value."""
+    """With nothing set, the log has no operation that made the value."""
 
     origin: Origin | None = None
     path: tuple[str, ...] = ()
-    # The trail leads back to a tensor that no operation made.
+    # The log leads back to a tensor that no operation made.
     from_data: bool = False
     # It came from a peer, through a collective.
     received: bool = False
     # That was an all-reduce of finite values of this rank's, which were at most so large.
     largest_sent: float | None = None
-    # Why the trail cannot tell, or an empty string.
+    # Why the log cannot tell, or an empty string.
     doubt: str = ""
 
 
@@ -53,7 +53,7 @@ class _Behind:
     """What is behind the non-finite values of one storage."""
 
     taint: Taint = field(default_factory=dict)
-    # Each way in which the trail ends with no origin.
+    # Each way in which the log ends with no origin.
     ends: set[str] = field(default_factory=set)
     largest_sent: float | None = None
 
@@ -66,9 +66,9 @@ class _Behind:
 
 class Walk:
     def __init__(
-        self, trail: Trail, models: Sequence[Backend], device: torch.device, deadline: Deadline
+        self, log: Log, models: Sequence[Backend], device: torch.device, deadline: Deadline
     ) -> None:
-        self._trail = trail
+        self._log = log
         self._models = list(filter(_has_weights, models))
         self._device = device
         self._deadline = deadline
@@ -88,7 +88,7 @@ class Walk:
         records = self._records_behind({storage}, before)
         self._run_again(records)
         if (behind := self._behind.get(storage)) is None:
-            return Birth(from_data=self._trail.was_delivered(storage))
+            return Birth(from_data=self._log.was_delivered(storage))
         birth = self._conclude(behind)
         if birth.doubt and not behind.ends - {_MASK}:
             if first := self._first_that_matters(behind.taint, records, storage, values):
@@ -101,7 +101,7 @@ class Walk:
         return self.birth_of(storage_key(weight), values=weight.numel())
 
     def _first_that_matters(
-        self, taint: Taint, records: list[Record], storage: int, values: int
+        self, taint: Taint, records: list[Entry], storage: int, values: int
     ) -> Origin | None:
         """The earliest that still spoils the result when the values of the others are finite."""
         made = sorted((o for o in taint if not o.deliberate), key=lambda o: (o.moment, o.order))
@@ -116,28 +116,28 @@ class Walk:
                 return origin if own in alive else None
         return None
 
-    def birth_inside(self, raised: Record) -> Birth:
+    def birth_inside(self, raised: Entry) -> Birth:
         """Of the value at the sight of which this call raised."""
-        wanted = {value.memory.key for value in raised.inputs}
+        wanted = {value.memory.key for value in raised.operands}
         self._run_again(self._records_behind(wanted, raised.number))
         return self._conclude(self._rerun(raised).get(0) or _Behind())
 
-    def _records_behind(self, wanted: set[int], before: float) -> list[Record]:
+    def _records_behind(self, wanted: set[int], before: float) -> list[Entry]:
         found = []
-        for record in reversed(self._trail.records):
-            written = {value.memory.key for value in record.written}
-            inputs = {value.memory.key for value in record.inputs}
-            made = {key for key, _ in record.outputs} - inputs
+        for record in reversed(self._log.context):
+            written = {value.memory.key for value in record.written_operands}
+            inputs = {value.memory.key for value in record.operands}
+            made = {key for key, _ in record.storages} - inputs
             if record.number < before and not wanted.isdisjoint(made | written):
                 found.append(record)
                 wanted -= made
-                wanted |= {each.memory.key for each in record.inputs if _may_be_bad(each)}
+                wanted |= {each.memory.key for each in record.operands if _may_be_bad(each)}
             if not wanted or self._deadline.left <= 0:
                 break
         return found[::-1]
 
     def _run_again(
-        self, records: list[Record], healed: Collection[Signature] = ()
+        self, records: list[Entry], healed: Collection[Signature] = ()
     ) -> dict[int, Tensor]:
         """Return the results by storage. With some `healed`, each takes those before it."""
         self._behind.clear()
@@ -151,13 +151,14 @@ class Walk:
         results, self._recomputed = self._recomputed, {}
         return results
 
-    def _rerun(self, record: Record) -> dict[int, _Behind]:
+    def _rerun(self, record: Entry) -> dict[int, _Behind]:
         """By each storage that it fills. What a call saw before it raised is under 0."""
-        keys = [value.memory.key for value in record.written] or [key for key, _ in record.outputs]
-        operands = {value: self._operand(record, value) for value in record.inputs}
-        entry = _entry_for(record, operands)
-        if entry is None:
-            return {key: _Behind(ends={_UNKNOWN}) for key in keys}
+        keys = [value.memory.key for value in record.written_operands] or [
+            key for key, _ in record.storages
+        ]
+        operands = {slot: self._operand(record, value) for slot, value in record.held.items()}
+        if (entry := _with_operands(record, operands)) is None:
+            return {key: self._behind_what_is_gone(record) for key in keys}
         slots = [operands[each] for each in record.written] or entry.outputs
         tracer, found = TaintTracer(self._deadline, self._healed), {}
         models, own = self._models_for(entry)
@@ -182,7 +183,13 @@ class Walk:
         replay.run([slot for slot in slots if slot], look)
         return found
 
-    def _operand(self, record: Record, value: Value) -> ExternalTensor | None:
+    def _behind_what_is_gone(self, record: Entry) -> _Behind:
+        """An operation that only moves values needs no second run to be found innocent."""
+        if not (record.only_moves and record.operands):
+            return _Behind(ends={_UNKNOWN})
+        return self._of_storage(record.operands[0].memory.key, record)
+
+    def _operand(self, record: Entry, value: Value) -> ExternalTensor | None:
         tensor, key = value.as_it_was(), value.memory.key
         again = self._recomputed.get(key)
         if self._healed and key in self._behind:
@@ -191,13 +198,15 @@ class Walk:
         elif tensor is None and again is not None:
             tensor = value.within(again)
         now, name = value.as_it_is(), getattr(record.target, "__name__", "")
-        overwritten = value in record.written and any(word in name for word in _INDIFFERENT)
+        overwritten = value in record.written_operands and any(
+            word in name for word in _INDIFFERENT
+        )
         if tensor is None and now is not None and overwritten:
             tensor = torch.ones_like(now.detach())
         if tensor is None:
             return None
-        name = f"operand {record.inputs.index(value)}"
-        return ExternalTensor(value=tensor, name=name, copied=True, storage=key)
+        name = f"operand {record.operands.index(value)}"
+        return ExternalTensor.of(tensor, name=name, copied=True, storage=key)
 
     def _models_for(self, entry: Entry) -> tuple[list[Backend], bool]:
         """Also whether the module that is called is part of an audited model."""
@@ -208,7 +217,7 @@ class Walk:
             return self._models, True
         return [*self._models, Backend(Network([module], ()))], False
 
-    def _explain(self, record: Record, taint: Taint, replay: Replay, audited: bool) -> _Behind:
+    def _explain(self, record: Entry, taint: Taint, replay: Replay, audited: bool) -> _Behind:
         behind = _Behind()
         for origin, path in taint.items():
             earlier = [self._of_source(each, record, replay) for each in origin.masks]
@@ -227,29 +236,38 @@ class Walk:
                 behind.taint[placed] = path
         return behind
 
-    def _placed(self, origin: Origin, record: Record, audited: bool) -> Origin:
-        stretch = (self._into_weights and record.stretch.began_as) or record.stretch
-        late = origin.phase == "forward" and stretch.name in (AFTER_BACKWARD, OPTIMIZER)
+    def _placed(self, origin: Origin, record: Entry, audited: bool) -> Origin:
+        phase = record.phase or Phase()
+        phase = (self._into_weights and phase.began_as) or phase
+        late = origin.phase == "forward" and phase.name in (AFTER_BACKWARD, OPTIMIZER)
         placed = dataclasses.replace(
             origin,
-            phase=stretch.name if late else origin.phase,
+            phase=phase.name if late else origin.phase,
             place=origin.place if audited else origin.place._replace(module=None),
             moment=record.number,
-            steps=stretch.steps,
+            steps=self._log.steps_in(phase),
         )
         self._signatures[placed] = origin.signature
         return placed
 
-    def _of_source(self, source: Origin, record: Record, replay: Replay) -> _Behind:
-        storage = replay.sandbox.real_storage(source.storage)
+    def _of_source(self, source: Origin, record: Entry, replay: Replay) -> _Behind:
+        return self._of_storage(
+            replay.sandbox.real_storage(source.storage), record, source.deliberate
+        )
+
+    def _of_storage(self, storage: int, record: Entry, is_a_mask: bool = False) -> _Behind:
         if (known := self._behind.get(storage)) is not None:
-            # Run again, its maker gave finite values. So something unheard has written it.
+            # Run again, its maker gave finite values. So something unseen has written it.
             return known if known.taint or known.ends else _Behind(ends={_UNKNOWN})
-        computed = any(each.computed for each in record.inputs if each.memory.key == storage)
-        unheard = record.stretch.cut_short and not self._trail.was_delivered(storage)
-        if source.deliberate:
+        computed = any(each.computed for each in record.operands if each.memory.key == storage)
+        unseen = (
+            record.phase is not None
+            and record.phase.cut_short
+            and not self._log.was_delivered(storage)
+        )
+        if is_a_mask:
             return _Behind(ends={_MASK})
-        return _Behind(ends={_UNKNOWN if computed or unheard else _DATA})
+        return _Behind(ends={_UNKNOWN if computed or unseen else _DATA})
 
     def _behind_weight(self, birth: Birth) -> Birth:
         """A module's weight held it. The script may have written that, as a moving average."""
@@ -287,36 +305,34 @@ def _may_be_bad(value: Value) -> bool:
     return tensor is None or not is_finite(tensor)
 
 
-def _writes_a_part(record: Record, storage: int) -> bool:
-    views = (each.as_it_is() for each in record.written if each.memory.key == storage)
+def _writes_a_part(record: Entry, storage: int) -> bool:
+    views = (each.as_it_is() for each in record.written_operands if each.memory.key == storage)
     return any(each is None or each.nbytes < each.untyped_storage().nbytes() for each in views)
 
 
-def _has_nan_constant(record: Record) -> bool:
+def _has_nan_constant(record: Entry) -> bool:
     numbers = nested.find((record.args, record.kwargs), float)
     return any(map(math.isnan, numbers))
 
 
-def _entry_for(record: Record, operands: dict[Value, ExternalTensor | None]) -> Entry | None:
+def _with_operands(record: Entry, operands: dict[Slot, ExternalTensor | None]) -> Entry | None:
+    """The entry by itself, with these in place of its inputs. None if one of them is missing."""
     target = record.target() if isinstance(record.target, weakref.ref) else record.target
-    if target is None or None in operands.values():
+    call = (record.args, record.kwargs)
+    if target is None or not all(map(operands.get, nested.find(call, Slot, 8, nested.ANY_LENGTH))):
         return None
     if record.kind == MODEL and not _has_weights(target):
         return None
-
-    def slot_for(value: Value, _path: str) -> ExternalTensor | None:
-        return operands[value]
-
-    def with_slots(arguments: Any) -> Any:
-        return nested.replace(arguments, Value, slot_for, longest=nested.ANY_LENGTH)
-
+    args, kwargs = nested.replace(
+        call, Slot, lambda slot, _: operands[slot], depth=8, longest=nested.ANY_LENGTH
+    )
     return Entry(
         record.kind,
         target,
-        with_slots(record.args),
-        with_slots(record.kwargs or {}),
-        inputs=[each for each in operands.values() if each is not None],
-        outputs=[Slot() for _ in record.outputs],
+        args,
+        kwargs,
+        inputs=list(filter(None, operands.values())),
+        outputs=[Slot() for _ in record.storages],
         stack=record.stack,
         grad_enabled=False,
         autocast=record.autocast,

@@ -12,7 +12,7 @@ from gradaudit.diagnose.origins.step import Step
 from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.diagnose.replay.tracer import Tracer
 from gradaudit.record.buffers import ALWAYS_COPIED
-from gradaudit.record.tape import CALL, MODEL
+from gradaudit.record.entries import CALL, MODEL
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.compiler import has_compiled
 from gradaudit.torch_internals.tensors import hooks_after_accumulation

@@ -65,8 +65,8 @@ def _far_out_of_range(hint: Hint, far: FarValue) -> Hint:
         source, fix = f"{where} gave {size}", "Check that operation's operands."
     else:
         rows = ", ".join(map(str, far.indices))
-        name = f"{far.tensor}[{rows}]" if rows and far.tensor else far.tensor or far.argument
-        source = f"{name} holds {size}" + (f" at {rows}" if rows and far.argument else "")
+        source = f"{far.tensor or far.argument} holds {size}"
+        source += f" in row{'s' * (len(far.indices) > 1)} {rows}" if rows else ""
         fix = (
             "Check those inputs." if far.argument else "Check how those values were loaded or set."
         )

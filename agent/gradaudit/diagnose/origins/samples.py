@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from gradaudit.diagnose.origins.step import Step
 from gradaudit.diagnose.origins.taint import Origin
-from gradaudit.record.tape import MODEL, ExternalTensor
+from gradaudit.record.entries import MODEL, ExternalTensor
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 

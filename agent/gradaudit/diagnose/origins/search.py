@@ -14,9 +14,10 @@ from gradaudit.diagnose.origins.samples import samples_of
 from gradaudit.diagnose.origins.step import Step
 from gradaudit.diagnose.origins.taint import Origin, Signature, Taint, TaintTracer
 from gradaudit.diagnose.replay.rerun import Replay
-from gradaudit.record.tape import BACKWARD, COPIED_BYTES
-from gradaudit.record.trail import Trail
-from gradaudit.record.trail_budget import ALWAYS_RECORDED
+from gradaudit.record.entries import BACKWARD
+from gradaudit.record.log import Log
+from gradaudit.record.phases import ALWAYS_RECORDED
+from gradaudit.record.slots import COPIED_BYTES
 from gradaudit.tensors.values import is_finite
 
 _MAX_CANDIDATES = 4
@@ -174,8 +175,8 @@ def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -
         diagnosis.origin, diagnosis.path = origin, first.taint[origin]
         diagnosis.verdict = "reproduced" if origin.phase else "inconclusive"
         diagnosis.samples = samples_of(origin, step)
-        if step.trail is not None:
-            _look_earlier(diagnosis, origin, step, step.trail, deadline, first.replay)
+        if step.log is not None:
+            _look_earlier(diagnosis, origin, step, step.log, deadline, first.replay)
     if sum(entry.kind == BACKWARD for entry in step.entries) > 1 and first.replay.backwards:
         backward = first.backwards.get(origin or candidates[0], first.replay.backwards - 1)
         diagnosis.micro_batch = step.model.micro_batch_of(backward)
@@ -191,7 +192,7 @@ def _look_earlier(
     diagnosis: Diagnosis,
     origin: Origin,
     step: Step,
-    trail: Trail,
+    log: Log,
     deadline: Deadline,
     replay: Replay,
 ) -> None:
@@ -199,7 +200,7 @@ def _look_earlier(
     for source in [origin] if origin.op is None else origin.masks:
         storage = replay.sandbox.real_storage(source.storage)
         values = math.prod(source.output.shape) if source.output else 0
-        walk = Walk(trail, step.models, step.device, deadline)
+        walk = Walk(log, step.models, step.device, deadline)
         birth = walk.birth_of(storage, source.moment, values)
         if birth.origin is not None:
             name = source.argument or source.tensor or "a tensor"
@@ -209,7 +210,7 @@ def _look_earlier(
             return
         if not birth.received and (origin.op is not None or origin.phase == "weights"):
             continue
-        unheard = trail.began_unheard() and not trail.was_delivered(storage)
+        unrecorded = step.began_unrecorded and not log.was_delivered(storage)
         if birth.received:
             diagnosis.origin, diagnosis.verdict, diagnosis.met_collective = (
                 None,
@@ -217,11 +218,11 @@ def _look_earlier(
                 True,
             )
             diagnosis.notes.append("The step started from the result of a collective.")
-        elif doubt := birth.doubt or (_TOO_LONG if unheard else ""):
+        elif doubt := birth.doubt or (_TOO_LONG if unrecorded else ""):
             diagnosis.origin = dataclasses.replace(origin, phase="")
             diagnosis.verdict = "inconclusive"
             diagnosis.notes.append(f"It is not known where the value came from: {doubt}.")
-            trail.budget.lift()
+            log.budget.lift()
 
 
 def _first_that_matters(candidates: list[Origin], step: Step, deadline: Deadline) -> Origin | None:

@@ -1,4 +1,4 @@
-"""The part of a tape that a diagnosis replays, and what is known of how it went in training."""
+"""The part of the log that a diagnosis replays, and what is known of how it went in training."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,8 +9,8 @@ import torch
 from gradaudit.diagnose.replay.exchange import Exchange
 from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.model.backend import Backend
-from gradaudit.record.tape import BACKWARD, SCALE, Entry, ExternalTensor, Slot
-from gradaudit.record.trail import Trail
+from gradaudit.record.entries import BACKWARD, SCALE, Entry, ExternalTensor, Slot
+from gradaudit.record.log import Log
 
 
 class Spiked(NamedTuple):
@@ -41,7 +41,9 @@ class Step:
     # Reasons why a clean replay would prove nothing.
     doubts: list[str] = field(default_factory=list)
     # What the script did before it. A capsule has none.
-    trail: Trail | None = None
+    log: Log | None = None
+    # Some of that went unrecorded.
+    began_unrecorded: bool = False
     # The limit that cut the record short, or an empty string.
     limit_passed: str = ""
     # The parameters whose gradient was not finite.

@@ -56,14 +56,14 @@ class Origin:
     # An operand was computed from such a result, among other things.
     after_guess: bool = False
     only_negative: bool = False
-    # For a value that the replay started from: where it lay, and how long the trail was by then.
+    # For a value that the replay started from: where it lay, and the entry that took it in.
     storage: int = 0
     moment: int = 0
     # The infinities that it turned into NaN, which were taken for masks.
     masks: "list[Origin]" = field(default_factory=list)
     # Where an operand got far out of range, if one was.
     far: FarValue | None = None
-    # For an origin on the trail: the step of its birth, by model.
+    # For an origin outside the step: the step of its birth, by model.
     steps: Mapping[str, int] = field(default_factory=dict)
     order: int = 0
     operands: list[Operand] = field(default_factory=list)

@@ -12,7 +12,7 @@ from gradaudit.deadline import Deadline
 from gradaudit.diagnose.origins.step import Spiked, Step
 from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.diagnose.replay.tracer import Tracer
-from gradaudit.record.tape import BACKWARD, Entry, ExternalTensor, needed_for
+from gradaudit.record.entries import BACKWARD, Entry, ExternalTensor, needed_for
 from gradaudit.tensors.values import real_values
 
 # What a trial uses in place of the step's own tensors.
@@ -75,11 +75,11 @@ def _norm(gradient: Tensor) -> float:
 
 @contextmanager
 def changed(changes: Changes) -> Iterator[None]:
-    before = [(slot, slot.value, slot.copied) for slot in changes]
+    before = [(slot, slot.held, slot.copied) for slot in changes]
     for slot, value in changes.items():
-        slot.value, slot.copied = value, True
+        slot.held, slot.copied = value, True
     try:
         yield
     finally:
         for slot, value, copied in before:
-            slot.value, slot.copied = value, copied
+            slot.held, slot.copied = value, copied

@@ -4,7 +4,7 @@ import inspect
 import re
 
 from gradaudit.model.roots import unwrapped
-from gradaudit.record.tape import MODEL, Entry, ExternalTensor
+from gradaudit.record.entries import MODEL, Entry, ExternalTensor
 
 
 def argument_name(external: ExternalTensor, entry: Entry) -> str:

@@ -15,8 +15,8 @@ class MethodPlaces:
     def __init__(self, models: Iterable[Backend]) -> None:
         # By class, the path of each of its modules.
         self._paths: dict[type, dict[int, str]] = defaultdict(dict)
-        heard = (each for each in models if each.is_heard_by_modules)
-        for network in (model.network for model in heard):
+        plain = (each for each in models if each.is_known_by_its_modules)
+        for network in (model.network for model in plain):
             paths = network.module_paths()
             for module in network.modules():
                 self._paths[type(module)][id(module)] = paths[id(module)]

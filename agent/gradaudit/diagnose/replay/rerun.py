@@ -1,4 +1,4 @@
-"""Running a tape's entries again, on stand-ins, in this process alone."""
+"""Running the log's entries again, on stand-ins, in this process alone."""
 
 import functools
 import itertools
@@ -19,9 +19,10 @@ from gradaudit.diagnose.replay.sandbox import Sandbox
 from gradaudit.diagnose.replay.tracer import Tracer, call_entry
 from gradaudit.diagnose.replay.whole_weights import WholeWeights
 from gradaudit.guard import from_signal_handler
-from gradaudit.hooks.events import ROUTE, Instead, Reaction, Receiver
+from gradaudit.hooks.events import Instead, Reaction, Receiver
+from gradaudit.hooks.route import ROUTE
 from gradaudit.model.backend import Backend
-from gradaudit.record.tape import BACKWARD, CALL, MODEL, SCALE, Entry, ExternalTensor, Slot
+from gradaudit.record.entries import BACKWARD, CALL, MODEL, SCALE, Entry, ExternalTensor, Slot
 from gradaudit.sites import Place
 from gradaudit.tensors import graph, nested
 from gradaudit.tensors.values import is_finite
@@ -51,7 +52,7 @@ class Replay(Receiver):
         made_up_weights: bool = False,
     ) -> None:
         """With `made_up_weights`, a sharded model needs no peer, and computes other values."""
-        self.sandbox = Sandbox()
+        self.sandbox = Sandbox({k: v for each in models for k, v in each.earlier_weights().items()})
         self._weights = WholeWeights(
             self._untraced, self._note_leaf, self._note_weight, made_up=made_up_weights
         )
@@ -103,7 +104,8 @@ class Replay(Receiver):
         calls += [each for e in self._entries for each in nested.find(e.args, FunctionType)]
         parameters = (p for model in self._models for p in model.network.parameters.values())
         calls += [hook for each in parameters for hook in gradient_hooks(each)]
-        with self.sandbox.entered(roots, calls, self._device), self._receiving():
+        diverted = ROUTE.diverted_to(self, traced=self._tracer is not None)
+        with diverted, self.sandbox.entered(roots, calls, self._device):
             try:
                 for model in self._callable:
                     model.prepare_replay()
@@ -134,15 +136,6 @@ class Replay(Receiver):
         self.roots = []
 
     @contextmanager
-    def _receiving(self) -> Iterator[None]:
-        before = ROUTE.receiver, ROUTE.hearing
-        ROUTE.receiver, ROUTE.hearing = self, self._tracer is not None
-        try:
-            yield
-        finally:
-            ROUTE.receiver, ROUTE.hearing = before
-
-    @contextmanager
     def _traced(self) -> Iterator[None]:
         tracer = self._tracer
         with ExitStack() as stack:
@@ -153,7 +146,7 @@ class Replay(Receiver):
                     tracer.modules |= network.module_paths()
                     for name, tensor in (network.parameters | network.named_tensors()).items():
                         self._names[id(tensor)] = name
-                        tracer.note_source(tensor, name=name)
+                        tracer.note_source(self.sandbox.values_of(tensor), name=name)
                 if compiler_loaded():
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                     stack.enter_context(no_compiled_autograd())
@@ -180,10 +173,10 @@ class Replay(Receiver):
 
     def _run_entries(self, keep: Sequence[Slot]) -> None:
         uses = Counter(slot for entry in self._entries for slot in entry.inputs) + Counter(keep)
-        side_doors = defaultdict(list)
+        escaped_tensors = defaultdict(list)
         for slot in uses:
             if isinstance(slot, ExternalTensor) and slot.source is not None:
-                side_doors[slot.source].append(slot)
+                escaped_tensors[slot.source].append(slot)
         for entry in self._entries:
             self._deadline.check()
             if self._tracer is not None:
@@ -206,7 +199,7 @@ class Replay(Receiver):
                 if live is not None and self.on_result is not None:
                     with self._untraced():
                         self.on_result(live, output)
-            for external in side_doors.get(entry, ()):
+            for external in escaped_tensors.get(entry.number, ()):
                 self._bind(external)
             del arguments, outputs
 
@@ -281,12 +274,12 @@ class Replay(Receiver):
         if (root := entry.module) is not None:
             if entry.forward is not None:
                 vars(root)["forward"] = entry.forward
-            if entry.training is not None and entry.training != root.training:
+            if entry.training is not None and entry.training != getattr(root, "training", None):
                 for module in root.modules():
                     vars(module)["training"] = entry.training
         if self._tracer is not None:
             self._tracer.entry_place = Place(entry.stack, self._methods.module_at(entry.stack))
-            self._tracer.entry_moment = entry.moment
+            self._tracer.entry_moment = entry.number
             self._tracer.entry_generator = entry.kwargs.get("generator")
 
     def _undo_flags_of_side_calls(self, backward: Entry) -> None:
@@ -334,7 +327,7 @@ class Replay(Receiver):
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
             for device in {"cpu", self._device.type}:
-                dtype = entry.autocast.get(device)
+                dtype = (entry.autocast or {}).get(device)
                 stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
             result = call_entry(function, args, kwargs)
         if self._tracer is not None:

@@ -5,7 +5,7 @@ import functools
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit.diagnose.replay.python_state import PythonState
-from gradaudit.record.attributes import COPIED_ELEMENTS
-from gradaudit.record.random_state import RandomState
+from gradaudit.record.random_state import Generators
+from gradaudit.record.scalars import COPIED_ELEMENTS
 from gradaudit.record.variables import Variable
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.modes import with_function_modes
@@ -35,7 +35,9 @@ _OWN_COPY_ELEMENTS = 1 << 16
 class Sandbox:
     """Gives each module stand-ins for its parameters, and copies of its other state."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier_weights: Mapping[int, Tensor]) -> None:
+        """`earlier_weights` are those that the step had, where an update has changed them since."""
+        self._earlier = earlier_weights
         # By the id of the real tensor.
         self.stand_ins: dict[int, Tensor] = {}
         # The storages that the sandbox made, which a replay may write freely.
@@ -52,7 +54,7 @@ class Sandbox:
     def entered(
         self, roots: Iterable[nn.Module], functions: Iterable[Any], device: torch.device
     ) -> Iterator[None]:
-        random = RandomState.capture(device)
+        random = Generators([device]).capture(exactly=True)
         modules = _modules_in(roots)
         self._python = PythonState([*modules, *functions])
         with ExitStack() as stack:
@@ -73,6 +75,9 @@ class Sandbox:
             self._held.append(real)
             self.note_pair(storage_key(real), self.stand_ins[id(real)])
         return self.stand_ins[id(real)]
+
+    def values_of(self, real: Tensor) -> Tensor:
+        return self._earlier.get(id(real), real)
 
     def adopt(self, stand_in: Tensor) -> None:
         """One that was made elsewhere, for a weight of which the script has only a shard."""
@@ -123,7 +128,7 @@ class Sandbox:
 
     def _make_stand_in(self, real: Tensor) -> Tensor:
         if type(real) is Tensor and real.requires_grad and not has_history(real):
-            return _with_hooks_of(real, real.data.requires_grad_())
+            return _with_hooks_of(real, self.values_of(real).data.requires_grad_())
         if not isinstance(real, nn.Parameter):
             small = real.numel() <= _OWN_COPY_ELEMENTS and not is_freed(real)
             return self.copy_of(real) if small else real.data
@@ -131,7 +136,7 @@ class Sandbox:
             return nn.Parameter(real.detach(), real.requires_grad)
         if type(real) is not nn.Parameter:
             return real
-        return _with_hooks_of(real, nn.Parameter(real.data, real.requires_grad))
+        return _with_hooks_of(real, nn.Parameter(self.values_of(real).data, real.requires_grad))
 
     def _isolate(self, module: nn.Module) -> None:
         state = vars(module)

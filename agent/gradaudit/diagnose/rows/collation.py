@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader
 
 from gradaudit.deadline import Deadline
 from gradaudit.diagnose.rows.matching import corners, equal_values, find_pieces
-from gradaudit.hooks.events import ROUTE, Receiver
+from gradaudit.hooks.events import Receiver
 from gradaudit.hooks.loaders import Batch, tensors_of
+from gradaudit.hooks.route import ROUTE
 from gradaudit.tensors import nested
 
 _DEPTH = 4
@@ -84,26 +85,24 @@ def _try_in_worker(batch: Batch, tensors: dict[int, Tensor], deadline: Deadline)
         return _NOWHERE
     seconds = min(deadline.left, 3600) / 2
     copies = {number: each.clone() for number, each in tensors.items()}  # Not in pinned memory.
-    before, ROUTE.receiver = ROUTE.receiver, _Unheard()
     try:
-        loader = DataLoader(
-            dataset,
-            batch_sampler=[indices],
-            num_workers=1,
-            collate_fn=functools.partial(_try, collate, copies, Deadline(seconds)),
-            timeout=seconds,
-            multiprocessing_context="fork",
-            generator=torch.Generator(),
-        )
-        (placement,) = loader
+        with ROUTE.diverted_to(_Ignoring(), traced=False):
+            loader = DataLoader(
+                dataset,
+                batch_sampler=[indices],
+                num_workers=1,
+                collate_fn=functools.partial(_try, collate, copies, Deadline(seconds)),
+                timeout=seconds,
+                multiprocessing_context="fork",
+                generator=torch.Generator(),
+            )
+            (placement,) = loader
         return Placement(*placement)
     except Exception:  # The user's code has run.
         return _NOWHERE
-    finally:
-        ROUTE.receiver = before
 
 
-class _Unheard(Receiver):
+class _Ignoring(Receiver):
     replaying = True
 
 

@@ -14,7 +14,7 @@ from gradaudit.diagnose.rows.collation import Placement, find_placement
 from gradaudit.diagnose.rows.lineage import NOBODY, Lineage, Marked
 from gradaudit.diagnose.rows.matching import axis_in
 from gradaudit.hooks.loaders import BATCHES, Batch
-from gradaudit.record.tape import ExternalTensor
+from gradaudit.record.entries import ExternalTensor
 from gradaudit.torch_internals.tensors import storage_key, version_of
 
 # Finding where a batch's samples lie may take a process of its own.
@@ -78,9 +78,9 @@ class Layout(NamedTuple):
 def layout_of(step: Step, deadline: Deadline) -> Layout | None:
     """By the operations that made each input, or else by its values."""
     slots = [each for each in batch_of(step.entries) if _is_data(each)]
-    deliveries, lineage, slices = _Deliveries(deadline), Lineage(step.trail, deadline), {}
+    deliveries, lineage, slices = _Deliveries(deadline), Lineage(step.log, deadline), {}
     for slot in slots:
-        moment = next(each.moment for each in step.entries if slot in each.inputs)
+        moment = next(each.number for each in step.entries if slot in each.inputs)
         marks = lineage.marks_of(slot, moment, deliveries.holds, deliveries.marked)
         if marks is not None and (cut := _slices_of(marks)):
             slices[slot] = cut

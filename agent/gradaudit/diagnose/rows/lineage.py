@@ -1,6 +1,6 @@
 """Which sample each value of a step's input stems from, where the script has prepared the batch.
 
-The trail has the operations between the loader and the model. They are run again on tensors that
+The log has the operations between the loader and the model. They are run again on tensors that
 hold, in place of each value, a mark for its sample.
 """
 
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gradaudit.deadline import Deadline
 from gradaudit.diagnose.rows.matching import equal_values
+from gradaudit.record.entries import OP, Entry, ExternalTensor, Slot
 from gradaudit.record.held_values import Value
-from gradaudit.record.tape import OP, ExternalTensor
-from gradaudit.record.trail import Record, Trail
+from gradaudit.record.log import Log
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.kernels import is_pointwise
 from gradaudit.torch_internals.tensors import storage_key
@@ -47,7 +47,7 @@ class Marked:
 
     tensor: Tensor
     marks: Tensor
-    # Any other version shows a write that went unheard.
+    # Any other version shows a write that went unseen.
     version: int
 
     @classmethod
@@ -66,8 +66,8 @@ class _Lost(Exception):
 
 
 class Lineage:
-    def __init__(self, trail: Trail | None, deadline: Deadline) -> None:
-        self._records = list(trail.records) if trail else []
+    def __init__(self, log: Log | None, deadline: Deadline) -> None:
+        self._records = list(log.context) if log else []
         self._deadline = deadline
 
     def marks_of(
@@ -83,7 +83,7 @@ class Lineage:
         known = {key: delivered(key) for key in roots}
         for record in records if any(known.values()) else ():
             self._deadline.check()
-            if any(each.memory.key in known for each in record.inputs):
+            if any(each.memory.key in known for each in record.operands):
                 _follow(record, known)
         if (found := known.get(slot.storage)) is None or found.version != slot.version:
             return None
@@ -98,57 +98,59 @@ class Lineage:
 
     def _behind(
         self, storage: int, moment: int, was_delivered: Callable[[int], bool]
-    ) -> tuple[list[Record], set[int]]:
+    ) -> tuple[list[Entry], set[int]]:
         """Also the delivered storages that they begin with."""
         wanted, found = {storage}, []
         for record in reversed(self._records):
-            inputs = {each.memory.key for each in record.inputs}
-            made = {key for key, _ in record.outputs} - inputs
+            inputs = {each.memory.key for each in record.operands}
+            made = {key for key, _ in record.storages} - inputs
             made = {key for key in made & wanted if not was_delivered(key)}
-            written = wanted & {each.memory.key for each in record.written}
+            written = wanted & {each.memory.key for each in record.written_operands}
             if record.number < moment and (made or written):
                 found.append(record)
                 wanted = ((wanted - made) | inputs) - (written if _refills(record) else set())
         return found[::-1], set(filter(was_delivered, wanted))
 
 
-def _name(record: Record) -> str:
+def _name(record: Entry) -> str:
     return getattr(record.target, "__name__", "").strip("_") if record.kind == OP else ""
 
 
-def _refills(record: Record) -> bool:
+def _refills(record: Entry) -> bool:
     """Whether it copies over the whole of a buffer, so that its past does not matter."""
-    if _name(record) != "copy" or len({each.memory.key for each in record.inputs}) != 2:
+    if _name(record) != "copy" or len({each.memory.key for each in record.operands}) != 2:
         return False
-    view = record.inputs[0].as_it_is()
-    return view is not None and view.nbytes == record.inputs[0].memory.whole_size
+    view = record.operands[0].as_it_is()
+    return view is not None and view.nbytes == record.operands[0].memory.whole_size
 
 
-def _follow(record: Record, known: dict[int, Marked | None]) -> None:
+def _follow(record: Entry, known: dict[int, Marked | None]) -> None:
     name = _name(record)
-    reduces = name in _STATISTICS and len(record.inputs) == 1
-    if not record.written and (reduces or name.endswith("_like") or name.startswith("new_")):
+    reduces = name in _STATISTICS and len(record.operands) == 1
+    if not record.written_operands and (
+        reduces or name.endswith("_like") or name.startswith("new_")
+    ):
         return
     try:
-        if record.written:
+        if record.written_operands:
             _follow_write(record, name, known)
         else:
-            known[record.outputs[0][0]] = _follow_result(record, name, known)
-    except (_Lost, RuntimeError, TypeError, IndexError):
-        written = [each.memory.key for each in record.written]
-        known |= dict.fromkeys(written or [key for key, _ in record.outputs])
+            known[record.storages[0][0]] = _follow_result(record, name, known)
+    except (_Lost, RuntimeError, TypeError, LookupError):
+        written = [each.memory.key for each in record.written_operands]
+        known |= dict.fromkeys(written or [key for key, _ in record.storages])
 
 
-def _follow_write(record: Record, name: str, known: dict[int, Marked | None]) -> None:
-    target, *others = record.written
+def _follow_write(record: Entry, name: str, known: dict[int, Marked | None]) -> None:
+    target, *others = record.written_operands
     if others or (view := target.as_it_is()) is None:
         raise _Lost
     marks = _marks(target, known)
     if name == "copy":
-        marks = _marks(record.inputs[-1], known)
+        marks = _marks(record.operands[-1], known)
     elif name in _OPERATORS or is_pointwise(name):
-        marks = _merge([_marks(each, known) for each in record.inputs])
-    elif name != "setitem" or isinstance(record.args[-1], Value):  # A constant changes no owner.
+        marks = _merge([_marks(each, known) for each in record.operands])
+    elif name != "setitem" or isinstance(record.args[-1], Slot):  # A constant changes no owner.
         raise _Lost
     if (marked := known.get(target.memory.key) or Marked.blank(view, target.version)) is None:
         raise _Lost
@@ -157,18 +159,18 @@ def _follow_write(record: Record, name: str, known: dict[int, Marked | None]) ->
     known[target.memory.key] = marked
 
 
-def _follow_result(record: Record, name: str, known: dict[int, Marked | None]) -> Marked | None:
+def _follow_result(record: Entry, name: str, known: dict[int, Marked | None]) -> Marked | None:
     def with_each(arguments: Any, substitute: Callable[[Value], Tensor]) -> Any:
-        return nested.replace(arguments, Value, lambda each, _: substitute(each))
+        return nested.replace(arguments, Slot, lambda each, _: substitute(record.held[each]))
 
     if name in _CASTS:
-        marks = _marks(record.inputs[0], known)
+        marks = _marks(record.operands[0], known)
     elif name in _MOVES and record.args:
         moved = with_each(record.args[0], lambda each: _marks(each, known))
         args, kwargs = with_each((record.args[1:], record.kwargs), lambda x: _as_it_was(x).cpu())
         marks = record.target(moved, *args, **kwargs or {})
     elif name in _OPERATORS or is_pointwise(name):
-        marks = _merge([_marks(each, known) for each in record.inputs])
+        marks = _merge([_marks(each, known) for each in record.operands])
     else:
         raise _Lost
     args, kwargs = with_each((record.args, record.kwargs), _as_it_was)
