@@ -121,9 +121,10 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
         # Batches are small, and probing the bandwidth would cost a ping for each.
         ("grpc.http2.bdp_probe", 0),
-        # Each of these saves some kilobytes of buffers and records for every rank.
+        # Each of these saves some kilobytes of buffers and records for every stream.
         ("grpc.tsi.max_frame_size", 1024),
         ("grpc.experimental.tcp_read_chunk_size", 512),
+        ("grpc.experimental.tcp_max_read_buffer_size", 4096),
         ("grpc.enable_channelz", 0),
         # By default, calls beyond the first thousand of a reconnecting world are cancelled.
         ("grpc.server.max_pending_requests", 2 * limits.ranks + 1000),
@@ -156,7 +157,7 @@ def _bind(
 def _take_over_process(stop: threading.Event) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # Each rank has a socket.
+    # Each node has a socket.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -256,7 +256,6 @@ class Attempt:
             return None
 
         self._unsaved = _Unsaved()
-        reports = (facts.reports[key] for key in unsaved.findings)
         rows = StoredAttempt(
             run_id=facts.run_id,
             run_name=facts.run_name,
@@ -268,14 +267,18 @@ class Attempt:
             summary=replace(summary),
             ranks=[(rank, dump_member(facts.members[rank])) for rank in unsaved.ranks],
             models=[(key, facts.models[key].SerializeToString()) for key in unsaved.models],
-            findings=[(r.rank, r.id, r.revision, r.received, r.payload) for r in reports],
             observations=[(*key, facts.observations.dump(*key)) for key in unsaved.observations],
         )
         rows.observations += self._vitals.rows(
             self.observer.ledgers, self.connected, now, last=closed
         )
         return Change(
-            rows=rows, label=label, incidents=changed, withdrawn=withdrawn, heartbeat=not news
+            rows=rows,
+            label=label,
+            reports=[facts.reports[key] for key in sorted(unsaved.findings)],
+            incidents=changed,
+            withdrawn=withdrawn,
+            heartbeat=not news,
         )
 
     def saved(self, change: Change, version: int, now: float) -> None:
@@ -292,7 +295,7 @@ class Attempt:
         rows = change.rows
         self._unsaved.ranks.update(row[0] for row in rows.ranks)
         self._unsaved.models.update(row[0] for row in rows.models)
-        self._unsaved.findings.update(row[:2] for row in rows.findings)
+        self._unsaved.findings.update((report.rank, report.id) for report in change.reports)
         observed = set(self.facts.observations.keys())
         self._unsaved.observations |= observed.intersection(row[:3] for row in rows.observations)
         self._vitals.unsaved()

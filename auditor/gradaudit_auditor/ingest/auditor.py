@@ -42,6 +42,8 @@ _FROZEN_SECONDS = 30
 _REST_RATIO = 12
 # A longer gap between ticks, or wait for a turn, means that the auditor went quiet, not the ranks.
 _PAUSE_SECONDS = 1.75
+# More findings than this are written in several transactions, between which other runs commit.
+FINDINGS_PER_COMMIT = 1024
 
 
 @dataclass(slots=True)
@@ -90,6 +92,7 @@ class Auditor:
         self._awaited: dict[Attempt, asyncio.Future[str | None]] = {}
         # When each attempt may next be correlated, on the monotonic clock.
         self._rested: dict[Attempt, float] = {}
+        self._large_writes: dict[Attempt, asyncio.Task[None]] = {}
         self._wake = asyncio.Event()
         self._awake = clock()
         self._upkept = 0.0
@@ -252,18 +255,23 @@ class Auditor:
                 await asyncio.wait_for(self._wake.wait(), self._pause())
 
     def _pause(self) -> float:
-        rests = (self._rested.get(attempt, 0) - time.monotonic() for attempt in self._awaited)
+        awaited = self._awaited.keys() - self._large_writes.keys()
+        rests = (self._rested.get(attempt, 0) - time.monotonic() for attempt in awaited)
         idle = all(each.settled for run in self.runs.values() for each in run.attempts.values())
         return max(0.001, min([_IDLE_TICK_SECONDS if idle else TICK_SECONDS, *rests]))
 
     async def _commit(self, *, everything: bool, stopping: bool) -> None:
         self._notice_pause()
+        if stopping:
+            await asyncio.gather(*self._large_writes.values())
         attempts = list(self._awaited)
         if everything:
             attempts += [a for run in self.runs.values() for a in run.attempts.values()]
         pending: list[tuple[Attempt, Change, asyncio.Future[str | None] | None]] = []
         for attempt in dict.fromkeys(attempts):
             started, spent = time.monotonic(), time.thread_time()
+            if attempt in self._large_writes:
+                continue
             if started < self._rested.get(attempt, 0) and not stopping:
                 continue
             waiter = self._awaited.pop(attempt, None)
@@ -279,10 +287,30 @@ class Auditor:
                     waiter.set_result("the auditor failed on this run: see its log")
                 continue
             self._rested[attempt] = started + min(1, _REST_RATIO * (time.thread_time() - spent))
-            if change is not None:
+            if change is not None and len(change.reports) > FINDINGS_PER_COMMIT and not stopping:
+                write = self._write_in_parts(attempt, change, waiter)
+                self._large_writes[attempt] = asyncio.create_task(write)
+            elif change is not None:
                 pending.append((attempt, change, waiter))
         if pending:
             await self._write(pending)
+
+    async def _write_in_parts(
+        self, attempt: Attempt, change: Change, waiter: "asyncio.Future[str | None] | None"
+    ) -> None:
+        ahead = partial(self._store.write_ahead, change, FINDINGS_PER_COMMIT)
+        try:
+            # The last write meets whatever has stopped these, and deals with it.
+            with contextlib.suppress(Exception):
+                while len(change.reports) - change.written_ahead > FINDINGS_PER_COMMIT:
+                    if not await self._worker.run(ahead):
+                        break
+            await self._write([(attempt, change, waiter)])
+        except Exception as error:
+            self._store_failed(error)
+        finally:
+            del self._large_writes[attempt]
+            self._wake.set()
 
     async def _write(
         self, pending: list[tuple[Attempt, Change, "asyncio.Future[str | None] | None"]]
@@ -354,7 +382,8 @@ class Auditor:
                 self._forget(run)
 
     def _done(self, attempt: Attempt) -> bool:
-        return attempt.settled and not attempt.connected and attempt not in self._awaited
+        busy = attempt.connected or attempt in self._awaited or attempt in self._large_writes
+        return attempt.settled and not busy
 
     def _idle(self, run: Run) -> bool:
         return all(map(self._done, run.attempts.values()))

@@ -1,6 +1,7 @@
 """The `Ingest` service."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -84,21 +85,30 @@ class IngestService:
         auditor.streams += 1
         try:
             while isinstance(data, bytes):
-                first, bundle = stream.run is None, parse(Bundle, data)
-                run = await stream.admit(bundle)
-                run.charge(len(data), auditor.clock())
-                try:
-                    if first:  # Ranks keep their progress until they know that somebody listens.
-                        await context.write(Receipt())
-                    await run.turns.wait()
-                finally:  # Also if the node has left meanwhile: these are its last words.
-                    stream.take(bundle)
-                del data, bundle
+                await self._take(stream, data, context)
+                del data
                 data = await context.read()
             await stream.answered()
         finally:
             stream.close()
             auditor.streams -= 1
+
+    async def _take(self, stream: Stream, data: bytes, context: Context) -> None:
+        """A bundle waits for its turn unparsed, which takes a fraction of the memory."""
+        first = stream.run is None
+        run = stream.run or await stream.admit(parse(Bundle, data))
+        run.charge(len(data), self._auditor.clock())
+        try:
+            if first:  # Ranks keep their progress until they know that somebody listens.
+                await context.write(Receipt())
+            await run.turns.wait()
+        except (asyncio.CancelledError, grpc.aio.BaseError):
+            # The node has left meanwhile, and these are its last words.
+            with contextlib.suppress(BadRequestError, LimitError):
+                stream.take(parse(Bundle, data))
+            raise
+        await stream.admit(bundle := parse(Bundle, data))
+        stream.take(bundle)
 
     async def _deliver(self, data: bytes, _: Context) -> Ack:
         auditor, batch = self._auditor, parse(Batch, data)

@@ -135,6 +135,9 @@ class Change:
 
     rows: StoredAttempt
     label: str
+    # The findings to write, which `rows` lacks, and how many of them `write_ahead` has written.
+    reports: list[Report] = field(default_factory=list)
+    written_ahead: int = 0
     incidents: list[IncidentRecord] = field(default_factory=list)
     withdrawn: list[str] = field(default_factory=list)
     # Only the summary changed, which no other writer needs to know.

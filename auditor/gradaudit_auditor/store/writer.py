@@ -82,6 +82,21 @@ class Store:
                 versions[index] = self._write(connection, changes[index])
         return versions
 
+    def write_ahead(self, change: Change, count: int) -> bool:
+        """Commit the next few findings of a large change. False if another writer has come first.
+
+        They are not acknowledged before the rest is written, and so are sent again after a crash.
+        """
+        self._follow_file()
+        with self.database.transaction() as connection:
+            self._lock_run(connection, change.rows.run_id)
+            old = self._stored(connection, change.rows)
+            if old is None or old.version != change.rows.version:
+                return False
+            self._put_findings(connection, change, change.written_ahead + count)
+        change.written_ahead += count
+        return True
+
     def end_run(self, run_id: str, ending: Ending, now: float) -> list[str]:
         """Note the end for attempts not heard yet. Returns the attempts that it may concern."""
         self._follow_file()
@@ -137,11 +152,7 @@ class Store:
         if run is None:
             self._add_run(connection, rows.run_id, rows.run_name, change.label, rows.heard)
             run = self._lock_run(connection, rows.run_id)
-        old = connection.execute(
-            select(attempts.c.version, attempts.c.summary).where(
-                attempts.c.run_id == rows.run_id, attempts.c.id == rows.attempt_id
-            )
-        ).first()
+        old = self._stored(connection, rows)
         if (old.version if old else 0) != rows.version:
             return None
         version = rows.version if change.heartbeat and old else rows.version + 1
@@ -158,13 +169,26 @@ class Store:
         self._put(connection, attempts, key, [summary])
         self._put(connection, schema.ranks, key, rows.ranks)
         self._put(connection, schema.models, key, rows.models)
-        self._put(connection, schema.findings, key, rows.findings)
+        self._put_findings(connection, change, len(change.reports))
         self._put(connection, schema.observations, key, rows.observations)
         self._write_incidents(connection, change)
         if rows.summary.dropped:
             counted = Summary.load(old.summary).dropped if old else {}
             self._count_dropped(connection, rows.summary.dropped, counted)
         return version
+
+    def _stored(self, connection: Connection, rows: StoredAttempt) -> Any:
+        attempts = schema.attempts
+        query = select(attempts.c.version, attempts.c.summary)
+        query = query.where(attempts.c.run_id == rows.run_id, attempts.c.id == rows.attempt_id)
+        return connection.execute(query).first()
+
+    def _put_findings(self, connection: Connection, change: Change, until: int) -> None:
+        reports = change.reports[change.written_ahead : until]
+        rows = (
+            (each.rank, each.id, each.revision, each.received, each.payload) for each in reports
+        )
+        self._put(connection, schema.findings, (change.rows.run_id, change.rows.attempt_id), rows)
 
     def _write_incidents(self, connection: Connection, change: Change) -> None:
         rows, incidents, faults = change.rows, schema.incidents, schema.host_faults
