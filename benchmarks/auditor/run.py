@@ -53,7 +53,7 @@ TARGETS = {
         "bystander_s": 2,
         "reconnect_s": 10,
     },
-    131_072: {"cores": 1, "rss_mb": 2048, "storm_s": 60, "storm_rss_mb": 2048},
+    131_072: {"cores": 1, "rss_mb": 2048, "storm_s": 60, "storm_peak_mb": 2048},
 }
 
 
@@ -106,6 +106,10 @@ class Auditor:
 
     def rss_mb(self) -> int:
         return int(self.process.memory_info().rss >> 20)
+
+    def peak_mb(self) -> int:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) >> 10
 
     def scrape(self) -> bytes:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -274,7 +278,7 @@ class Trial:
         return {
             "storm_s": seconds,
             "storm_cpu_s": spent,
-            "storm_rss_mb": auditor.rss_mb(),
+            "storm_peak_mb": auditor.peak_mb(),
             "bystander_faults": len(waits),
             "bystander_first_s": waits[0][0],
             "bystander_s": max(seconds for seconds, _ in waits),
@@ -291,7 +295,7 @@ class Trial:
         return {
             "reconnect_s": seconds,
             "reconnect_cpu_s": self._auditor.cpu_seconds(),
-            "reconnect_rss_mb": self._auditor.rss_mb(),
+            "reconnect_peak_mb": self._auditor.peak_mb(),
         }
 
     def _newest(self, step: int, origins: int) -> bool:

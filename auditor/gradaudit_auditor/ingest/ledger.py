@@ -26,18 +26,33 @@ _SAMPLE_ROUNDS = 32
 
 
 class _Round:
-    __slots__ = ("collectives", "digests", "holders", "norms", "reduced", "step")
+    __slots__ = ("collectives", "first", "holders", "known", "norms", "others", "reduced", "step")
 
     def __init__(self, size: int) -> None:
-        # Both by place in the group.
+        # By place in the group: each rank's norm, and whether its digest is known.
         self.norms = array("f", [math.nan]) * size
-        self.digests = array("I", [0]) * size
+        self.known = bytearray(size)
+        # The first digest that came. The others need room only once one differs from it.
+        self.first = 0
+        self.others: array[int] | None = None
         # How many ranks have each digest.
         self.holders: dict[int, int] = {}
         self.reduced = math.nan
         # Known only under a topology.
         self.step: int | None = None
         self.collectives: int | None = None
+
+    def add_digest(self, place: int, digest: int) -> None:
+        self.known[place] = True
+        self.first = self.first or digest
+        self.holders[digest] = self.holders.get(digest, 0) + 1
+        if digest != self.first:
+            self.others = self.others or array("I", [0]) * len(self.known)
+            self.others[place] = digest
+
+    def digest(self, place: int) -> int:
+        """0 if it is not known."""
+        return ((self.others and self.others[place]) or self.first) if self.known[place] else 0
 
 
 @dataclass(slots=True)
@@ -108,11 +123,15 @@ class Ledger:
             entry.norms[place] = norm if norm < 3e38 or norm != norm else 3e38
             if total != entry.reduced and total == total:
                 self._compare_reduced(entry, total)
-            if digest and not entry.digests[place]:
-                entry.digests[place] = int(digest)
-                entry.holders[int(digest)] = entry.holders.get(int(digest), 0) + 1
-                if len(entry.holders) > 1 and (self._differing is None or number < self._differing):
-                    self._differing = number
+            if not digest or entry.known[place]:
+                continue
+            if digest == entry.first:  # Nearly always, and this loop runs for each rank and round.
+                entry.known[place] = True
+                entry.holders[entry.first] += 1
+                continue
+            entry.add_digest(place, int(digest))
+            if entry.others and (self._differing is None or number < self._differing):
+                self._differing = number
         if self.compares_weights:
             if progress.steps:
                 self._follow_moments(progress)
@@ -142,15 +161,14 @@ class Ledger:
 
         usual, holders = max(entry.holders.items(), key=lambda item: item[1])
         compared = sum(entry.holders.values())
+        pairs = [(rank, entry.digest(place)) for place, rank in enumerate(self._group)]
         odd = []
         if 2 * holders > max(compared, len(self._group) - len(self._joined_by(number))):
-            pairs = zip(self._group, entry.digests, strict=True)
             odd = [rank for rank, digest in pairs if digest and digest != usual]
         step = None
         if clean == number - 1 and clean in self._rounds:
             step = self._rounds[clean].step
         if step is None and (number == 0 or clean == number - 1):
-            pairs = zip(self._group, entry.digests, strict=True)
             witness = odd[0] if odd else next(rank for rank, digest in pairs if digest)
             step = self._step(witness, max(0, number - 1))
         parameters_round, parameters = self._differing_parameters(number)
@@ -212,7 +230,7 @@ class Ledger:
         ranks: dict[tuple[int, int], list[int]] = {}
         for rank in sorted(self.positions):
             for number, entry in chosen.items():
-                if digest := entry.digests[self._place(rank) or 0]:
+                if digest := entry.digest(self._place(rank) or 0):
                     ranks.setdefault((number, digest), []).append(rank)
         if not ranks:
             return None
@@ -261,8 +279,8 @@ class Ledger:
 
     def _joined_by(self, number: int) -> list[int]:
         """Ranks that have run out of inputs and took no part in this round."""
-        digests = self._rounds[number].digests
-        return [rank for rank in self._joined if not digests[self._place(rank) or 0]]
+        known = self._rounds[number].known
+        return [rank for rank in self._joined if not known[self._place(rank) or 0]]
 
     def _compare_reduced(self, entry: _Round, total: float) -> None:
         if math.isnan(entry.reduced):
