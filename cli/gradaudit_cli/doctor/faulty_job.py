@@ -53,17 +53,26 @@ def write_in_place(device: torch.device) -> None:
         scores.sum().backward()
 
 
+def placement(accelerator: str | None, count: int, rank: int) -> tuple[str, str, dict[str, str]]:
+    """Choose a rank's device and back end as a real job would, with the variables that it takes."""
+    if accelerator and count > 1:
+        return f"{accelerator}:{rank}", dist.get_default_backend_for_device(accelerator), {}
+    if accelerator == "cuda" and dist.is_nccl_available():
+        # NCCL refuses two ranks on one device, unless it takes them to be on different hosts.
+        return "cuda:0", "nccl", {"NCCL_HOSTID": f"doctor-{rank}", "NCCL_SOCKET_IFNAME": "lo"}
+    on_gloo = accelerator in dist.Backend.backend_capability["gloo"]
+    return f"{accelerator}:0" if on_gloo else "cpu", "gloo", {}
+
+
 def main() -> None:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator else 0
-    device = torch.device("cpu")
-    if accelerator and count > 1:
-        device = torch.device(accelerator.type, int(os.environ["LOCAL_RANK"]))
+    kind = accelerator.type if accelerator else None
+    name, backend, variables = placement(kind, count, int(os.environ["LOCAL_RANK"]))
+    os.environ.update(variables)
+    device = torch.device(name)
+    if device.type != "cpu":
         torch.accelerator.set_device_index(device)
-    elif accelerator and accelerator.type in dist.Backend.backend_capability["gloo"]:
-        device = torch.device(accelerator.type, 0)
-    # NCCL and its like refuse two ranks on one device.
-    backend = dist.get_default_backend_for_device(device) if count > 1 else "gloo"
     name_of = getattr(torch.get_device_module(device), "get_device_name", str)
     dist.init_process_group(backend)
     torch.manual_seed(dist.get_rank())
