@@ -17,6 +17,8 @@ from gradaudit_cli.norm_points import norm_points
 from gradaudit_cli.step_numbers import StepNumbers
 
 _TEXT_WIDTH = 100
+_SUFFIX = ".gradaudit"
+_OWN_FOLDER = "gradaudit"
 
 # The attempt's step, and the values by tag.
 Point = tuple[int, dict[str, float]]
@@ -38,7 +40,8 @@ class EventFile:
     def __init__(self, folder: Path) -> None:
         # TensorBoard reads a folder's files in the order of their names.
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
-        self.path = folder / f"{name}.gradaudit"
+        self.path = folder / f"{name}{_SUFFIX}"
+        self._given = folder
         # The latest step written, by attempt, model and series.
         self._reached: dict[tuple[str, str, str], int] = {}
         self._incidents: set[tuple[str, str]] = set()
@@ -50,6 +53,7 @@ class EventFile:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
+        self._make_way()
         summaries = [*self._of_histories(histories, final), *self._of_incidents(incidents, final)]
         if not summaries:
             return
@@ -59,6 +63,19 @@ class EventFile:
             writer = RecordWriter(file)
             for fields in events:
                 writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def _make_way(self) -> None:
+        """Start afresh in a folder of its own, once another program writes events beside this.
+
+        TensorBoard takes a folder for one run, and stops reading a file when it finds a later one.
+        """
+        folder = self.path.parent
+        if folder == self._given and any(
+            not f.name.endswith(_SUFFIX) for f in folder.glob("*tfevents*")
+        ):
+            make_private_folder(folder / _OWN_FOLDER)
+            self.path = folder / _OWN_FOLDER / self.path.name
+            self._reached, self._incidents = {}, set()
 
     def _of_histories(
         self, histories: Sequence[Document], final: bool
