@@ -18,7 +18,6 @@ PAGE_SECONDS = 30.0
 _HURRIED_SECONDS = 3.0
 _QUIET_SECONDS = 1.0
 TICK_SECONDS = 0.1
-_AT_ONCE = 4
 _STDERR = 2
 # Copies the command's output to standard error, and once nobody reads that, to nowhere. Otherwise
 # an `echo` would end the command by SIGPIPE before it had paged.
@@ -28,10 +27,12 @@ _RELAY = "trap '' PIPE XFSZ; cat || cat > /dev/null"
 class Pager(ABC):
     # The option that asked for it.
     flag: str
+    # How many pages may be under way together.
+    at_once = 4
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._workers = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="pager")
+        self._workers = ThreadPoolExecutor(self.at_once, thread_name_prefix="pager")
         self._pages: list[Future[None]] = []
         self._deadline = float("inf")
 
