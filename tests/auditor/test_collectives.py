@@ -108,3 +108,20 @@ def test_a_death_is_named_only_as_the_cause(dead, peer, words):
     story = left(left(Story(2, job={"backend": "nccl"}), 1, BUCKET, **dead), 0, BUCKET, **peer)
     said = [(each["origin_ranks"], each["summary"]) for each in story.end(exit_status=1).incidents]
     assert said == ([([1], f"the other ranks lost rank 1, which {words}")] if words else [])
+
+
+def test_waits_that_seem_to_end_as_nccl_aborts_them_belong_to_the_mismatch():
+    story = Story()
+    for rank, call in enumerate((BARRIER, BUCKET, BUCKET)):
+        waits(story, rank, call).wait(5)
+    for rank, call in enumerate((BARRIER, BUCKET, BUCKET)):
+        story.send(rank, waiter(6, revision=2, resolved=True, wait={"collectives": [call]}))
+        left(story, rank, call, exit_status=-signal.SIGABRT, model="net", round=6)
+    assert story.end(exit_status=1).blames() == [("collective_mismatch", 6, [0])]
+
+
+def test_batches_of_transfers_that_wait_for_a_late_stage_are_no_mismatch():
+    story, batch = Story(), {"group": "0", "op": "batch_isend_irecv"}
+    for rank, peers in enumerate(([1], [0, 2])):
+        waits(story, rank, batch, groups=[{"name": "0", "ranks": peers}])
+    assert story.send(2, idle(6, 10, stack=[site(40)])).wait(5).blames() == [("rank_stall", 6, [2])]

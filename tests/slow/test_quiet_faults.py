@@ -62,9 +62,10 @@ def test_a_rank_that_is_late_for_any_collective(tmp_path):
     assert all(each["resolved"] for each in query(tmp_path, "incidents"))
 
 
-def test_a_rank_that_is_late_before_any_model_exists(tmp_path):
+@pytest.mark.parametrize("scenario", ["late_at_start_up", "late_for_the_first_call"])
+def test_a_rank_that_is_late_before_any_model_exists(tmp_path, scenario):
     os.mkfifo(tmp_path / "release")
-    command = [GRADAUDIT, "run", "--stall-seconds", 2, *THREE_RANKS, "late_at_start_up"]
+    command = [GRADAUDIT, "run", "--stall-seconds", 2, *THREE_RANKS, scenario]
     with background(tmp_path, command) as job:
         job.wait_for("rank_stall")
         (tmp_path / "release").write_text("")

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gradaudit import sites
@@ -29,6 +30,17 @@ _TIMEOUT_WORDS = ("timed out", "timeout")
 _CONNECTION_WORDS = ("connection", "socket", "broken pipe", "remote process")
 
 
+@dataclass(slots=True)
+class _Reported:
+    """Times are on the monotonic clock."""
+
+    finding: Finding
+    since: float
+    last_seen: float
+    # When its group gives up on it.
+    times_out: float
+
+
 class Stalls:
     def __init__(
         self,
@@ -48,8 +60,8 @@ class Stalls:
         self._groups: set[str] = set()
         self._noted_failure = False
         self._thread = 0
-        # By model: the start of the wait that was reported, and its finding.
-        self._open: dict[str, tuple[float, Finding]] = {}
+        # By model: the wait that was reported.
+        self._open: dict[str, _Reported] = {}
 
     def follow(self, progress: ModelProgress) -> None:
         self._active, self._thread = progress, threading.get_ident()
@@ -70,17 +82,25 @@ class Stalls:
             self._check(progress, since)
 
     def _check(self, progress: ModelProgress, since: float | None) -> None:
-        reported = self._open.get(progress.model.key)
-        if reported and reported[1].evidence.collective_failed:
-            if progress.round > reported[1].round:  # The script caught the error, and trains on.
+        reported, now = self._open.get(progress.model.key), time.monotonic()
+        if reported is None:
+            if since is not None and now - since >= self._patience():
+                self._publish(self._finding(progress, since))
+        elif reported.finding.evidence.collective_failed:
+            if progress.round > reported.finding.round:  # The script trains on regardless.
                 del self._open[progress.model.key]
                 self._note_failure("")
-        elif reported and reported[0] != since:
+        elif reported.since == since:
+            reported.last_seen = now
+        elif reported.last_seen >= reported.times_out:
+            # NCCL raises nothing. It aborts the collective, and the rank runs on until it is ended.
+            self.collective_failed(progress, TimeoutError("timeout"))
+        else:
             del self._open[progress.model.key]
-            reported[1].resolved = True
-            self._publish(reported[1])
-        elif not reported and since is not None and time.monotonic() - since >= self._patience():
-            self._publish(self._finding(progress, since))
+            # It ended at some time between the last look and this one.
+            waited = (reported.last_seen + now) / 2 - reported.since
+            reported.finding.resolved, reported.finding.evidence.waited_seconds = True, waited
+            self._publish(reported.finding)
 
     def _patience(self) -> float:
         timeout = self._pending.timeout if self._pending else math.inf
@@ -104,8 +124,11 @@ class Stalls:
         self._note_failure(_failure(error) or "other")
         reported = self._open.get(progress.model.key)
         since = progress.peers.waiting_since or time.monotonic()
-        finding = reported[1] if reported else self._finding(progress, since)
+        finding = reported.finding if reported else self._finding(progress, since)
         if not finding.evidence.collective_failed:
+            finding.evidence.waited_seconds = time.monotonic() - (
+                reported.since if reported else since
+            )
             finding.evidence.collective_failed = True
             self._publish(finding)
 
@@ -169,7 +192,8 @@ class Stalls:
             here = sites.to_site(sites.user_line(sites.current_stack(frame))) if frame else None
             if here is not None and not wait.collectives[-1].HasField("site"):
                 wait.collectives[-1].site.CopyFrom(here)
-        self._open[progress.model.key] = (since, finding)
+        times_out = pending.since + pending.timeout if pending else math.inf
+        self._open[progress.model.key] = _Reported(finding, since, time.monotonic(), times_out)
         return finding
 
 

@@ -1,7 +1,8 @@
 """The collective that this rank has issued and that has not completed.
 
 Under NCCL the call returns at once and the host blocks at some later read, so where the training
-thread stands says nothing. The Flight Recorder knows, at no cost to a step.
+thread stands says nothing. The Flight Recorder knows, at no cost to a step. The exception is a
+group's first call, which waits for all its ranks to connect before it is recorded.
 """
 
 import math
@@ -40,6 +41,8 @@ class Waits:
         self._status: object = None
         self._read = False
         self._pending: Pending | None = None
+        # The call that the thread was last seen in, and since when.
+        self._call: tuple[internals.Call, float] | None = None
 
     def has_peers(self) -> bool:
         return rank_and_world_size()[1] > 1
@@ -63,7 +66,17 @@ class Waits:
                 self._pending = None
         elif not self._read or self._pending is not None:
             self._look()
-        return self._pending
+        unrecorded = self._unrecorded(thread)
+        return self._pending or unrecorded
+
+    def _unrecorded(self, thread: int) -> Pending | None:
+        """A call that the thread was already in at the last look."""
+        call, known = internals.call_under_way(thread), self._call
+        if call is None or known is None or known[0] != call:
+            self._call = call and (call, time.monotonic())
+            return None
+        pending = _transfer(Transfer(call.op, call.group, call.peer), known[1])
+        return pending and pending._replace(timeout=math.inf)  # No watchdog knows of it yet.
 
     def _look(self) -> None:
         known, found, self._read = self._pending, _oldest_pending(), True
@@ -73,21 +86,57 @@ class Waits:
 
 def _oldest_pending() -> Pending | None:
     entries = internals.recorded_collectives()
-    open_ones = (each for each in entries if not each["retired"] and each["state"] != "completed")
-    if (oldest := next(open_ones, None)) is None:
+    finished = {_launch(each) for each in entries if _is_over(each) and _closes_a_batch(each)}
+    open_ones = [each for each in entries if not _is_over(each) and _launch(each) not in finished]
+    if not open_ones:
         return None
+    oldest = open_ones[0]
     name = oldest["process_group"][0]
     if (ranks := internals.group_ranks(name)) is None:  # The script has destroyed the group.
         return None
     since = time.monotonic() - max(0.0, time.time() - oldest["time_created_ns"] / 1e9)
-    if match := _TRANSFER.search(oldest["profiling_name"]):
-        return _transfer(Transfer(match[1], name, int(match[2])), since)
+    if _TRANSFER.search(oldest["profiling_name"]):
+        return _transfers([each for each in open_ones if _launch(each) == _launch(oldest)], since)
     alike = [each for each in entries if each["process_group"][0] == name and not each["is_p2p"]]
     last = oldest["collective_seq_id"]
     earlier = [each for each in alike if last - _EARLIER <= each["collective_seq_id"] < last]
     wait = Wait(groups=[describe_group(name, ranks)], collectives=map(_describe, earlier))
     wait.collectives.append(_describe(oldest))
     return Pending(since, oldest.get("timeout_ms", math.inf) / 1000, wait)
+
+
+def _is_over(entry: Entry) -> bool:
+    return bool(entry["retired"] or entry["state"] == "completed")
+
+
+def _closes_a_batch(entry: Entry) -> bool:
+    """NCCL records each call that it coalesces, and then updates only this last entry."""
+    return bool(entry["profiling_name"].endswith("coalesced"))
+
+
+def _launch(entry: Entry) -> object:
+    """Equal for the entries of one coalesced batch, and for no others."""
+    counter = "p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"
+    backend = entry["profiling_name"].partition(":")[0]
+    return backend, entry["process_group"][0], counter, entry[counter]
+
+
+def _transfers(batch: list[Entry], since: float) -> Pending | None:
+    """Of several that were launched together, any may be the one that hangs."""
+    name, matches = (
+        batch[0]["process_group"][0],
+        (_TRANSFER.search(e["profiling_name"]) for e in batch),
+    )
+    parts = {Transfer(match[1], name, int(match[2])) for match in matches if match}
+    if len(parts) == 1:
+        return _transfer(parts.pop(), since)
+    if pending := _transfer(Transfer("batch_isend_irecv", name, None), since):
+        ranks = internals.group_ranks(name) or []
+        peers = (
+            ranks[each.peer] for each in parts if each.peer is not None and each.peer < len(ranks)
+        )
+        pending.wait.groups[0].ranks[:] = sorted(set(peers))
+    return pending
 
 
 def _transfer(transfer: Transfer, since: float) -> Pending | None:

@@ -2,9 +2,10 @@
 
 import contextlib
 import pickle
+import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +26,19 @@ COLLECTIVES = {
         ("reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"), "reduce_scatter"
     ),
     **dict.fromkeys(("alltoall", "all_to_all_single", "alltoall_base"), "all_to_all"),
+}
+# The functions in these files that call a group's back end, each with the name that users know.
+_CALLING_FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/utils.py")
+_CALLS = {
+    **{name: name for name in COLLECTIVES.values()},
+    **dict.fromkeys(("all_gather_single", "all_gather_into_tensor"), "all_gather"),
+    **dict.fromkeys(("reduce_scatter_single", "reduce_scatter_tensor"), "reduce_scatter"),
+    "all_to_all_single": "all_to_all",
+    "isend": "send",
+    "irecv": "recv",
+    # DDP's constructor.
+    "_verify_param_shape_across_processes": "all_gather",
+    "_sync_params_and_buffers": "broadcast",
 }
 
 
@@ -108,3 +122,36 @@ def ended_ranks(launcher: Any) -> dict[int, int]:
     """The exit status of each process of torchrun's that has ended, by its pid."""
     processes = [each.proc for each in getattr(launcher, "subprocess_handlers", {}).values()]
     return {each.pid: each.returncode for each in processes if each.returncode is not None}
+
+
+class Call(NamedTuple):
+    """A call of `torch.distributed` that has not returned."""
+
+    op: str
+    group: str
+    # By its place in the group, for a `send` or a `recv`.
+    peer: int | None
+    # Equal for two looks at the same call.
+    identity: object
+
+
+def call_under_way(thread: int) -> Call | None:
+    """The collective or transfer that a thread is inside of, from its stack."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and not frame.f_code.co_filename.endswith(_CALLING_FILES):
+        frame = frame.f_back
+    if frame is None or (op := _CALLS.get(frame.f_code.co_name)) is None:
+        return None
+    variables = frame.f_locals
+    group = variables.get("group") or variables.get("process_group")
+    if (group := group or _torch.distributed.group.WORLD) is None:
+        return None
+    try:
+        identity = (id(frame), frame.f_lasti, collectives_so_far(group))
+    except (
+        AttributeError,
+        RuntimeError,
+    ):  # This rank is no member, or the back end does not count.
+        return None
+    peer = variables.get("group_dst" if op == "send" else "group_src")
+    return Call(op, group.group_name, peer if op in ("send", "recv") else None, identity)

@@ -120,8 +120,8 @@ def _circle(facts: Facts, reports: dict[int, Report]) -> Mismatch | None:
         else:
             key = (call.group, _members(facts, report.wait, call))
         camp_of[rank] = key
-        # Any rank at all may answer a `recv` that names none.
-        if call.op != "recv" or call.HasField("peer"):
+        # Any rank at all may answer a `recv` that names none, and a batch may lack only one peer.
+        if call.op not in ("recv", "batch_isend_irecv") or call.HasField("peer"):
             camps[key].append(Side(report, report.wait, call))
     needs = {
         key: {camp_of[rank] for rank in awaited_ranks(facts, camp[0].wait) if rank in camp_of}

@@ -38,6 +38,12 @@ def stall_incidents(facts: Facts, patience: Patience) -> list[Incident]:
                 return incidents
         ranks = {side.report.rank for side in mismatch.sides}
         explained = [e for e in stuck if not e.origin_ranks or ranks & set(e.received_ranks)]
+        # As NCCL aborts a hung collective it lets the ranks run on, so a wait may seem to end.
+        explained += [
+            each
+            for each in incidents
+            if each.resolved and not each.origin_ranks and each.round >= cause.round - 1
+        ]
         return [*(each for each in incidents if each not in explained), cause]
     if not any(each.origin_ranks for each in stuck) and (death := death_incident(facts)):
         incidents.append(death)

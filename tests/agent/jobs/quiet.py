@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from agent.findings import Around
 
@@ -112,6 +113,27 @@ def late_at_start_up():
     if dist.get_rank() == 1:
         until_released("release")
     dist.new_group()
+    train()
+
+
+def late_for_the_first_call():
+    """As under NCCL, a group's first call waits for all its ranks before anything is recorded."""
+
+    class Connecting(TorchDispatchMode):
+        connected = False
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "c10d" and not self.connected:
+                self.connected = True
+                store = dist.FileStore("connections", dist.get_world_size())
+                store.set(str(dist.get_rank()), "here")
+                store.wait([str(rank) for rank in range(dist.get_world_size())])
+            return func(*args, **(kwargs or {}))
+
+    if dist.get_rank() == 1:
+        until_released("release")
+    with Connecting():
+        DistributedDataParallel(Around())
     train()
 
 
