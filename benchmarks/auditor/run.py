@@ -164,7 +164,7 @@ class Bystander:
         self._batches: queue.SimpleQueue[Bundle | None] = queue.SimpleQueue()
         self._channel = auditor.reporting.open_channel(auditor.address)
         self._call = IngestStub(self._channel).Stream(
-            iter(self._batches.get, None), metadata=auditor.reporting.metadata()
+            iter(self._batches.get, None), metadata=auditor.reporting.metadata(auditor.address)
         )
         self._batches.put(Bundle(batches=[Batch(rank=identity(0, 1, "bystander"))]))
         self._round = 0

@@ -66,7 +66,7 @@ class Courier:
             if address not in self._channels:
                 self._channels[address] = self._credentials.open_channel(address)
             ack: Ack = getattr(IngestStub(self._channels[address]), method)(
-                request, timeout=self._timeout, metadata=self._credentials.metadata()
+                request, timeout=self._timeout, metadata=self._credentials.metadata(address)
             )
         except OSError as error:
             raise AuditorError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradaudit_protos.own_tokens import Purpose, own_token
+
 if TYPE_CHECKING:
     import grpc
 
@@ -36,6 +38,8 @@ class Credentials:
     token: str = field(default="", repr=False)
     # A PEM file, or `system` for the default roots. Empty means no TLS.
     tls_ca: str = ""
+    # With no `token`: which of those to look for that this user's own auditor has made.
+    purpose: Purpose | None = None
 
     @classmethod
     def from_env(
@@ -46,10 +50,13 @@ class Credentials:
         return cls(
             token=token or read_secret("GRADAUDIT_TOKEN", env),
             tls_ca=env.get("GRADAUDIT_TLS_CA", ""),
+            purpose="read" if reading else "report",
         )
 
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+    def metadata(self, address: str) -> tuple[tuple[str, str], ...]:
+        """The headers for a call to this auditor."""
+        token = self.token or (self.purpose and own_token(address, self.purpose))
+        return (("authorization", f"Bearer {token}"),) if token else ()
 
     def open_channel(self, address: str) -> "grpc.Channel":
         # Only now, since it reads its settings from the environment as it is imported.

@@ -83,7 +83,7 @@ class Client:
         self.channel = credentials.open_channel(addresses.listen)
         self.stub = IngestStub(self.channel)
         self.queries = open_auditor(addresses.listen, credentials, timeout=PATIENCE)
-        self._metadata = credentials.metadata()
+        self._metadata = credentials.metadata(addresses.listen)
         self._streams: list[Stream] = []
 
     def stream(self, first: Batch | None = None) -> Stream:

@@ -246,7 +246,10 @@ def test_filters_and_pages(tmp_path):
 
 
 def test_follow_prints_each_incident_once_also_a_late_one(tmp_path):
-    with auditor(tmp_path) as (address, _), Credentials().open_channel(address) as channel:
+    with (
+        auditor(tmp_path, "--insecure") as (address, _),
+        Credentials().open_channel(address) as channel,
+    ):
         deliver = IngestStub(channel).Deliver
         deliver(batch(identity(), 3), timeout=60)
         command = [GRADAUDIT, "incidents", "--follow", "--json", "--auditor", address]

@@ -21,6 +21,7 @@ from gradaudit_protos.connect import Credentials
 from gradaudit_protos.v1.ingest_pb2 import Bundle
 from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub
 
+REPORTING = Credentials(purpose="report")
 JOB = Path(__file__).with_name("faulty_job.py")
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -102,7 +103,7 @@ def has_data(address: str, expr: str) -> bool:
 def report_a_hardware_fault(address: str) -> None:
     with Credentials().open_channel(address) as channel:
         fault = batch(identity(run_name="elsewhere"), verdict="not_reproduced")
-        IngestStub(channel).Deliver(fault, timeout=60)
+        IngestStub(channel).Deliver(fault, timeout=60, metadata=REPORTING.metadata(address))
 
 
 @contextlib.contextmanager
@@ -115,7 +116,7 @@ def run_with_a_growing_layer(address: str, name: str):
         ended.wait()
 
     with Credentials().open_channel(address) as channel:
-        call = IngestStub(channel).Stream(bundles())
+        call = IngestStub(channel).Stream(bundles(), metadata=REPORTING.metadata(address))
         try:
             yield
         finally:

@@ -25,7 +25,7 @@ class Stream(Line):
         self._bundles: queue.SimpleQueue[Bundle | None] = queue.SimpleQueue()
         self._channel = credentials.open_channel(address)
         self._call = IngestStub(self._channel).Stream(
-            iter(self._bundles.get, None), metadata=credentials.metadata()
+            iter(self._bundles.get, None), metadata=credentials.metadata(address)
         )
         self._reader = threading.Thread(
             target=self._read, args=(wake,), name="gradaudit-receipts", daemon=True

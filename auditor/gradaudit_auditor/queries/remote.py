@@ -112,7 +112,7 @@ class RemoteQueries(Queries):
             call = getattr(QueryStub(self._channel(address)), method)
             try:
                 answer: query_pb2.Documents = call(
-                    request, timeout=self._timeout, metadata=self._credentials.metadata()
+                    request, timeout=self._timeout, metadata=self._credentials.metadata(address)
                 )
             except grpc.RpcError as error:
                 if error.code() not in _UNANSWERED:

@@ -3,8 +3,9 @@
 import dataclasses
 import logging
 import os
+import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from gradaudit_cli.commands.flags import ui_url_flag
 from gradaudit_cli.commands.values import UserPath, one_of, parse_days
 from gradaudit_cli.errors import USAGE_STATUS, Failure
 from gradaudit_cli.render.text import say
+from gradaudit_protos.own_tokens import Purpose, token_file
 
 _DEFAULTS = ServerConfig(db="")
 _DEFAULT_METRICS = ("127.0.0.1", 9470)
@@ -65,7 +67,11 @@ Examples:
     "--tls-cert", metavar="FILE", type=os.path.expanduser, help="The certificate chain, in PEM."
 )
 @_setting("--tls-key", metavar="FILE", type=os.path.expanduser, help="Its private key, in PEM.")
-@_setting("--insecure", is_flag=True, help="Listen off loopback without TLS and both tokens.")
+@_setting(
+    "--insecure",
+    is_flag=True,
+    help="Make no tokens, and listen off loopback without TLS and both tokens.",
+)
 @_setting(
     "--retention-days",
     metavar="DAYS",
@@ -102,6 +108,7 @@ def serve(
 
     Agents must present GRADAUDIT_TOKEN and queries GRADAUDIT_READ_TOKEN, where these are set.
     Either may be a file instead, named by GRADAUDIT_TOKEN_FILE or GRADAUDIT_READ_TOKEN_FILE.
+    With neither, it makes tokens that only your own jobs and queries on this machine find.
     """
     if wrapper_pid is not None:
         from gradaudit_cli.wrapper.embedded import end_with_wrapper
@@ -112,6 +119,7 @@ def serve(
     report_token = credentials_from_env(reading=False).token
     credentials_from_env(reading=True)  # for its one-line errors
     from gradaudit_auditor import server
+    from gradaudit_auditor.access import Endpoint
     from gradaudit_cli.store import database_to_write, folder_meant
     from gradaudit_protos.connect import read_secret
 
@@ -125,10 +133,21 @@ def serve(
         **settings,
     )
 
+    made: dict[Purpose, str] = {}
+    # Off loopback, clients are on other machines and must be given tokens.
+    local = all(Endpoint.parse(each).loopback for each in (config.listen, config.metrics) if each)
+    if local and not (config.report_token or config.read_token or config.insecure):
+        made = {"report": secrets.token_urlsafe(), "read": secrets.token_urlsafe()}
+        config = dataclasses.replace(config, report_token=made["report"], read_token=made["read"])
+    token_files: list[Path] = []
+
     def on_ready(addresses: server.Addresses) -> None:
+        token_files.extend(_keep_tokens(made, addresses.listen))
         url = f"{addresses.metrics_scheme}://{addresses.metrics}/metrics"
         scraped = f", metrics on {url}" if addresses.metrics else ""
         say(f"listening on {addresses.listen}{scraped}")
+        if token_files:
+            say(f"only you may report and query; the reading token is in {token_files[-1]}")
         if addresses.metrics is None and metrics != "off":
             say(f"serving no metrics, since {metrics} is in use; give another with --metrics")
         if address_file:
@@ -137,7 +156,25 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("gradaudit_auditor").setLevel(logging.INFO)
     with database_to_write(os.path.expanduser(db or ""), folder_meant(dir)) as target:
-        server.serve(dataclasses.replace(config, db=target), on_ready)
+        try:
+            server.serve(dataclasses.replace(config, db=target), on_ready)
+        finally:
+            for path in token_files:
+                path.unlink(missing_ok=True)
+
+
+def _keep_tokens(tokens: Mapping[Purpose, str], listen: str) -> list[Path]:
+    """Write them where this user's jobs and queries look. Return the files."""
+    files = {token_file(int(listen.rpartition(":")[2]), each): tokens[each] for each in tokens}
+    try:
+        for path, token in files.items():
+            write_atomically(path, token.encode())
+    except OSError as error:
+        raise Failure(
+            f"cannot keep its tokens in {path.parent}: {error.strerror}; set XDG_STATE_HOME or"
+            " GRADAUDIT_TOKEN, or pass --insecure"
+        ) from None
+    return list(files)
 
 
 def _metrics_address(address: str) -> str | None:

@@ -97,7 +97,7 @@ class _Stream:
         self._credentials = credentials
         self._channel = credentials.open_async_channel(address)
         stub: Any = IngestStub(self._channel)
-        self._call = stub.Stream(metadata=credentials.metadata())
+        self._call = stub.Stream(metadata=credentials.metadata(address))
 
     async def send(self, bundle: Bundle) -> None:
         with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
