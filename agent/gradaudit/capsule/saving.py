@@ -1,4 +1,4 @@
-"""Writing a capsule. `docs/replay.md` describes the format."""
+"""Writing a capsule. `docs/confirming.md` describes the format."""
 
 import contextlib
 import linecache
