@@ -37,6 +37,8 @@ class Label:
     # The digest of its frozen weights, and the capsule that holds them if it does not.
     frozen: str = ""
     borrows_from: str = ""
+    # The inode of the folder that it was written to, which a copy of that folder does not share.
+    written_in: int = 0
     removed_at: float = 0.0
     removed_because: str = ""
 
@@ -143,6 +145,18 @@ class CapsuleFolder:
 
     def _marker(self, name: str, kind: str) -> Path:
         return self.labels / f"{name}.{kind}"
+
+
+def is_own(capsule: Path) -> bool:
+    """Whether a job of this user's wrote it, in the folder where it still lies."""
+    if (folder := CapsuleFolder.holding(capsule)) is None:
+        return False
+    try:
+        owners = {each.stat().st_uid for each in (capsule, folder.capsules)}
+        in_place = folder.label(capsule.stem).written_in == folder.capsules.stat().st_ino
+    except OSError:
+        return False
+    return in_place and owners == {os.getuid()}
 
 
 def _modified(path: Path) -> float:

@@ -19,7 +19,7 @@ from gradaudit.capsule.code.record import checksum_of
 from gradaudit.capsule.code.scripts import Scripts
 from gradaudit.capsule.decoding import Decoder, Missing
 from gradaudit.capsule.errors import CapsuleError, NotInCapsule
-from gradaudit.capsule.folder import SUFFIX
+from gradaudit.capsule.folder import SUFFIX, is_own
 from gradaudit.capsule.integrity import damage_in
 from gradaudit.capsule.saving import BORROWING_FORMAT, FORMAT
 from gradaudit.diagnose.origins.step import Step
@@ -66,7 +66,7 @@ class Capsule:
             self.device = torch.device("cpu")
         # What the job's code was like. A capsule of release 0.1 does not say.
         self.record = self.contents.get("code")
-        self.checkout = Checkout(self.contents["script"], self.record, code)
+        self.checkout = Checkout(self.contents["script"], self.record, code, is_own(path))
         self.edits = Edits(self.record, self.checkout)
         self.scripts = Scripts(self.checkout, self.edits, self.record)
         # Recorded lines of the loop that the script no longer has.

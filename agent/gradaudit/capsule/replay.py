@@ -16,6 +16,7 @@ from gradaudit.capsule.code.edits import Coverage, Edit
 from gradaudit.capsule.code.importing import CallLog, importing_from
 from gradaudit.capsule.code.outline import DEFAULT
 from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError, NotInCapsule
+from gradaudit.capsule.file_guard import files_guarded
 from gradaudit.capsule.folder import CapsuleFolder
 from gradaudit.capsule.loading import Capsule
 from gradaudit.capsule.overrides import apply_overrides, name_of
@@ -60,8 +61,9 @@ def replay_capsule(
 ) -> ReplayResult:
     """It imports the script that the capsule names, and runs the model's code.
 
-    That is the code under `code`; else of the current folder, if the script is there; else where
-    the job had it. `overrides` gives attributes other values, as in `{"pool.eps": "1e-6"}`.
+    That is the code under `code`; else of the current folder, if the script is there; else, for
+    the user's own job, where that had it. `overrides` gives attributes other values, as in
+    `{"pool.eps": "1e-6"}`.
     """
     try:
         capsule = Capsule(path, code)
@@ -72,7 +74,7 @@ def replay_capsule(
     patches.install(automatic=False)
     modules = capsule.record["modules"] if capsule.record else ()
     place = capsule.contents.get("place_in_the_world")
-    with importing_from(capsule.checkout, modules), absent_peers(place):
+    with absent_peers(place), files_guarded(), importing_from(capsule.checkout, modules):
         return _Trial(capsule, overrides or {}, debug).judge()
 
 
@@ -183,7 +185,8 @@ class _Trial:
         # Code that ran in the job, and that loads here, can only fail for what the capsule lacks.
         as_in_the_job = capsule.edits.known and not capsule.edits.all and not self._overrides
         loads = not _FAILS_TO_LOAD.search(reason)
-        no_code = not capsule.checkout.script.is_file() and not self._ran()
+        script = capsule.checkout.script
+        no_code = not (script.is_file() and capsule.checkout.may_run(script)) and not self._ran()
         if CANNOT_HOLD in reason or (as_in_the_job and loads) or no_code:
             return self._operation_alone(reason)
         lines = [f"cannot replay: {reason}"]

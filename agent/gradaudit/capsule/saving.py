@@ -269,7 +269,8 @@ def _write(
                 if holder:
                     contents.update(format=BORROWING_FORMAT, borrows_from=holder)
                     frozen.leave_out(contents["step"])
-                folder.write_label(name, replace(label, frozen=digest, borrows_from=holder))
+                written = replace(label, written_in=folder.capsules.stat().st_ino)
+                folder.write_label(name, replace(written, frozen=digest, borrows_from=holder))
                 with atomic_file(folder.path(name)) as file:
                     torch.save(contents, file)
                     if late.is_set():  # Training has gone on, and changed the weights.

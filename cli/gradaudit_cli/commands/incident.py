@@ -125,7 +125,7 @@ Examples:
     metavar="DIR",
     type=UserPath(readable=False),
     help="Run the code in this folder. Without it, the current folder's if the script is there,"
-    " else the job's own.",
+    " else that of your own job.",
 )
 @click.option(
     "--set",

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import os
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -346,3 +347,85 @@ def test_a_checkpoint_recomputes_with_the_flags_of_its_forward(capsule_of, solo)
     capsule, _ = capsule_of(WITH_A_REFERENCE_PASS, audit=solo.attach)
     status, message = replay_capsule(capsule, debug=False)
     assert (status, "0 by 0" in message, "Only the op" in message) == (0, True, False), message
+
+
+WRITES = """
+import logging, os, pathlib, shutil, sqlite3
+shutil.rmtree("runs", ignore_errors=True)
+os.makedirs("runs")
+pathlib.Path("runs/new.txt").write_text("new")
+os.replace("runs/new.txt", "notes.txt")
+logging.FileHandler("train.log", "w").close()
+torch.save({}, "best.pt")
+with sqlite3.connect("results.db") as results:
+    results.execute("CREATE TABLE IF NOT EXISTS losses (loss)")
+    results.execute("INSERT INTO losses VALUES (1)")
+os.remove("stale.txt") if os.path.exists("stale.txt") else None
+pathlib.Path("started.txt").touch()
+assert pathlib.Path("notes.txt").read_text() == "new"
+"""
+LOGGING = """
+import helpers
+LOG = open("losses.csv", "w")
+UNUSED = os.system("echo lost > best.pt")
+if __name__ == "__main__":
+    pass
+"""
+
+
+def contents(folder):
+    found = (each for each in folder.rglob("*") if "capsule" not in str(each))
+    return {each: each.is_file() and each.read_bytes() for each in found}
+
+
+@pytest.mark.parametrize("logs", [False, True], ids=["in the loop", "in forward"])
+def test_a_replay_changes_none_of_the_users_files(capsule_of, tmp_path, monkeypatch, logs):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("helpers.py").write_text("import torch" + WRITES)
+    logged = IN_THE_MODEL.replace("        h =", "        LOG.write('1\\n')\n        h =")
+    capsule, _ = capsule_of("import os" + (logged if logs else IN_THE_MODEL) + LOGGING)
+    sys.modules["__main__"].LOG.close()
+    del sys.modules["helpers"]
+    Path("started.txt").unlink()
+    for name in ("losses.csv", "notes.txt", "train.log", "best.pt", "stale.txt", "runs/old.txt"):
+        Path(name).write_text("the user's")
+    before = contents(tmp_path)
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "Only the op" in message) == (0, False), message
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("line", ["io.FileIO('notes.txt', 'w')", "os.system('rm notes.txt')"])
+def test_a_write_that_cannot_be_diverted_is_refused(capsule_of, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    capsule, script = capsule_of("import io, os" + IN_THE_MODEL)
+    Path("notes.txt").write_text("the user's")
+    edit(script, "SHIFT = 1.0", "import helpers")
+    Path("helpers.py").write_text(f"import io, os\n{line}")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "your files" in message) == (4, True), message
+    assert Path("notes.txt").read_text() == "the user's"
+
+
+def test_someone_elses_capsule_runs_only_code_that_the_user_names(capsule_of, tmp_path, capsys):
+    capsule, _ = capsule_of(IN_THE_MODEL.replace("class Net", "@print\nclass A: ...\nclass Net"))
+    theirs = tmp_path / "theirs"
+    for part in ("capsules", "capsule-labels"):
+        shutil.copytree(tmp_path / part, theirs / part)
+    copy = theirs / "capsules" / capsule.name
+
+    def runs_the_script(*arguments, **options):
+        capsys.readouterr()
+        message = replay_capsule(*arguments, debug=False, **options).message
+        ran = ".A'>" in capsys.readouterr().out
+        assert ran != ("--code" in message), message
+        return ran
+
+    assert (runs_the_script(capsule), runs_the_script(copy)) == (True, False)
+    assert runs_the_script(copy, code=tmp_path)
+    # The script that the user names is harmless, and the capsule's classes point past it.
+    (theirs / "harmless.py").touch()
+    torch.save(torch.load(copy) | {"script": str(theirs / "harmless.py"), "code": None}, copy)
+    assert not runs_the_script(copy, code=theirs)

@@ -1,6 +1,7 @@
 """Where the job's files are now: in the same folder, or in another clone of the project."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,14 @@ from gradaudit.run_dir.job_record import repository_of
 
 
 class Checkout:
-    """Takes the code under `chosen`; else that of the current folder; else the job's own."""
+    """Takes the code under `chosen`; else that of the current folder; else the job's own.
 
-    def __init__(self, script: str, record: Mapping[str, Any] | None, chosen: Path | None) -> None:
+    Only the capsule of a job of this user's `own` is followed to the paths that it names.
+    """
+
+    def __init__(
+        self, script: str, record: Mapping[str, Any] | None, chosen: Path | None, own: bool
+    ) -> None:
         old_script = Path(script)
         root = Path(record["root"]) if record else None
         anchors = [old_script, *map(Path, record["anchors"][1:] if record else ())]
@@ -31,7 +37,9 @@ class Checkout:
             raise CapsuleError(f"there is no {old_script.name} in {chosen}: the job ran {script}")
         if match is None:
             old = root or old_script.parent
-            match = (old, old if os.path.isfile(old_script) else folder)
+            match = (old, old if own and os.path.isfile(old_script) else folder)
+        installed = (Path(each) for each in sys.path if each)
+        self._allowed = None if own else [repository_of(folder) or folder, *installed]
         self._old, self._new = match
         # The project's folder as the job had it, and as the replay has it.
         self.old_root = root if root and self._old.is_relative_to(root) else self._old
@@ -41,7 +49,12 @@ class Checkout:
         path = [*map(self.locate, recorded), self.script.parent, self._new, self.root]
         # The script's folder came first, unless it was run as a module of a package.
         path.insert(0, self.root if record and record["package"] else self.script.parent)
-        self.import_path = list(dict.fromkeys(map(str, path)))
+        self.import_path = list(dict.fromkeys(map(str, filter(self.may_run, path))))
+
+    def may_run(self, file: Path) -> bool:
+        """Whether it lies in the folder that the user has chosen, or is installed."""
+        file = Path(os.path.normpath(file))
+        return self._allowed is None or any(map(file.is_relative_to, self._allowed))
 
     def locate(self, file: str | Path) -> Path:
         """A file outside the project stays where it was, unless it has moved along."""

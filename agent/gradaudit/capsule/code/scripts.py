@@ -8,18 +8,19 @@ import importlib
 import io
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from gradaudit import sites
 from gradaudit.capsule.code.checkout import Checkout
-from gradaudit.capsule.code.edits import Edits, parse
+from gradaudit.capsule.code.edits import Edits, parse, reachable
 from gradaudit.capsule.code.outline import bound_names, has_call
 from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError, NotInCapsule
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign)
 _MAIN = ("__main__", "__mp_main__")
 
 
@@ -38,6 +39,8 @@ class Scripts:
         # The names that those statements would have defined.
         self._left_out: set[str] = set()
         self._put_back: Mapping[str, Any] = {}
+        # Assignments that run only if the step needs their names, since a call may do anything.
+        self._waiting: list[ast.stmt] = []
         self._package = record["package"] if record else ""
         self._modules = {file: name for name, file in (record["modules"] if record else {}).items()}
         self._loaded: dict[Path, tuple[ModuleType, ast.Module]] = {}
@@ -63,6 +66,7 @@ class Scripts:
         module_name = self._modules.get(file, "__main__")
         if module_name in _MAIN or path == self.checkout.script:
             module, tree = self._load(path)
+            self._run_waiting(module, tree, parts[0])
         else:
             module, tree = self._import(module_name), parse(path, self.checkout)
         for body in () if hasattr(module, parts[0]) else _inner_blocks(tree):
@@ -85,7 +89,7 @@ class Scripts:
     def load_if_edited(self) -> None:
         """A script that no longer imports is no fix, even where the step needs none of it."""
         if self.checkout.script in self.edits.changed_files:
-            self._load(self.checkout.script)
+            self._load(self._path_of(""))
 
     def describe(self, error: BaseException) -> str:
         """The error, with the innermost line of the user's that it passed."""
@@ -100,9 +104,14 @@ class Scripts:
 
     def _path_of(self, file: str) -> Path:
         path = self.checkout.locate(file) if file else self.checkout.script
+        error = NotInCapsule if path == self.checkout.script else LookupError
         if not path.is_file():
-            error = NotInCapsule if path == self.checkout.script else LookupError
-            raise error(f"there is no {path}")
+            raise error(f"there is no {path}; name the folder of the code with --code")
+        if not self.checkout.may_run(path):
+            raise error(
+                f"{path} is not run, since the capsule is not from a job of yours; to run it,"
+                " name its folder with --code"
+            )
         return path
 
     def _import(self, module: str) -> ModuleType:
@@ -134,10 +143,22 @@ class Scripts:
                 vars(module).update(self.variables)
             sys.modules[module.__name__] = module
             self._loaded[path] = (module, tree)
-            self._define(tree.body, module, guarded=any(map(_is_main_guard, tree.body)))
+            body = tree.body
+            if guarded := any(map(_is_main_guard, body)):
+                needed = _drawn_on(tree, _names_in_definitions(tree))
+                assignments = (each for each in body if isinstance(each, _ASSIGNMENTS))
+                self._waiting += [x for x in assignments if needed.isdisjoint(_assigned(x))]
+                body = [each for each in body if each not in self._waiting]
+            self._define(body, module, guarded=guarded)
             if path == self.checkout.script:
                 self._override(module, tree)
         return self._loaded[path]
+
+    def _run_waiting(self, module: ModuleType, tree: ast.Module, function: str) -> None:
+        needed = _drawn_on(tree, {function}) - self._put_back.keys()
+        due = [x for x in tree.body if x in self._waiting and not needed.isdisjoint(_assigned(x))]
+        self._waiting = [each for each in self._waiting if each not in due]
+        self._define(due, module, guarded=True)
 
     def _define(
         self, body: list[ast.stmt], module: ModuleType, *, guarded: bool, inner: bool = False
@@ -180,6 +201,33 @@ class Scripts:
         return edited or isinstance(error, SyntaxError)
 
 
+def _names_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _assigned(statement: ast.stmt) -> set[str]:
+    """For `TABLE["a"] = 1`, that is `TABLE`."""
+    return _names_in(getattr(statement, "targets", None) or [vars(statement)["target"]])
+
+
+def _names_in_definitions(tree: ast.Module) -> set[str]:
+    """Those in classes and closures, and those that it takes to define the plain functions."""
+    parts = [each for each in ast.walk(tree) if isinstance(each, (*_DEFINITIONS, ast.Lambda))]
+    plain = [each for each in tree.body if isinstance(each, ast.FunctionDef)]
+    heads = (x for each in plain for x in (each.args, each.returns, *each.decorator_list) if x)
+    return _names_in([*(each for each in parts if each not in plain), *heads])
+
+
+def _drawn_on(tree: ast.Module, names: set[str]) -> set[str]:
+    """`names`, and all that their top-level assignments and functions lead to."""
+    mentions: dict[str, set[str]] = {}
+    for each in tree.body:
+        if isinstance(each, (*_ASSIGNMENTS, ast.FunctionDef)):
+            for name in [each.name] if isinstance(each, ast.FunctionDef) else _assigned(each):
+                mentions.setdefault(name, set()).update(_names_in([each]))
+    return reachable(names, mentions)
+
+
 def _inner_blocks(tree: ast.Module) -> Iterator[list[ast.stmt]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.stmt) and not isinstance(node, ast.ClassDef):
@@ -191,7 +239,7 @@ def _is_main_guard(statement: ast.stmt) -> bool:
 
 
 def _is_definition(statement: ast.stmt, guarded: bool) -> bool:
-    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+    if isinstance(statement, _ASSIGNMENTS):
         return guarded or not has_call(statement)
     if isinstance(statement, ast.Try):
         return not has_call(statement)
