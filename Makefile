@@ -46,7 +46,8 @@ bench-quick: bytecode
 	$(BENCH) --quick
 
 bench-gpu: bytecode
-	$(BENCH) --gpu
+	$(INSTALL) peft
+	"$(BIN)/python" benchmarks/gpu/run.py
 
 bench-auditor: $(VENV)/.with-dev
 	"$(BIN)/python" benchmarks/auditor/run.py

@@ -30,11 +30,11 @@ class JobFailed(Exception):
 
 
 class Job:
-    def __init__(self, workload, variant, habit="healthy", python_path="", ranks=RANKS):
+    def __init__(self, workload, variant, habit="healthy", python_path=""):
         self._folder = tempfile.TemporaryDirectory(prefix="gradaudit-bench-")
-        self._count = 1 if Workload.named(workload).stack == "alone" else ranks
+        self._count = 1 if Workload.named(workload).stack == "alone" else RANKS
         self._log = Path(self._folder.name, "log.txt")
-        self._listener = Listener(str(Path(self._folder.name, "turns")), backlog=ranks)
+        self._listener = Listener(str(Path(self._folder.name, "turns")), backlog=RANKS)
         script = [str(Path(__file__).with_name("rank.py")), self._listener.address]
         # A frozen rank must not look stalled, and no turn lasts this long.
         env = ENVIRONMENT | {"GRADAUDIT_STALL_SECONDS": "86400"}

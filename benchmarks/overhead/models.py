@@ -91,7 +91,6 @@ CHORES = {
 MODELS = {
     "narrow-collectives": lambda batch: narrow(batch, depth=30),
     "transformer-collectives": transformer,
-    "gpt2": lambda batch: transformer(batch, 768, 12, vocabulary=50304, heads=12, length=1024),
     "10000-tensors": lambda batch: narrow(batch, depth=5000),
     "simulator": lambda batch: narrow(batch, depth=3),
     "transformer": transformer,

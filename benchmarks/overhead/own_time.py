@@ -9,15 +9,15 @@ class OwnTime:
 
     def __init__(self):
         from gradaudit.backends.base import averaging
-        from gradaudit.hooks import events
+        from gradaudit.hooks import route
         from gradaudit.ranks import collectives
 
         self.seconds, self._inside = 0.0, False
-        handle, timed = events.handle, self._timed(events.handle)
+        handle, timed = route.handle, self._timed(route.handle)
         for name, module in list(sys.modules.items()):
             if name.startswith("gradaudit.") and vars(module).get("handle") is handle:
                 module.handle = timed
-        averaging.Averaging._scale = self._timed(averaging.Averaging._scale)
+        averaging.Averaging.scale = self._timed(averaging.Averaging.scale)
         collectives.Collectives._note = self._timed(collectives.Collectives._note)
 
     def _timed(self, function):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import resource
 import sys
 import time
@@ -40,30 +39,17 @@ def check_finite(gradient):
         raise FloatingPointError
 
 
-def start(workload):
-    """Return the device. A model for GPUs is the only one that uses them."""
-    device = torch.device("cpu")
-    if workload.model == "gpt2" and torch.accelerator.is_available():
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-        device = torch.accelerator.current_accelerator()
-    dist.init_process_group(dist.get_default_backend_for_device(device))
-    torch.manual_seed(0)
-    return device
-
-
-def step_of(workload, variant, habit, device):
-    net, batch = MODELS[workload.model](int(workload.batch))
-    inputs, labels = (each.to(device) for each in batch)
-    model, optimizer = STACKS[workload.stack](net.to(device))
+def step_of(workload, variant, habit):
+    net, (inputs, labels) = MODELS[workload.model](int(workload.batch))
+    model, optimizer = STACKS[workload.stack](net)
     watch_with(variant, model, optimizer)
-    call = torch.compile(model) if workload.mode == "compiled" else model
     backward = getattr(model, "backward", torch.Tensor.backward)
     chores = CHORES.get(workload.model, lambda: None)
 
     def step():
         chores()
-        with torch.autocast(device.type, torch.bfloat16, enabled=workload.precision == "bf16"):
-            loss = F.cross_entropy(call(inputs * torch.nan if "nan" in habit else inputs), labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=workload.precision == "bf16"):
+            loss = F.cross_entropy(model(inputs * torch.nan if "nan" in habit else inputs), labels)
         optimizer.zero_grad()
         if habit != "no-backward":
             backward(loss)
@@ -83,26 +69,21 @@ def seconds_to_read(net):
 
 
 def main(socket_path, name, variant, habit):
-    workload = Workload.named(name)
-    device = start(workload)
-    step, net = step_of(workload, variant, habit, device)
-    on_cpu = device.type == "cpu"
-    finish = (lambda: None) if on_cpu else torch.accelerator.synchronize
-    # On an accelerator it would count the wait for the device's own work.
-    own = OwnTime() if variant == "gradaudit" and on_cpu else None
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    step, net = step_of(Workload.named(name), variant, habit)
+    own = OwnTime() if variant == "gradaudit" else None
     with Client(socket_path) as coordinator, contextlib.suppress(EOFError):
         while steps := coordinator.recv():
             dist.barrier()
-            finish()
             began, own_before = time.perf_counter(), own.seconds if own else 0.0
             for _ in range(steps):
                 step()
-            finish()
             coordinator.send(
                 {
                     "seconds": (time.perf_counter() - began) / steps,
                     "own": (own.seconds - own_before) / steps if own else 0.0,
-                    "read": seconds_to_read(net) if variant == "plain" and on_cpu else 0.0,
+                    "read": seconds_to_read(net) if variant == "plain" else 0.0,
                     "rss_mb": psutil.Process().memory_info().rss / 2**20,
                     "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10,
                 }

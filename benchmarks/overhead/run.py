@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import workloads
-from job import RANKS, Job, JobFailed
+from job import Job, JobFailed
 from launch import launch_time
 from turns import interval, median_of, ratios, take_turns
 
@@ -33,14 +33,14 @@ def step_time(workload, options):
         close["other_release"] = ":".join(str(options.against.absolute() / p) for p in PACKAGES)
     # What the deep audits add to an average step, at their default rate.
     deep = 0.0
-    with contextlib.closing(Job(workload, "plain", ranks=options.ranks)) as plain:
+    with contextlib.closing(Job(workload, "plain")) as plain:
         for variant in options.beside if peers else ():
             path = str(options.msprobe.absolute()) if variant == "msprobe" else ""
-            turns = take_turns(plain, workload, {variant: path}, options.seconds / 5, options.ranks)
+            turns = take_turns(plain, workload, {variant: path}, options.seconds / 5)
             show(variant, ratios(turns, variant), peak(turns, variant))
             if variant == "gradaudit_deep":
                 deep = (statistics.median(ratios(turns, variant)) - 1) / DEEP_EVERY
-        turns = take_turns(plain, workload, close, options.seconds, options.ranks)
+        turns = take_turns(plain, workload, close, options.seconds)
     for variant in close:
         added = deep if variant == "gradaudit" else 0.0
         show(variant, [each + added for each in ratios(turns, variant)], peak(turns, variant))
@@ -66,7 +66,7 @@ def cost_of_parameters(options):
         for model in ("transformer-2m", "transformer-20m"):
             workload = f"{model}/fp32/1/{stack}"
             with contextlib.closing(Job(workload, "plain")) as plain:
-                turns = take_turns(plain, workload, {"gradaudit": ""}, options.seconds / 2, RANKS)
+                turns = take_turns(plain, workload, {"gradaudit": ""}, options.seconds / 2)
             own.append(statistics.mean(turn["own"] for turn in turns["gradaudit"]))
             read.append(median_of(turns["plain"], "read"))
         more, one = own[1] - own[0], read[1] - read[0]
@@ -83,27 +83,15 @@ def memory_growth():
 
 def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = (*workloads.ON_CPU, *workloads.ON_GPU, *OTHER_PARTS)
+    parts = (*workloads.ON_CPU, *OTHER_PARTS)
     parser.add_argument("--only", nargs="+", choices=parts, metavar="PART")
     parser.add_argument("--quick", action="store_true", help="a few parts, in five minutes")
-    parser.add_argument(
-        "--gpu", action="store_true", help="a model of GPT-2's size on accelerators"
-    )
     parser.add_argument("--seconds", type=float, help="for each workload")
     parser.add_argument("--beside", nargs="*", choices=FAR)
     parser.add_argument("--msprobe", type=Path, help="a folder with mindstudio-probe in it")
     parser.add_argument("--against", type=Path, help="a checkout of another release")
-    parser.set_defaults(ranks=RANKS)
     options = parser.parse_args()
-    parts = (*workloads.ON_CPU, *OTHER_PARTS)
-    if options.gpu:
-        import torch
-
-        if not torch.accelerator.is_available():
-            parser.error("--gpu needs an accelerator, and torch finds none")
-        parts, options.quick = workloads.ON_GPU, True
-        options.ranks = min(RANKS, torch.accelerator.device_count())
-    elif options.quick:
+    if options.quick:
         parts = (*workloads.QUICK, "parameters", "launch")
     options.only = options.only or parts
     options.seconds = options.seconds or (15 if options.quick else 60)

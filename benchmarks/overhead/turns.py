@@ -22,12 +22,12 @@ def interval(values):
     return statistics.median(values), medians[50], medians[-51]
 
 
-def take_turns(plain, workload, variants, seconds, ranks):
+def take_turns(plain, workload, variants, seconds):
     """`variants` gives each one's extra import path. Return each job's turns, one for a round."""
     with contextlib.ExitStack() as stack:
         jobs = {"plain": plain}
         for variant, path in variants.items():
-            job = Job(workload, variant, python_path=path, ranks=ranks)
+            job = Job(workload, variant, python_path=path)
             jobs[variant] = stack.enter_context(contextlib.closing(job))
         plain.turn(3)
         step = plain.turn(2)["seconds"]

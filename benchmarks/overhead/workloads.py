@@ -8,7 +8,6 @@ class Workload(NamedTuple):
     precision: str
     batch: str
     stack: str = "ddp"
-    mode: str = "eager"
 
     @classmethod
     def named(cls, name):
@@ -40,8 +39,3 @@ STACKS = tuple(f"transformer/fp32/8/{stack}" for stack in ("fsdp2", "tensor", "d
 MANY_TENSORS = ("narrow/fp32/32", "10000-tensors/fp32/32")
 ON_CPU = (*SHORT, *REALISTIC, *STACKS, *MANY_TENSORS)
 QUICK = ("tiny/fp32/32/alone", "narrow-short/fp32/32", "transformer/fp32/8", "convnet/fp32/64")
-ON_GPU = tuple(
-    f"gpt2/bf16/8/{stack}/{mode}"
-    for mode in ("eager", "compiled")
-    for stack in ("alone", "ddp", "fsdp2")
-)
