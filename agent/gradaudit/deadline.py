@@ -1,10 +1,11 @@
 """A diagnosis has a deadline, and until then it is not cut short."""
 
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 _INTERRUPT = getattr(signal, "SIGRTMAX", None)
@@ -80,6 +81,17 @@ def diagnosing() -> Iterator[None]:
 
 
 @contextmanager
+def signals_deferred() -> Iterator[None]:
+    """The script's handlers run after a replay, where what they print and save is not dropped."""
+    with ExitStack() as stack:
+        for number in signal.valid_signals():
+            handler = signal.getsignal(number)
+            own = callable(handler) and handler is not signal.default_int_handler
+            stack.enter_context(_deferred(number, own))
+        yield
+
+
+@contextmanager
 def _deferred(number: int, wanted: bool) -> Iterator[None]:
     if not wanted or threading.current_thread() is not threading.main_thread():
         yield
@@ -90,7 +102,9 @@ def _deferred(number: int, wanted: bool) -> Iterator[None]:
         yield
     finally:
         signal.signal(number, handler)
-        if received:
+        if received and callable(handler):  # An event loop has been woken already.
+            handler(number, sys._getframe())
+        elif received:
             signal.raise_signal(number)
 
 

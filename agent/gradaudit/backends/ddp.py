@@ -18,7 +18,7 @@ from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.measure import measurement
 from gradaudit.measure.measurement import Scan, joint_norm, norm_of, norms_of
 from gradaudit.measure.transfer import gather
-from gradaudit.model.backend import Audits, Backend, WrapperBackend
+from gradaudit.model.backend import Audits, Backend, CopyOf, WrapperBackend
 from gradaudit.model.network import Network, trainable
 from gradaudit.tensors.values import real_values
 from gradaudit.torch_internals import distributed as internals
@@ -163,11 +163,11 @@ class DDP(WrapperBackend):
         super().finish_round()
         self.results = []
 
-    def call_locally(self, args: Any, kwargs: Any) -> Any:
+    def call_locally(self, copy_of: CopyOf, args: Any, kwargs: Any) -> Any:
         ddp = self.wrapper()
         if not isinstance(ddp, DistributedDataParallel):
-            return super().call_locally(args, kwargs)
-        return internals.forward_without_reducer(ddp, args, kwargs)
+            return super().call_locally(copy_of, args, kwargs)
+        return internals.forward_without_reducer(copy_of(ddp), args, kwargs)
 
 
 def built(audits: Audits, args: Any, kwargs: Any) -> Reaction:

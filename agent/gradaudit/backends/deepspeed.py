@@ -22,7 +22,7 @@ from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.measure import measurement
 from gradaudit.measure.measurement import NotFinite, Scan, all_norms
 from gradaudit.measure.transfer import gather
-from gradaudit.model.backend import Audits, Backend
+from gradaudit.model.backend import Audits, Backend, CopyOf
 from gradaudit.model.network import Network, trainable
 from gradaudit.model.shards import ShardedWeight, piece_lengths
 from gradaudit.tensors import nested
@@ -123,16 +123,16 @@ class DeepSpeed(Sharded):
             raise ReplayStopped(reason)
         return super().borrow(number)
 
-    def prepare_replay(self) -> None:
+    def prepare_replay(self, copy_of: CopyOf) -> None:
         for module in self.network.modules():
-            internals.remove_engine_hooks(module)
+            internals.remove_engine_hooks(copy_of(module))
 
-    def call_locally(self, args: Any, kwargs: Any) -> Any:
+    def call_locally(self, copy_of: CopyOf, args: Any, kwargs: Any) -> Any:
         engine: Any = self.wrapper()
         if engine.fp16_auto_cast():
             args = nested.cast_floats(args, torch.half)
         with internals.autocast_of(engine):
-            return super().call_locally(args, kwargs)
+            return super().call_locally(copy_of, args, kwargs)
 
 
 def _holders_of_partitioned(network: Network) -> dict[Tensor, list[tuple[nn.Module, str]]]:

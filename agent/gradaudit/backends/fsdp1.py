@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from gradaudit.backends.base.fsdp import FSDP
 from gradaudit.backends.base.mesh import size_of
 from gradaudit.hooks.events import Reaction
-from gradaudit.model.backend import Audits, Backend
+from gradaudit.model.backend import Audits, Backend, CopyOf
 from gradaudit.model.shards import ShardedWeight, piece_lengths
 from gradaudit.tensors import nested
 from gradaudit.tensors.values import is_finite
@@ -107,8 +107,8 @@ class FSDP1(FSDP):
     def sharded_weights(self) -> list[ShardedWeight]:
         return [each for handle in self._handles() for each in _describe(handle)]
 
-    def prepare_replay(self) -> None:
-        for root in self.network.roots:
+    def prepare_replay(self, copy_of: CopyOf) -> None:
+        for root in map(copy_of, self.network.roots):
             for unit in internals.units(root):
                 vars(unit)["forward"] = functools.partial(_forward_alone, unit, unit is root)
 

@@ -15,7 +15,7 @@ from gradaudit.backends.base.outermost_call import OutermostCall
 from gradaudit.hooks.events import Instead, Reaction
 from gradaudit.hooks.patching import around
 from gradaudit.hooks.route import ROUTE
-from gradaudit.model.backend import Audits, Backend
+from gradaudit.model.backend import Audits, Backend, CopyOf
 from gradaudit.model.shards import ShardedWeight, piece_lengths
 from gradaudit.tensors import nested
 from gradaudit.torch_internals import fsdp as internals
@@ -102,18 +102,20 @@ class FSDP2(FSDP):
         records = (each for root in self.network.roots for each in internals.fsdp_params(root))
         return [_describe(record, dtype) for record, dtype in records]
 
-    def prepare_replay(self) -> None:
+    def prepare_replay(self, copy_of: CopyOf) -> None:
         internals.replace_fsdp_hooks(
             self.network.roots[0],
+            copy_of,
             before=lambda policy: functools.partial(_cast_inputs, policy),
             after=lambda policy: functools.partial(_cast_output, policy),
         )
 
-    def call_locally(self, args: Any, kwargs: Any) -> Any:
+    def call_locally(self, copy_of: CopyOf, args: Any, kwargs: Any) -> Any:
         if _METHOD not in kwargs:
-            return super().call_locally(args, kwargs)
+            return super().call_locally(copy_of, args, kwargs)
         args, kwargs = self.on_device((args, dict(kwargs)))
-        return _call_method(self.network.roots[0], kwargs.pop(_METHOD), args, kwargs)
+        policy = internals.precision_of(root := self.network.roots[0])
+        return _call_method(copy_of(root), policy, kwargs.pop(_METHOD), args, kwargs)
 
 
 def _describe(record: Any, dtype: torch.dtype | None) -> ShardedWeight:
@@ -152,7 +154,8 @@ class FSDP2Calls:
     def _method_called(self, name: str, args: Any, kwargs: Any) -> Reaction:
         reaction = self.module_called(args, kwargs | {_METHOD: name})
         if ROUTE.receiver.replaying:
-            return reaction or Instead(lambda *_: _call_method(args[0], name, args[1:], kwargs))
+            call = args[0], internals.precision_of(ROUTE.receiver.original_of(args[0])), name
+            return reaction or Instead(lambda *_: _call_method(*call, args[1:], kwargs))
         for each in FSDP2.all():  # A capsule's modules have no such method.
             each.fits_in_a_capsule &= each.wrapper() is not args[0] or not torch.is_grad_enabled()
         return reaction
@@ -165,9 +168,8 @@ class FSDP2Calls:
         return backend.before_reduction(shards, args[1])
 
 
-def _call_method(module: nn.Module, name: str, args: Any, kwargs: Any) -> Any:
+def _call_method(module: nn.Module, policy: Any, name: str, args: Any, kwargs: Any) -> Any:
     """One that `register_fsdp_forward_method` has wrapped, with no gathering."""
-    policy = internals.precision_of(module)
     args, kwargs = _cast_inputs(policy, module, args, kwargs)
     result = getattr(type(module), name)(module, *args, **kwargs)
     return _cast_output(policy, module, args, result)

@@ -23,7 +23,7 @@ from gradaudit.capsule.folder import SUFFIX, is_own
 from gradaudit.capsule.integrity import damage_in
 from gradaudit.capsule.saving import BORROWING_FORMAT, FORMAT
 from gradaudit.diagnose.origins.step import Step
-from gradaudit.model.backend import Backend
+from gradaudit.model.backend import Backend, CopyOf
 from gradaudit.model.network import Network, trainable
 from gradaudit.record.buffers import SavedTensor
 from gradaudit.record.entries import CALL, MODEL, OP, Entry, Slot
@@ -50,9 +50,9 @@ class RebuiltModel(Backend):
         self._roots = roots  # The network holds them weakly.
         self._device = device
 
-    def call_locally(self, args: Any, kwargs: Any) -> Any:
+    def call_locally(self, copy_of: CopyOf, args: Any, kwargs: Any) -> Any:
         moved = nested.replace((args, kwargs), Tensor, lambda each, _: each.to(self._device))
-        return super().call_locally(*moved)
+        return super().call_locally(copy_of, *moved)
 
 
 class Capsule:

@@ -23,6 +23,10 @@ class Receiver:
 
     replaying = False
 
+    def original_of(self, module: Any) -> Any:
+        """The script's module, of which a replay runs this copy."""
+        return module
+
     def model_call(self, args: Any, kwargs: Any) -> Reaction:
         """The call of a wrapper, such as DDP."""
 

@@ -82,6 +82,8 @@ class AuditedModel:
         self.measured_healthy = False
         # That verdict found a gradient that is far from overflowing.
         self.measured_modest = False
+        # The loss scale of the latest healthy step.
+        self.healthy_scale = 0.0
         # The latest step that has had a backward, and the round of its first.
         self._step_began = (-1, self.round)
         # The agent failed to measure it, so nothing is known of its gradient.
@@ -212,7 +214,7 @@ class AuditedModel:
         fields = (self.round, *norms, digest, step.number, self.backend.collectives_made)
         progress.add(tuple.__new__(Round, fields))
         if step.healthy:
-            self.last_clean = self.updates.last
+            self.last_clean, self.healthy_scale = self.updates.last, scale
             if math.isfinite(step.norm):
                 self.norms.append(step.norm)
         if samples and (self.round % _DIGEST_ROUNDS == 0 or self.round.bit_count() == 1):

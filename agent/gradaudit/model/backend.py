@@ -17,6 +17,8 @@ from gradaudit.ranks.topology import Topology
 from gradaudit.torch_internals.tensors import local_part
 
 B = TypeVar("B", bound="WrapperBackend")
+# Gives a replay's copy of a module.
+CopyOf = Callable[[Any], Any]
 
 
 class Backend:
@@ -225,12 +227,12 @@ class Backend:
         """Of the step's backward with this number."""
         return backward
 
-    def prepare_replay(self) -> None:
-        """Change the modules for a replay. The sandbox undoes it."""
+    def prepare_replay(self, copy_of: CopyOf) -> None:
+        """Change the copies of the modules for a replay."""
 
-    def call_locally(self, args: Any, kwargs: Any) -> Any:
-        """Do what a call of the wrapper does, with no communication."""
-        return self.network.roots[0](*args, **kwargs)
+    def call_locally(self, copy_of: CopyOf, args: Any, kwargs: Any) -> Any:
+        """Do to the copy what a call of the wrapper does, with no communication."""
+        return copy_of(self.network.roots[0])(*args, **kwargs)
 
 
 class Audits(Protocol):

@@ -35,21 +35,14 @@ class RandomState(NamedTuple):
             numpy = {"bit_generator": "MT19937", "state": words, "has_gauss": 0, "gauss": 0.0}
         return self._replace(python=python, numpy=numpy)
 
-    def restore_torch(self, device: torch.device) -> None:
-        torch.set_rng_state(self.cpu)
+    def restore_devices(self, device: torch.device) -> None:
+        """`device` is the first accelerator."""
         if self.device is not None and device.type != "cpu":
             accelerator = torch.get_device_module(device)
             accelerator.set_rng_state(self.device, device)
             for index, state in self.more_devices:
                 if index < accelerator.device_count():
                     accelerator.set_rng_state(state, index)
-
-    def restore(self, device: torch.device) -> None:
-        self.restore_torch(device)
-        state = self.decoded()
-        random.setstate(state.python)
-        if state.numpy is not None and (numpy := sys.modules.get("numpy.random")):
-            numpy.set_state(state.numpy)
 
 
 class Generators:
@@ -64,15 +57,15 @@ class Generators:
         self._python_memory = memory if as_expected else None
         self._numpy: tuple[object, Any] = (None, None)
 
-    def capture(self, *, exactly: bool = False) -> RandomState:
-        """Unless `exactly`, it leaves out the normal sample that NumPy may have cached."""
+    def capture(self) -> RandomState:
+        """It leaves out the normal sample that NumPy may have cached."""
         memory, numpy, state = self._python_memory, sys.modules.get("numpy.random"), None
         python = memory.raw if memory and self._python.gauss_next is None else random.getstate()
         if numpy is not None:
             if (generator := numpy.get_bit_generator()) is not self._numpy[0]:
                 plain = type(generator) is numpy.MT19937
                 self._numpy = generator, plain and _memory_at(generator.ctypes.state_address)
-            memory = None if exactly else self._numpy[1]
+            memory = self._numpy[1]
             state = memory.raw if memory else numpy.get_state(legacy=False)
         first, more = self._of_devices[0]() if self.devices else None, ()
         if len(self.devices) > 1:

@@ -76,17 +76,20 @@ def tensor_parallel_layout(fsdp_param: Any) -> Any:
 
 
 def replace_fsdp_hooks(
-    root: nn.Module, before: Callable[[Any], Any], after: Callable[[Any], Any]
+    root: nn.Module,
+    copy_of: Callable[[Any], Any],
+    before: Callable[[Any], Any],
+    after: Callable[[Any], Any],
 ) -> None:
-    """Give each module new hook tables, with `before(policy)` and `after(policy)` for FSDP's."""
+    """In each module's copy, put `before(policy)` and `after(policy)` for FSDP's own hooks."""
     for module, state in _fsdp_states(root):
         for table, handle, make in (
             ("_forward_pre_hooks", state._pre_forward_hook_handle, before),
             ("_forward_hooks", state._post_forward_hook_handle, after),
         ):
             ids = {each.id for each in getattr(handle, "handles", (handle,))}
-            hooks = vars(module)[table]
-            vars(module)[table] = type(hooks)(
+            hooks = vars(copy_of(module))[table]
+            vars(copy_of(module))[table] = type(hooks)(
                 (key, make(state._mp_policy) if key in ids else hook) for key, hook in hooks.items()
             )
 

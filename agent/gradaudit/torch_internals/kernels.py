@@ -19,6 +19,9 @@ class OpFacts(NamedTuple):
     is_view: bool
     pointwise: bool
     collective: bool
+    # It changes which values a tensor shows, and none of them.
+    reshapes_in_place: bool
+    random: bool
 
 
 def is_pointwise(name: str) -> bool:
@@ -43,4 +46,17 @@ def op_facts(op: Any) -> OpFacts:
         is_view=bool(aliases) and all(alias and not alias.is_write for alias in aliases),
         pointwise=torch.Tag.pointwise in op.tags,
         collective=communicates and not schema.name.endswith("_wrap_tensor_autograd"),
+        reshapes_in_place=torch.Tag.inplace_view in op.tags,
+        random=torch.Tag.nondeterministic_seeded in op.tags,
     )
+
+
+@functools.cache
+def taking_a_generator(op: Any) -> Any:
+    """The same kernel with an argument `generator`. None if it has no such form."""
+    own = {(each.name, str(each.type)) for each in op._schema.arguments if each.name != "generator"}
+    for other in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        names = {(each.name, str(each.type)) for each in other._schema.arguments}
+        if names == own | {("generator", "Optional[Generator]")}:
+            return other
+    return None

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradaudit
 from agent.findings import Around, batch, source_of, train
+from gradaudit.hooks.route import ROUTE
 
 
 def blames(finding, phase, op, module=None):
@@ -444,12 +445,11 @@ def talking():
 @pytest.mark.parametrize(
     ("obstacle", "reason"), [(raising, "KeyError"), (sleeping, "ran out"), (talking, "collective")]
 )
-@pytest.mark.usefixtures("verdict_at_once")
 def test_a_replay_that_fails_still_gives_step_and_parameters(solo, obstacle, reason):
     calls = itertools.count(1)
 
     def middle(h, x):
-        if next(calls) == 4:
+        if next(calls) and ROUTE.receiver.replaying:
             obstacle()
         return sqrt_at_zero(h, x)
 
@@ -459,7 +459,7 @@ def test_a_replay_that_fails_still_gives_step_and_parameters(solo, obstacle, rea
     assert list(finding.evidence.parameters) == ["first.weight", "first.bias"]
     assert reason in finding.evidence.notes[0]
     assert not finding.cause.ListFields()
-    assert next(calls) == 7
+    assert next(calls) == 6
 
 
 def test_a_slice_of_a_weight_that_is_written_while_the_loss_is_computed(either):

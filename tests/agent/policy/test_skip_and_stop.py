@@ -157,9 +157,16 @@ def test_a_real_fault_among_the_overflows_is_an_error(either, action):
         pytest.raises(gradaudit.TrainingStopped) if action == "stop" else contextlib.nullcontext()
     )
     with stops:
-        train_scaled(model, 20, lambda step: batch(step, zero_at=3), 2.0**28)
+        train_scaled(model, 20, lambda step: batch(step, zero_at=16), 2.0**28)
     finding = either.only_finding()
-    assert (finding.step, finding.count, finding.cause.op) == (3, 1, "SqrtBackward0")
+    assert (finding.step, finding.count, finding.cause.op) == (16, 1, "SqrtBackward0")
+
+
+def test_a_fault_from_the_first_step_on_is_named_once_the_scale_has_fallen(either):
+    train_scaled(
+        either.wrap(Around(lambda h, x: (h * x).abs().sqrt())), 20, lambda _: batch(2), 2**16
+    )
+    assert {each.cause.op for each in either.findings() if each.count} == {"SqrtBackward0", ""}
 
 
 def test_a_gradient_penalty_that_overflows_with_the_scale_is_routine(solo):

@@ -12,6 +12,7 @@ from gradaudit.backends.base.sharded import Sharded
 from gradaudit.guard import guard
 from gradaudit.hooks.events import Reaction
 from gradaudit.measure.measurement import Scan, joint_norm
+from gradaudit.model.backend import CopyOf
 from gradaudit.model.network import Network, trainable
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.modules import plain_name
@@ -55,8 +56,8 @@ class FSDP(Sharded):
         """As the root moves its inputs."""
         return nested.replace(arguments, Tensor, lambda each, _: each.to(self.device))
 
-    def call_locally(self, args: Any, kwargs: Any) -> Any:
-        return super().call_locally(*self.on_device((args, kwargs)))
+    def call_locally(self, copy_of: CopyOf, args: Any, kwargs: Any) -> Any:
+        return super().call_locally(copy_of, *self.on_device((args, kwargs)))
 
 
 def _path_in_caller(wrapper: nn.Module, is_wrapper: Callable[[nn.Module], bool]) -> str:

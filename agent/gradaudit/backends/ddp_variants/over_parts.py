@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradaudit.backends.base.mesh import SEVERAL_MESHES, Shares, share_one_1d_mesh
 from gradaudit.backends.base.norm_sharing import NormSharingBackend
 from gradaudit.backends.ddp import DDP
-from gradaudit.model.backend import Backend
+from gradaudit.model.backend import Backend, CopyOf
 from gradaudit.model.shards import ShardedWeight
 from gradaudit.ranks.topology import Topology
 from gradaudit.torch_internals import ddp_variants as internals
@@ -80,9 +80,9 @@ class OverParts(NormSharingBackend, DDP):
     def borrow(self, number: int) -> Tensor:
         return self._parts[number][2].data
 
-    def prepare_replay(self) -> None:
-        super().prepare_replay()
-        internals.drop_data_parallel_hooks(self.network.roots[0])
+    def prepare_replay(self, copy_of: CopyOf) -> None:
+        super().prepare_replay(copy_of)
+        internals.drop_data_parallel_hooks(copy_of(self.network.roots[0]))
 
 
 def _layouts(ddp: DistributedDataParallel) -> list[Any]:

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradaudit.backends.ddp import DDP
 from gradaudit.hooks.events import Reaction
 from gradaudit.hooks.route import IN_CALL, ROUTE
-from gradaudit.model.backend import Audits
+from gradaudit.model.backend import Audits, CopyOf
 from gradaudit.torch_internals import ddp_variants as internals
 
 # Those of replicated modules whose first forward has begun.
@@ -32,14 +32,14 @@ class Replicated(DDP):
             vars(ddp)["require_backward_grad_sync"] = internals.syncs(state)
         super().note_forward()
 
-    def prepare_replay(self) -> None:
-        super().prepare_replay()
-        internals.drop_data_parallel_hooks(self.network.roots[0])
+    def prepare_replay(self, copy_of: CopyOf) -> None:
+        super().prepare_replay(copy_of)
+        internals.drop_data_parallel_hooks(copy_of(self.network.roots[0]))
 
-    def call_locally(self, args: Any, kwargs: Any) -> Any:
+    def call_locally(self, copy_of: CopyOf, args: Any, kwargs: Any) -> Any:
         if ddp := self.wrapper():
             args, kwargs = internals.moved_to_device(ddp, args, kwargs)
-        return self.network.roots[0](*args, **kwargs)
+        return copy_of(self.network.roots[0])(*args, **kwargs)
 
 
 class ReplicatedCalls:

@@ -16,7 +16,7 @@ from gradaudit.backends.base.norm_sharing import NormSharingBackend
 from gradaudit.backends.base.sharded import Sharded
 from gradaudit.backends.pipeline.inside import Inside
 from gradaudit.measure.measurement import EachGradient, Scan
-from gradaudit.model.backend import Backend, WrapperBackend
+from gradaudit.model.backend import Backend, CopyOf, WrapperBackend
 from gradaudit.model.network import Network
 from gradaudit.model.shards import ShardedWeight
 
@@ -112,9 +112,9 @@ class Stages(NormSharingBackend, WrapperBackend):
     def sharded_weights(self) -> list[ShardedWeight]:
         return [weight for each in self._inner for weight in each.sharded_weights()]
 
-    def prepare_replay(self) -> None:
+    def prepare_replay(self, copy_of: CopyOf) -> None:
         for each in self._inner:
-            each.prepare_replay()
+            each.prepare_replay(copy_of)
 
 
 class WholeStages(Stages):

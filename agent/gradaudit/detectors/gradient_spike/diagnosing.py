@@ -91,7 +91,7 @@ class Diagnoser:
         step = step_behind_gradient(context, model, follows_a_fault=False)
         if isinstance(step, str):
             return _without_replay(suspect, step, updates)
-        step.exchange = peers
+        step.exchange, step.is_error = peers, False
         cause, rows = find_cause(step, spiked, ordinary, deadline), Rows()
         if cause.step is not None and not cause.any_batch and (peers or not cause.received):
             # Rows are blamed only if the rest of the batch is ordinary.

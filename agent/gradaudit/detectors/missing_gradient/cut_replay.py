@@ -29,11 +29,9 @@ def replay_for_cut(context: Context, model: AuditedModel, missing: Sequence[Tens
     deadline = Deadline(context.options.diagnose_seconds)
     tracer = Tracer(deadline)
     backends = [each.backend for each in context.models]
-    replay = Replay(forward, backends, model.backend.device, deadline, tracer)
-    real = {id(replay.sandbox.stand_in(each)): each for each in missing}
-    cuts = Cuts(
-        [replay.sandbox.stand_in(each) for each in missing], lambda: tracer.position().place
-    )
+    replay = Replay(forward, backends, model.backend.device, deadline, tracer, for_an_error=False)
+    real = {id(replay.tensors.of(each)): each for each in missing}
+    cuts = Cuts([replay.tensors.of(each) for each in missing], lambda: tracer.position().place)
 
     def look_at_loss() -> None:
         cuts.note_backward([replay.values[s] for s in backward.inputs if s in replay.values])

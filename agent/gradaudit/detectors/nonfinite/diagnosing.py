@@ -10,7 +10,7 @@ from gradaudit.deadline import Deadline
 from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.detector import Fault
 from gradaudit.detectors.base.steps import loss_was_bad, replaying_together, step_behind_gradient
-from gradaudit.detectors.nonfinite import wording
+from gradaudit.detectors.nonfinite import overflow, wording
 from gradaudit.detectors.nonfinite.late_values import follows_the_gradients
 from gradaudit.detectors.nonfinite.weights import bad_weights_finding
 from gradaudit.diagnose.origins import search
@@ -57,10 +57,12 @@ class Diagnoser:
         replays = bool(step.measured.suspects)
         replays |= model.backend.replays_on_every_rank and step.not_finite.gradient
         replays &= not step.not_finite.weights
-        finding = self._first_finding(step, last_clean, replays)
-        barrier = self._barrier(step)
         real = not (step.scaler_may_explain or _may_have_overflowed(step))
         real |= replays and loss_was_bad(context.record.entries)
+        # Ranks that replay together cannot each decide by what they alone have seen.
+        replays &= real or model.backend.replay_group is not None or not overflow.is_routine(step)
+        finding = self._first_finding(step, last_clean, replays)
+        barrier = self._barrier(step)
         if real:
             context.findings.publish_safely(finding)
         model.backend.ask_for_weights(context.options.diagnose_seconds if replays else 0)
@@ -135,6 +137,7 @@ class Diagnoser:
         with replaying_together(context, model, deadline, "nonfinite") as exchange:
             if isinstance(step, Step):
                 step.bad_parameters, step.exchange = list(finding.evidence.parameters), exchange
+                step.is_error = real
                 diagnosis = search.diagnose(step, deadline, judge_clean=real)
             else:
                 diagnosis = Diagnosis(notes=[step])

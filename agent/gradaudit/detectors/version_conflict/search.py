@@ -66,7 +66,15 @@ def ask_replay(
     backends = [each.backend for each in context.models]
     # Which line writes what does not depend on the values, unless they choose between branches.
     made_up = not can_replay_alone(chosen)
-    replay = Replay(chosen, backends, model.backend.device, deadline, tracer, made_up_weights=True)
+    replay = Replay(
+        chosen,
+        backends,
+        model.backend.device,
+        deadline,
+        tracer,
+        for_an_error=True,
+        made_up_weights=True,
+    )
     kept = [slot for each in chosen for slot in each.outputs if slot and each.models]
     kept += last.inputs
 
@@ -83,7 +91,7 @@ def ask_replay(
         _conclude(answer, matches, tracer)
         if stale is not None and entry is None and answer.writer is None:
             # An earlier step saved it, so any write of this step comes after.
-            storage = replay.sandbox.storage_for.get(storage_key(stale.tensor))
+            storage = replay.tensors.storage_for.get(storage_key(stale.tensor))
             answer.late_writer = tracer.writer_after(storage or 0, Birth(Place(), 0))
 
     replay.run(kept, look)
@@ -143,7 +151,7 @@ def _counterparts(
         for saved in saved_tensors(node)
         if saved.tensor.shape == stale.tensor.shape
     ]
-    stand_in = replay.sandbox.storage_for.get(storage_key(stale.tensor))
+    stand_in = replay.tensors.storage_for.get(storage_key(stale.tensor))
     found = [each for each in found if each[1] == stand_in] or found
     if entry in replay.first_nodes:
         number = replay.first_nodes[entry] + stale.node_number - entry.first_node

@@ -162,7 +162,7 @@ class Walk:
         slots = [operands[each] for each in record.written] or entry.outputs
         tracer, found = TaintTracer(self._deadline, self._healed), {}
         models, own = self._models_for(entry)
-        replay = Replay([entry], models, self._device, self._deadline, tracer)
+        replay = Replay([entry], models, self._device, self._deadline, tracer, for_an_error=True)
 
         def look() -> None:
             if record.raised:
@@ -232,7 +232,7 @@ class Walk:
                 behind.ends.add(_DATA)
             else:
                 placed = self._placed(origin, record, audited)
-                placed.storage = replay.sandbox.real_storage(origin.storage)
+                placed.storage = replay.tensors.real_storage(origin.storage)
                 behind.taint[placed] = path
         return behind
 
@@ -252,7 +252,7 @@ class Walk:
 
     def _of_source(self, source: Origin, record: Entry, replay: Replay) -> _Behind:
         return self._of_storage(
-            replay.sandbox.real_storage(source.storage), record, source.deliberate
+            replay.tensors.real_storage(source.storage), record, source.deliberate
         )
 
     def _of_storage(self, storage: int, record: Entry, is_a_mask: bool = False) -> _Behind:

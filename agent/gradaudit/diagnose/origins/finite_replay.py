@@ -36,7 +36,7 @@ def judge_finite_replay(step: Step, deadline: Deadline, replay: Replay, tracer: 
     # This time with no tracer, so that the kernels are the step's own.
     bad: list[str] = []
     agreements: list[bool | None] = []
-    again = Replay(step.entries, step.models, step.device, deadline, None)
+    again = step.replay(deadline, None)
     again.watch_gradients(step.model, lambda name, _gradient: bad.append(name))
     again.on_result = lambda live, replayed: agreements.append(_agree(live, replayed))
     again.run()

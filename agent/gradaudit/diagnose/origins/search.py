@@ -95,7 +95,7 @@ def trace(
 ) -> Trace:
     tracer = TaintTracer(deadline, healed)
     tracer.on_origin, tracer.peers_differ = on_origin, peers_differ
-    replay = Replay(step.entries, step.models, step.device, deadline, tracer)
+    replay = step.replay(deadline, tracer)
     result = Trace(replay, tracer)
 
     def found(name: str, gradient: Tensor) -> None:
@@ -198,7 +198,7 @@ def _look_earlier(
 ) -> None:
     """The step started from the value, or from an infinity that it took for a mask."""
     for source in [origin] if origin.op is None else origin.masks:
-        storage = replay.sandbox.real_storage(source.storage)
+        storage = replay.tensors.real_storage(source.storage)
         values = math.prod(source.output.shape) if source.output else 0
         walk = Walk(log, step.models, step.device, deadline)
         birth = walk.birth_of(storage, source.moment, values)

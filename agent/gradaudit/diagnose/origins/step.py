@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from gradaudit.deadline import Deadline
 from gradaudit.diagnose.replay.exchange import Exchange
 from gradaudit.diagnose.replay.rerun import Replay
+from gradaudit.diagnose.replay.tracer import Tracer
 from gradaudit.model.backend import Backend
 from gradaudit.record.entries import BACKWARD, SCALE, Entry, ExternalTensor, Slot
 from gradaudit.record.log import Log
@@ -50,6 +52,12 @@ class Step:
     bad_parameters: Sequence[str] = ()
     exchange: Exchange | None = None
     spiked: Spiked | None = None
+    # Otherwise the run may be healthy, and a replay that could leave a trace is not made.
+    is_error: bool = True
+
+    def replay(self, deadline: Deadline, tracer: Tracer | None) -> Replay:
+        where = self.entries, self.models, self.device
+        return Replay(*where, deadline, tracer, for_an_error=self.is_error)
 
     @property
     def external_tensors(self) -> list[ExternalTensor]:

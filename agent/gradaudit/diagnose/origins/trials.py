@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gradaudit.deadline import Deadline
 from gradaudit.diagnose.origins.step import Spiked, Step
-from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.diagnose.replay.tracer import Tracer
 from gradaudit.record.entries import BACKWARD, Entry, ExternalTensor, needed_for
 from gradaudit.tensors.values import real_values
@@ -43,7 +42,7 @@ def gradient_norm(
     """
     spiked = step.spiked or Spiked(0.0, 0.0)
     tracer, norms = tracer or Tracer(deadline), []
-    replay = Replay(step.entries, step.models, step.device, deadline, tracer)
+    replay = step.replay(deadline, tracer)
     replay.watch_gradients(step.model, lambda _name, _gradient: None)
 
     def note_gradient(name: str, gradient: Tensor) -> None:

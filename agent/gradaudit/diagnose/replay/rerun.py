@@ -1,11 +1,10 @@
-"""Running the log's entries again, on stand-ins, in this process alone."""
+"""Running the log's entries again, on copies, in this process alone."""
 
 import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,23 +12,23 @@ from torch import Tensor, nn
 
 from gradaudit.backends.base.sharded import Sharded
 from gradaudit.deadline import Deadline, ReplayStopped
+from gradaudit.diagnose.isolation.sandbox import Sandbox
 from gradaudit.diagnose.replay.argument_names import argument_name
 from gradaudit.diagnose.replay.places import MethodPlaces
-from gradaudit.diagnose.replay.sandbox import Sandbox
 from gradaudit.diagnose.replay.tracer import Tracer, call_entry
 from gradaudit.diagnose.replay.whole_weights import WholeWeights
 from gradaudit.guard import from_signal_handler
 from gradaudit.hooks.events import Instead, Reaction, Receiver
 from gradaudit.hooks.route import ROUTE
 from gradaudit.model.backend import Backend
-from gradaudit.record.entries import BACKWARD, CALL, MODEL, SCALE, Entry, ExternalTensor, Slot
+from gradaudit.record.entries import BACKWARD, MODEL, SCALE, Entry, ExternalTensor, Slot
 from gradaudit.sites import Place
 from gradaudit.tensors import graph, nested
 from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals.compiler import compiler_loaded, has_compiled, no_compiled_autograd
 from gradaudit.torch_internals.engine import next_node_number
 from gradaudit.torch_internals.modules import buffer_table
-from gradaudit.torch_internals.tensors import gradient_hooks, is_freed, node_of, storage_key
+from gradaudit.torch_internals.tensors import is_freed, node_of, storage_key
 
 
 class Finished(ReplayStopped):
@@ -49,12 +48,25 @@ class Replay(Receiver):
         deadline: Deadline,
         tracer: Tracer | None,
         *,
+        for_an_error: bool,
         made_up_weights: bool = False,
     ) -> None:
         """With `made_up_weights`, a sharded model needs no peer, and computes other values."""
-        self.sandbox = Sandbox({k: v for each in models for k, v in each.earlier_weights().items()})
+        self._tracer = tracer
+        earlier = {key: value for each in models for key, value in each.earlier_weights().items()}
+        rewound = (variable for entry in entries for variable in entry.variables)
+        self.sandbox = Sandbox(
+            earlier, rewound, self._untraced, traced=tracer is not None, for_an_error=for_an_error
+        )
+        self.tensors, self._copy_of = self.sandbox.tensors, self.sandbox.copy_of
+        for model in models:
+            self.sandbox.module_paths |= model.network.module_paths()
         self._weights = WholeWeights(
-            self._untraced, self._note_leaf, self._note_weight, made_up=made_up_weights
+            self._untraced,
+            self._copy_of,
+            self._note_leaf,
+            self._note_weight,
+            made_up=made_up_weights,
         )
         self.values: dict[Slot, Tensor] = {}
         # Why the replay did not reach its end, or an empty string.
@@ -76,7 +88,6 @@ class Replay(Receiver):
         self._callable = [*models, *self._others]
         self._device = device
         self._deadline = deadline
-        self._tracer = tracer
         self._depth = 0
         self._watched: dict[int, str] = {}
         self._on_bad_gradient: Callable[[str, Tensor], None] | None = None
@@ -92,23 +103,22 @@ class Replay(Receiver):
         self._on_bad_gradient = found
         self._watched = dict(model.network.names)
         for name, each in model.network.parameters.items():
-            self._watched[id(self.sandbox.stand_in(each))] = name
+            self._watched[id(self.tensors.of(each))] = name
 
     def run(self, keep: Sequence[Slot] = (), then: Callable[[], None] | None = None) -> None:
         """`then` runs inside the sandbox, while the slots in `keep` still have their values."""
-        roots = [root for model in self._callable for root in model.network.roots]
-        for entry in self._entries:
-            owner = getattr(entry.target, "__self__", entry.target)
-            roots += nested.find((owner, entry.args, entry.kwargs), nn.Module)
-        calls = [e.target for e in self._entries if e.kind == CALL]
-        calls += [each for e in self._entries for each in nested.find(e.args, FunctionType)]
-        parameters = (p for model in self._models for p in model.network.parameters.values())
-        calls += [hook for each in parameters for hook in gradient_hooks(each)]
+        parameters = (p for model in self._callable for p in model.network.parameters.values())
+        devices = [self._device, *(each.device for each in parameters)]
+        try:
+            self.sandbox.check(each for model in self._models for each in model.network.modules())
+        except ReplayStopped as stopped:
+            self.failure = str(stopped)
+            return
         diverted = ROUTE.diverted_to(self, traced=self._tracer is not None)
-        with diverted, self.sandbox.entered(roots, calls, self._device):
+        with diverted, self.sandbox.entered(devices):
             try:
                 for model in self._callable:
-                    model.prepare_replay()
+                    model.prepare_replay(self._copy_of)
                 with (
                     self._deadline.enforced(),
                     self._traced(),
@@ -126,7 +136,7 @@ class Replay(Receiver):
                 self.failure = f"it raised {type(error).__name__}: {str(error)[:300]}"
             finally:
                 if self._tracer is not None:
-                    self._tracer.undo()
+                    self._tracer.close()
             self.doubts = self.sandbox.doubts()
             if self._weights.one_at_a_time and has_compiled():
                 self.doubts.append("compiled code cannot run on weights that are borrowed in turn")
@@ -140,13 +150,14 @@ class Replay(Receiver):
         tracer = self._tracer
         with ExitStack() as stack:
             if tracer is not None:
-                tracer.own_storages = self.sandbox.own_storages
-                tracer.modules = {}
+                tracer.own_storages = self.tensors.own_storages
+                tracer.modules = self.sandbox.module_paths
+                tracer.generator = self.sandbox.generators.torch
                 for network in (model.network for model in self._models):
-                    tracer.modules |= network.module_paths()
                     for name, tensor in (network.parameters | network.named_tensors()).items():
-                        self._names[id(tensor)] = name
-                        tracer.note_source(self.sandbox.values_of(tensor), name=name)
+                        stand_in = self.tensors.of(tensor)
+                        self._names[id(tensor)] = self._names[id(stand_in)] = name
+                        tracer.note_source(stand_in, name=name)
                 if compiler_loaded():
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                     stack.enter_context(no_compiled_autograd())
@@ -155,7 +166,9 @@ class Replay(Receiver):
 
     @contextmanager
     def _untraced(self) -> Iterator[None]:
-        tracer = self._tracer or Tracer(self._deadline)
+        if (tracer := self._tracer) is None:
+            yield
+            return
         before, tracer.paused = tracer.paused, True
         try:
             yield
@@ -163,7 +176,7 @@ class Replay(Receiver):
             tracer.paused = before
 
     def _note_leaf(self, parameter: Tensor, leaf: Tensor) -> None:
-        self.sandbox.adopt(leaf)
+        self.tensors.adopt(leaf)
         if id(parameter) in self._watched:
             self._watched[id(leaf)] = self._watched[id(parameter)]
 
@@ -183,7 +196,7 @@ class Replay(Receiver):
                 self._tracer.made.clear()
             with self._untraced():
                 arguments = self._arguments(entry)
-                self._restore_state(entry)
+                self._restore_state(entry, arguments[1])
             # A tensor lives as long as it did in the step: until its last use, or in the graph.
             uses.subtract(entry.inputs)
             for slot in entry.inputs:
@@ -227,8 +240,11 @@ class Replay(Receiver):
                 self.values[slot] = self._materialize(slot, entry)
             return self.values[slot]
 
-        args = nested.replace(entry.args, Slot, value_of, longest=entry.longest)
-        return args, nested.replace(entry.kwargs, Slot, value_of, longest=entry.longest)
+        args, kwargs = (
+            nested.replace(each, Slot, value_of, longest=entry.longest)
+            for each in self.sandbox.copy_arguments(entry.args, entry.kwargs)
+        )
+        return args, kwargs
 
     def _materialize(self, external: ExternalTensor, entry: Entry) -> Tensor:
         if (whole := self._weights.in_place_of(external.value)) is not None:
@@ -236,14 +252,14 @@ class Replay(Receiver):
         if is_freed(external.value):
             raise ReplayStopped("it needs a tensor whose memory has been freed")
         if external.is_weight or isinstance(external.value, nn.Parameter):
-            return self.sandbox.stand_in(external.value)
-        tensor = self.sandbox.copy_of(external.value) if external.copied else external.value.data
+            return self.tensors.of(external.value)
+        tensor = self.tensors.clone(external.value) if external.copied else external.value.data
         if external.requires_grad:
             with torch.enable_grad():
                 tensor = tensor.requires_grad_()
-                self.sandbox.stand_ins[id(tensor)] = tensor
+                self.tensors.by_real[id(tensor)] = tensor
                 tensor = tensor.clone() if external.has_history else tensor
-        self.sandbox.note_pair(external.storage, tensor)
+        self.tensors.note_pair(external.storage, tensor)
         if self._tracer is not None:
             self._tracer.own_storages.add(storage_key(tensor) * external.has_history)
             # What was computed with gradients is not the batch, and its making is not on record.
@@ -255,32 +271,32 @@ class Replay(Receiver):
                 self._tracer.note_source(tensor, argument=name)
         return tensor
 
-    def _restore_state(self, entry: Entry) -> None:
+    def _restore_state(self, entry: Entry, kwargs: Any) -> None:
         if entry.random is not None:
-            entry.random.restore(self._device)
+            self.sandbox.restore_random_state(entry.random)
         if entry.generator_state is not None:
-            entry.kwargs["generator"] = torch.Generator(entry.kwargs["generator"].device)
-            entry.kwargs["generator"].set_state(entry.generator_state)
+            kwargs["generator"].set_state(entry.generator_state)
         for module, name, _, value, _ in entry.buffers:
-            self._restore_buffer(buffer_table(module), name, value)
+            self._restore_buffer(buffer_table(self._copy_of(module)), name, value)
         if entry.kind == BACKWARD:
             self._undo_flags_of_side_calls(entry)
         for module, name, value in entry.attributes:
+            state = self.sandbox.state_of(module)
             if isinstance(value, Tensor):
-                value = self.sandbox.copy_in_place_of(vars(module).get(name), value)
-            vars(module)[name] = value
+                value = self.tensors.copy_in_place_of(state.get(name), value)
+            state[name] = value
         self._weights.uncover()
         self.sandbox.rewind(entry.variables)
         if (root := entry.module) is not None:
             if entry.forward is not None:
-                vars(root)["forward"] = entry.forward
+                self.sandbox.state_of(root)["forward"] = self._copy_of(entry.forward)
             if entry.training is not None and entry.training != getattr(root, "training", None):
                 for module in root.modules():
-                    vars(module)["training"] = entry.training
+                    self.sandbox.state_of(module)["training"] = entry.training
         if self._tracer is not None:
             self._tracer.entry_place = Place(entry.stack, self._methods.module_at(entry.stack))
             self._tracer.entry_moment = entry.number
-            self._tracer.entry_generator = entry.kwargs.get("generator")
+            self._tracer.entry_generator = kwargs.get("generator")
 
     def _undo_flags_of_side_calls(self, backward: Entry) -> None:
         """A checkpoint recomputes with its forward's flags, not a later reference pass's."""
@@ -294,16 +310,16 @@ class Replay(Receiver):
                 elif type(value) is bool and trained.get((module, name), value) != value:
                     switched.add((module, name))
         for module, name in switched:
-            vars(module)[name] = trained[module, name]
+            self.sandbox.state_of(module)[name] = trained[module, name]
 
     def _restore_buffer(self, table: dict[str, Tensor | None], name: str, value: Tensor) -> None:
         buffer = table.get(name)
         fits = buffer is not None and buffer.shape == value.shape
-        if buffer is not None and fits and storage_key(buffer) in self.sandbox.own_storages:
+        if buffer is not None and fits and storage_key(buffer) in self.tensors.own_storages:
             buffer.data.copy_(value)
             restored = buffer
         else:
-            restored = table[name] = self.sandbox.copy_in_place_of(buffer, value)
+            restored = table[name] = self.tensors.copy_in_place_of(buffer, value)
         known = self._names[id(restored)] = self._names.get(id(buffer), name)
         if self._tracer is not None:
             self._tracer.note_source(restored, name=known)
@@ -313,17 +329,22 @@ class Replay(Receiver):
         if entry.loss is not None:
             with self._untraced():
                 self.losses[entry] = nested.find((args, kwargs))[0].detach().clone()
-        function = entry.target
         if entry.kind == SCALE:  # A replay runs at scale 1.
             return args[0]
         if entry.kind == BACKWARD:
-            function = torch.autograd.backward
+            function: Any = torch.autograd.backward
         elif entry.kind == MODEL:
             if entry.contains_backward:
                 raise ReplayStopped("the model's forward runs its own backward")
-            function = entry.target.compiled_wrapper() if self._tracer is None else None
+            function = None if self._tracer else self._copy_of(entry.target.compiled_wrapper())
             if function is None:
-                function, args, kwargs = entry.target.call_locally, (args, kwargs), {}
+                function, args, kwargs = (
+                    entry.target.call_locally,
+                    (self._copy_of, args, kwargs),
+                    {},
+                )
+        else:
+            function = self._copy_of(entry.target)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
             for device in {"cpu", self._device.type}:
@@ -336,14 +357,21 @@ class Replay(Receiver):
 
     # What the patches report while the script's code runs again
 
+    def original_of(self, module: Any) -> Any:
+        return self.sandbox.original_of(module)
+
     def model_call(self, args: Any, kwargs: Any) -> Reaction:
-        model = next((each for each in self._callable if each.wrapper() is args[0]), None)
-        if model is None:
+        real = self.original_of(args[0])
+        if (model := next((m for m in self._callable if m.wrapper() is real), None)) is None:
             return Instead(lambda _original, args, kwargs: args[0].module(*args[1:], **kwargs))
-        return Instead(lambda _original, args, kwargs: model.call_locally(args[1:], kwargs))
+        return Instead(
+            lambda _original, args, kwargs: model.call_locally(self._copy_of, args[1:], kwargs)
+        )
 
     def sharded_call(self, args: Any, kwargs: Any) -> Reaction:
-        return None if args[0] in self._prepared else Instead(_refuse_sharded_call)
+        return (
+            None if self.original_of(args[0]) in self._prepared else Instead(_refuse_sharded_call)
+        )
 
     @functools.cached_property
     def _prepared(self) -> set[nn.Module]:
@@ -399,7 +427,7 @@ class Replay(Receiver):
             return  # Its model has been frozen since.
         nodes = list(graph.nodes_behind(self.roots))
         leaves = graph.leaves_of(nodes)
-        ours = set(map(id, self.sandbox.stand_ins.values())) - self.sandbox.stand_ins.keys()
+        ours = set(map(id, self.tensors.by_real.values())) - self.tensors.by_real.keys()
         # A checkpoint reads the gradients of the leaves that it made for its own backward.
         real = [
             leaf
@@ -437,7 +465,7 @@ class Replay(Receiver):
 
     def _is_own(self, leaf: Tensor) -> bool:
         key = storage_key(leaf)
-        return id(leaf) in self.sandbox.stand_ins or key in self.sandbox.own_storages
+        return id(leaf) in self.tensors.by_real or key in self.tensors.own_storages
 
     def _free(self, leaf: Tensor) -> None:
         gradient, leaf.grad = leaf.grad, None

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.autograd.graph import Node
 
 from gradaudit import sites
 from gradaudit.deadline import Deadline
+from gradaudit.diagnose.isolation.copy_on_write import CopyOnWrite
 from gradaudit.diagnose.replay.collectives import answer_locally
 from gradaudit.diagnose.replay.exchange import Exchange, Exchanged
 from gradaudit.sites import Place, Stack
@@ -23,12 +25,15 @@ from gradaudit.torch_internals.engine import (
     node_number,
     running_node,
 )
-from gradaudit.torch_internals.kernels import OpFacts, TorchDispatchMode, op_facts
+from gradaudit.torch_internals.kernels import (
+    OpFacts,
+    TorchDispatchMode,
+    op_facts,
+    taking_a_generator,
+)
 from gradaudit.torch_internals.modes import in_fake_mode
 from gradaudit.torch_internals.tensors import (
-    set_version,
     storage_key,
-    version_of,
     wraps_local_tensor,
 )
 
@@ -75,6 +80,8 @@ class Tracer(TorchDispatchMode):
         # Where the peers replay too, and so give collectives their true results.
         self.exchange: Exchange | None = None
         self.entry_generator: torch.Generator | None = None
+        # In the place of the CPU's global one, from which another thread may be drawing.
+        self.generator = torch.Generator()
         self.creating_graph = False
         self.paused = False
         self.met_collective = self.guessed_collective = False
@@ -87,8 +94,7 @@ class Tracer(TorchDispatchMode):
         self.own_storages: set[int] = set()
         self._numbered = next_node_number()
         self._last_birth = Birth(Place(), 0)
-        self._overwritten: list[tuple[Tensor, Tensor, int]] = []
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._writes = CopyOnWrite()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -97,14 +103,35 @@ class Tracer(TorchDispatchMode):
 
     @property
     def wrote_outside(self) -> bool:
-        return bool(self._overwritten)
+        return bool(self._writes.copies)
 
     def run(self, operation: Operation) -> Any:
-        result = operation.op(*operation.args, **operation.kwargs)
+        if operation.facts.random:
+            result = self._draw(operation.op, operation.args, operation.kwargs)
+        else:
+            result = operation.op(*operation.args, **operation.kwargs)
         if not operation.written:
             shared = {storage_key(each) for _, each in operation.inputs}
             self.own_storages |= set(map(storage_key, nested.in_operation(result))) - shared
         return result
+
+    def _draw(self, op: Any, args: Any, kwargs: Any) -> Any:
+        first = next(iter(nested.in_operation(args)), None)
+        device = kwargs.get("device") or (torch.device("cpu") if first is None else first.device)
+        given = any(type(each) is torch.Generator for each in (*args, *kwargs.values()))
+        if given or device.type != "cpu":
+            return op(*args, **kwargs)
+        if other := taking_a_generator(op):
+            return other(*args, **(kwargs | {"generator": self.generator}))
+        if "attention" in op_facts(op).name:  # On a CPU its fused kernel has no dropout.
+            return op(*args, **kwargs)
+        usual = torch.default_generator.get_state()
+        try:
+            torch.default_generator.set_state(self.generator.get_state())
+            return op(*args, **kwargs)
+        finally:
+            self.generator.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(usual)
 
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
         """A tensor that the replay starts from: an input, or a parameter or buffer."""
@@ -132,19 +159,16 @@ class Tracer(TorchDispatchMode):
     def before_backward(self, nodes: list[Node]) -> None:
         self.number_nodes()
 
-    def undo(self) -> None:
-        """Put back whatever the replay wrote outside its own memory."""
-        with torch.no_grad():
-            for tensor, value, version in reversed(self._overwritten):
-                tensor.data.copy_(value)
-                set_version(tensor, version)
-        for generator, state in reversed(self._generators):
-            generator.set_state(state)
+    def close(self) -> None:
+        self._writes.close()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.paused or in_fake_mode():
+        if in_fake_mode():
             return func(*args, **kwargs)
+        if self.paused:
+            with self._writes if self._writes.copies else nullcontext():
+                return func(*args, **kwargs)
         self.deadline.check()
         self.operations += 1
         operation = _describe(func, args, kwargs)
@@ -152,6 +176,13 @@ class Tracer(TorchDispatchMode):
             self.number_nodes(operation)
         if any(map(wraps_local_tensor, types)):
             return NotImplemented  # It comes back as operations on local tensors, and collectives.
+        for tensor in () if operation.facts.reshapes_in_place else operation.written:
+            self._protect(tensor)
+        with self._writes if self._writes.copies or operation.facts.collective else nullcontext():
+            return self._dispatch(operation)
+
+    def _dispatch(self, operation: Operation) -> Any:
+        func, _, args, kwargs, *_ = operation
         if operation.facts.collective:
             self.met_collective = True
             if self.exchange and (true := self.exchange.answer(operation.facts.name, args)):
@@ -164,10 +195,7 @@ class Tracer(TorchDispatchMode):
             if operation.facts.name == "lift_fresh" and args[0].untyped_storage().resizable():
                 self.note_literal(args[0])
             return self._note_made(func(*args, **kwargs))
-        for tensor in operation.written:
-            self._protect(tensor)
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
-            self._generators.append((generator, generator.get_state()))
             self.used_own_generator |= generator is not self.entry_generator
         return self._note_made(self.run(operation))
 
@@ -176,7 +204,6 @@ class Tracer(TorchDispatchMode):
         self.own_storages.add(storage_key(result))
         self.note_received(result, sent, true.from_peers)
         if operation.written:
-            self._protect(sent)
             self.note_received(sent.copy_(result), result, False)
         return operation.written[0] if operation.written else result
 
@@ -186,8 +213,7 @@ class Tracer(TorchDispatchMode):
 
     def _protect(self, tensor: Tensor) -> None:
         if storage_key(tensor) not in self.own_storages:
-            version = version_of(tensor)
-            self._overwritten.append((tensor, tensor.detach().clone(), version))
+            self._writes.before_write(tensor)
 
     def number_nodes(self, operation: Operation | None = None) -> None:
         """An op's node is made just before it runs, and that of a write to a view just after."""

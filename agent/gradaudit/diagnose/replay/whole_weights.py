@@ -50,6 +50,7 @@ class WholeWeights:
     def __init__(
         self,
         untraced: Callable[[], AbstractContextManager[None]],
+        copy_of: Callable[[nn.Module], nn.Module],
         on_leaf: Callable[[Tensor, Tensor], None],
         on_values: Callable[[Tensor, Tensor], None],
         *,
@@ -58,7 +59,7 @@ class WholeWeights:
         """Each callback is given a real parameter: with the tensor that gathers its gradient in the
         replay, or with one that has its values. Weights that are `made_up` need no peer."""
         self.one_at_a_time = False
-        self._untraced = untraced
+        self._untraced, self._copy_of = untraced, copy_of
         self._on_leaf, self._on_values = on_leaf, on_values
         self._made_up = made_up
         self._by_id: dict[int, _Weight] = {}
@@ -71,7 +72,7 @@ class WholeWeights:
 
     @contextmanager
     def put_into(self, models: Sequence[Backend], others: Sequence[Backend]) -> Iterator[None]:
-        """Inside the sandbox, which gives each module its own parameters back.
+        """Put them into the copies of the modules.
 
         The step may not call the `others` at all, so nothing of theirs is borrowed in advance.
         """
@@ -101,7 +102,7 @@ class WholeWeights:
             if each.in_forward is not None:
                 self._by_id[id(each.in_forward)] = weight
             for module, name in each.holders:
-                self._tables.setdefault(module, {})[name] = weight
+                self._tables.setdefault(self._copy_of(module), {})[name] = weight
             if whole:
                 with self._untraced():
                     self._hold_whole(weight)
