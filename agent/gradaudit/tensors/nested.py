@@ -2,9 +2,11 @@
 
 import copy
 import enum
+import functools
 import sys
+import weakref
 from collections.abc import Callable
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +19,8 @@ ANY_LENGTH = sys.maxsize
 
 _MAX_DEPTH = 6
 _LONG_LIST = 256
-_NO_DATA = (torch.Tensor, ModuleType, enum.Enum, Optimizer, DataLoader, Dataset)
+_STANDARD = sys.stdlib_module_names - {"__main__"}
+_NO_DATA = (torch.Tensor, torch.nn.Module, ModuleType, enum.Enum, Optimizer, DataLoader, Dataset)
 ATOMS = frozenset(
     {int, float, bool, str, bytes, type(None), type(...), slice, torch.dtype, torch.device}
 )
@@ -147,10 +150,30 @@ def _rebuild(value: Any, children: dict[Any, Any]) -> Any:
         for key, child in children.items():
             rebuilt[key] = child
         return rebuilt
-    rebuilt = object.__new__(type(value))
+    base: Any = SimpleNamespace if isinstance(value, SimpleNamespace) else object
+    rebuilt = base.__new__(type(value))
+    in_table = getattr(value, "__dict__", ())
     for name, child in children.items():
-        object.__setattr__(rebuilt, name, child)
+        if name in in_table:  # A property of that name may have no setter.
+            vars(rebuilt)[name] = child
+        else:
+            object.__setattr__(rebuilt, name, child)
+    if callable(value):
+        _adopt_stores(value, rebuilt, children)
     return rebuilt
+
+
+def _adopt_stores(original: Any, rebuilt: Any, children: dict[str, Any]) -> None:
+    """The stores of a graph's batch refer to it weakly, and their copies must refer to its copy."""
+    for name, child in children.items():
+        before = getattr(original, name)
+        pairs = [(child, before)]
+        if type(child) is dict:
+            pairs = list(zip(child.values(), before.values(), strict=True))
+        for table in (getattr(new, "__dict__", {}) for new, old in pairs if new is not old):
+            for key, each in table.items():
+                if type(each) is weakref.ref and each() is original:
+                    table[key] = weakref.ref(rebuilt)
 
 
 def _children(value: Any, longest: int) -> list[tuple[Any, Any]]:
@@ -159,12 +182,21 @@ def _children(value: Any, longest: int) -> list[tuple[Any, Any]]:
         return [] if plain_data or len(value) > longest else list(enumerate(value))
     if isinstance(value, dict):
         return [] if len(value) > longest else list(value.items())
-    if callable(value) or isinstance(value, _NO_DATA):
+    kind: Any = type(value)
+    # Of what can be called, only a mapping is data, as the batches of torch-geometric are.
+    if isinstance(value, _NO_DATA) or (callable(value) and not hasattr(kind, "keys")):
         return []
     # A copy of such an object would close what the original still uses.
-    if any(hasattr(type(value), name) for name in ("__del__", "__next__", "close")):
+    if hasattr(kind, "__del__") or hasattr(kind, "__next__") or hasattr(kind, "close"):
         return []
-    if fields := getattr(type(value), "__dataclass_fields__", None):
-        named = {name: getattr(value, name, None) for name in fields}
-        return list((named | getattr(value, "__dict__", {})).items())
-    return list(getattr(value, "__dict__", {}).items())
+    attributes = list(getattr(value, "__dict__", {}).items())
+    if getattr(kind, "__slots__", None) and kind.__module__.partition(".")[0] not in _STANDARD:
+        for name in _slot_names(kind):
+            attributes += [(name, getattr(value, name))] if hasattr(value, name) else []
+    return attributes
+
+
+@functools.lru_cache(maxsize=256)
+def _slot_names(kind: Any) -> list[str]:
+    members = (each for base in kind.__mro__ for each in vars(base).items())
+    return [name for name, each in members if type(each) is MemberDescriptorType]

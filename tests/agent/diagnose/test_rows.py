@@ -1,6 +1,9 @@
 """The rows of the data set behind a spike or a NaN."""
 
+import dataclasses
 import random
+import types
+import weakref
 
 import pytest
 import torch
@@ -250,3 +253,48 @@ def test_a_row_is_named_through_a_collate_function_that(alone, how, workers):
 
 def test_no_row_is_named_where_augmented_samples_are_sorted(alone):
     assert rows_of_text(alone, Shuffled(), lambda each: tokenized(sorted(each)), 1) == []
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    x: torch.Tensor
+
+
+class Slotted:
+    __slots__ = ("unset", "x")
+
+    def __init__(self, x):
+        self.x = x
+
+
+class Graph:
+    """As torch-geometric's: it can be called, and its store refers to it weakly."""
+
+    def __init__(self, x):
+        self.store = types.SimpleNamespace(x=x, parent=weakref.ref(self))
+
+    def __call__(self): ...
+
+    def keys(self): ...
+
+    @property
+    def x(self):
+        return self.store.parent().store.x
+
+
+@pytest.mark.parametrize("kind", [Frozen, Slotted, Graph])
+def test_a_batch_that_is_an_object_is_an_input_with_rows(either, kind):
+    def joined(samples):
+        return kind(torch.cat([each.x for each in samples]))
+
+    net = nn.Linear(4, 1)
+    net.forward = lambda batch: nn.functional.linear(batch.x, net.weight, net.bias)
+    model = either.wrap(net, on_nonfinite="skip", capsule_mb=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    dataset = [kind(each["x"]) for each in table({21: NAN}, size=32, varied=True)]
+    for batch in DataLoader(dataset, 8, collate_fn=joined):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    cause = either.only_finding().cause
+    assert (cause.phase, cause.rows) == ("input", [21])

@@ -205,6 +205,9 @@ def _leaves(sample: Any, depth: int) -> Iterator[Tensor]:
         if isinstance(sample, list | tuple) and depth and len(sample) <= 16:
             for each in sample:
                 yield from _leaves(each, depth - 1)
+    elif depth:
+        for each in nested.find(sample):
+            yield from _leaves(each, 0)
 
 
 def _has_floats(value: Any) -> bool:
