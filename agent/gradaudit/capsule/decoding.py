@@ -12,9 +12,11 @@ from torch.overrides import resolve_name
 
 from gradaudit.capsule.code.closures import code_at, undefined_names
 from gradaudit.capsule.code.scripts import Scripts
-from gradaudit.capsule.encoding import FUNCTION_FIELDS, is_allowed
+from gradaudit.capsule.encoding import DEFAULTS, FUNCTION_FIELDS, is_allowed
 from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError
 from gradaudit.record.entries import ExternalTensor, Slot
+
+_OBJECTS = ("object", "closure", "class")
 
 
 class Missing:
@@ -26,6 +28,8 @@ class Missing:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise LookupError(self._reason)
 
+    __getitem__ = __iter__ = __call__
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(vars(self).get("_reason"))
 
@@ -35,6 +39,7 @@ class Decoder:
         self._part = part
         self._scripts = scripts
         self._device = device
+        self._device_types = ("cpu", device.type)
         # For each slot that came from outside the step, the entry inside which it was made.
         self.sources: dict[int, int | None] = {}
         # Why each hook of a module, or wrapper of its forward, is left out.
@@ -46,7 +51,9 @@ class Decoder:
         if not isinstance(data, list):
             return data
         kind, *rest = data
-        if kind in ("tensor", "parameter", "slot", "object", "closure", "class"):
+        if kind in ("tensor", "parameter", "slot", *_OBJECTS):
+            if kind in _OBJECTS and self._part["objects"][rest[0]] is None:
+                return Missing(f"{CANNOT_HOLD} an object")
             if (kind, rest[0]) not in self._made:
                 self._made[kind, rest[0]] = self._make(kind, *rest)
             return self._made[kind, rest[0]]
@@ -60,6 +67,15 @@ class Decoder:
                 return parts
             case "tuple" | "set" | "size", _:
                 return {"tuple": tuple, "set": set, "size": torch.Size}[kind](parts)
+            case "dict()", [table, _]:
+                return dict(table)
+            case "Counter()", [table, _]:
+                return collections.Counter(table)
+            case "defaultdict()", [table, default]:
+                make = DEFAULTS[default] if isinstance(default, str) else default
+                return collections.defaultdict(make, table)
+            case "deque", [longest, items]:
+                return collections.deque(items, longest)
             case "slice", _:
                 return slice(*parts)
             case "complex", _:
@@ -70,8 +86,11 @@ class Decoder:
                 return getattr(torch, name)
             case "device", [name]:
                 return torch.device(name) if name == "cpu" else self._device
-            case "generator", [_, state]:
-                return torch.Generator().set_state(state.cpu())
+            case "generator", [device, state] if torch.device(device).type in self._device_types:
+                own = "cpu" if device == "cpu" else self._device
+                return torch.Generator(own).set_state(state.cpu())
+            case "generator", [device, _]:
+                return Missing(f"{CANNOT_HOLD} a generator of {device} on this machine")
             case "array", [tensor]:
                 return tensor.cpu().numpy()
             case "record", [type() as record, *items]:
@@ -175,7 +194,10 @@ class Decoder:
             if isinstance(kind, Missing) and _is_a_module(state):
                 raise CapsuleError(vars(kind)["_reason"])
             return kind
-        made = self._made["object", number] = _builtin_base(kind).__new__(kind)
+        try:
+            made = self._made["object", number] = _builtin_base(kind).__new__(kind)
+        except TypeError:  # Its state lies in C.
+            return Missing(f"{CANNOT_HOLD} {kind.__name__}")
         for key, item in self.decode(items).items():
             _builtin_base(kind).__setitem__(made, key, item)
         for name, value in self.decode(state).items():

@@ -31,6 +31,9 @@ _SEQUENCES: dict[type, str] = {
     frozenset: "set",
     torch.Size: "size",
 }
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+# What a `defaultdict` may make its values with, apart from the user's own functions.
+DEFAULTS = {each.__name__: each for each in (list, dict, set, int, float)}
 _MAX_OBJECTS = 100_000
 _MAX_DEPTH = 100
 # A model refers to these, and its forward has no need of them.
@@ -80,6 +83,13 @@ class Encoder:
         return id(_unwrapped(value)) in self._numbers
 
     def encode(self, value: Any, depth: int = 0) -> Any:
+        """An object that cannot be held stops a replay only if the step uses it."""
+        try:
+            return self._encode(value, depth)
+        except (TypeError, ValueError, RuntimeError, AttributeError, LookupError):
+            return _missing(value)
+
+    def _encode(self, value: Any, depth: int) -> Any:
         kind = type(value)
         if kind is str:
             return mask_setting("", value)
@@ -106,10 +116,17 @@ class Encoder:
             return ["slice", each(value.start), each(value.stop), each(value.step)]
         if kind in _SEQUENCES:
             return [_SEQUENCES[kind], *map(each, mask_setting("", value))]
-        if kind in (dict, collections.OrderedDict, collections.defaultdict):
+        if kind is collections.deque:
+            return ["deque", value.maxlen, each(list(value))]
+        if kind in _DICTS:
             keys = (key if type(key) is str else each(key) for key in value)
             items = (each(mask_setting(key, item)) for key, item in value.items())
-            return ["dict", *map(list, zip(keys, items, strict=True))]
+            table = ["dict", *map(list, zip(keys, items, strict=True))]
+            default: Any = getattr(value, "default_factory", None)
+            default = default.__name__ if default in DEFAULTS.values() else each(default)
+            return (
+                table if kind is collections.OrderedDict else [kind.__name__ + "()", table, default]
+            )
         if isinstance(value, enum.Enum):
             return ["attribute", _reference(kind), value.name]
         if isinstance(value, tuple):
@@ -136,12 +153,9 @@ class Encoder:
         return self._object(value, depth)
 
     def _numpy(self, value: Any) -> Any:
-        try:
-            if not hasattr(value, "__len__"):
-                return self.encode(value.item())
-            return ["array", self._tensor(torch.tensor(value))]
-        except (TypeError, AttributeError):
-            return _missing(value)
+        if not hasattr(value, "__len__"):
+            return self.encode(value.item())
+        return ["array", self._tensor(torch.tensor(value.copy()))]
 
     def _tensor(self, tensor: Tensor) -> Any:
         if id(tensor) not in self._numbers:
@@ -234,7 +248,8 @@ class Encoder:
             self._numbers[id(value)] = (number := len(self.objects), value)
             self.objects.append(None)
             items = dict(value) if isinstance(value, dict) else {}
-            self.objects[number] = [reference, *(self.encode(x, depth + 1) for x in (state, items))]
+            tables = map(collections.OrderedDict, (state, items))
+            self.objects[number] = [reference, *(self.encode(x, depth + 1) for x in tables)]
         return ["object", self._numbers[id(value)][0]]
 
 
@@ -310,4 +325,5 @@ def _is_of_a_model(value: Any) -> bool:
 
 
 def _missing(value: Any) -> Any:
-    return ["missing", getattr(value, "__qualname__", type(value).__name__)]
+    named = isinstance(value, type) or inspect.isroutine(value)
+    return ["missing", getattr(value if named else type(value), "__qualname__", "a function")]

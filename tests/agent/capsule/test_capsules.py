@@ -149,6 +149,29 @@ def test_it_is_reproduced_and_then_gone(capsule_of, source, said, old, new):
     assert replay_capsule(capsule, debug=False).status == 3
 
 
+ODD = """import collections, numpy, threading, time
+class Native(numpy.random.PCG64):
+    pass
+""" + IN_THE_MODEL.replace(
+    "        self.act =",
+    """        self.unused = numpy.dtype("float32"), Native(), threading.Lock()
+        self.seen, self.recent = collections.defaultdict(list), collections.deque([1], 2)
+        self.act =""",
+).replace(
+    "        h =",
+    "        self.seen[time.time()].append(self.recent.maxlen + self.recent[0])\n        h =",
+)
+
+
+def test_an_object_that_a_capsule_cannot_hold_matters_only_if_the_step_uses_it(capsule_of):
+    capsule, script = capsule_of(ODD)
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "Only the op" in message) == (0, False), message
+    edit(script, "+ 0.0)", "+ self.unused[0].itemsize)")
+    status, message = replay_capsule(capsule, debug=False)
+    assert (status, "cannot hold" in message) == (4, True), message
+
+
 def test_without_the_weights_only_the_op_is_replayed(capsule_of):
     capsule, _ = capsule_of(IN_THE_MODEL, width=300, capsule_mb=1)
     assert capsule.stat().st_size < 1 << 20
