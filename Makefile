@@ -19,7 +19,8 @@ test: bytecode
 	"$(BIN)/pytest" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: bytecode
-	$(INSTALL) trl peft scikit-learn gymnasium
+	$(INSTALL) trl peft scikit-learn gymnasium skorch stable-baselines3
+	$(INSTALL) --no-deps megatron-core triton
 	$(INSTALL) deepspeed || echo 'DeepSpeed does not install here, so its tests are skipped.'
 	"$(BIN)/pytest" -n 2 -m slow
 	SLOW_DEVICE=1 "$(BIN)/pytest" -n 2 $(addprefix tests/agent/,capsule detectors diagnose policy)
@@ -27,7 +28,8 @@ test-slow: bytecode
 
 test-gpu: bytecode
 	"$(BIN)/python" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	"$(BIN)/pytest" tests/agent/backends/test_cuda.py tests/agent/loop/test_accelerator_path.py
+	"$(BIN)/pytest" tests/agent/backends/test_cuda.py tests/agent/loop/test_accelerator_path.py \
+		tests/agent/diagnose/test_kernels.py
 	"$(BIN)/gradaudit" doctor
 
 lint: $(VENV)/.with-dev

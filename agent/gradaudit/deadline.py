@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -11,6 +12,8 @@ from types import FrameType
 _INTERRUPT = getattr(signal, "SIGRTMAX", None)
 # When each diagnosis that is under way began.
 _diagnoses: list[float] = []
+# The signals that have come and are deferred. Ctrl-C also ends every deadline.
+_received: Counter[int] = Counter()
 
 
 class ReplayStopped(BaseException):
@@ -24,11 +27,12 @@ class Deadline:
 
     @property
     def left(self) -> float:
-        return self._end - time.monotonic()
+        return 0.0 if _received[signal.SIGINT] else self._end - time.monotonic()
 
     def check(self) -> None:
         if self.left <= 0:
-            raise ReplayStopped(f"it ran out of its {self.seconds:g} s")
+            ran_out = f"it ran out of its {self.seconds:g} s"
+            raise ReplayStopped("it was interrupted" if _received[signal.SIGINT] else ran_out)
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
@@ -70,6 +74,7 @@ def diagnosing() -> Iterator[None]:
     handler of SIGCHLD raises.
     """
     with (
+        _deferred(signal.SIGINT, callable(signal.getsignal(signal.SIGINT))),
         _deferred(signal.SIGCHLD, callable(signal.getsignal(signal.SIGCHLD))),
         _deferred(signal.SIGTERM, _is_default(signal.SIGTERM)),
     ):
@@ -85,27 +90,28 @@ def signals_deferred() -> Iterator[None]:
     """The script's handlers run after a replay, where what they print and save is not dropped."""
     with ExitStack() as stack:
         for number in signal.valid_signals():
-            handler = signal.getsignal(number)
-            own = callable(handler) and handler is not signal.default_int_handler
-            stack.enter_context(_deferred(number, own))
+            stack.enter_context(_deferred(number, callable(signal.getsignal(number))))
         yield
 
 
 @contextmanager
 def _deferred(number: int, wanted: bool) -> Iterator[None]:
-    if not wanted or threading.current_thread() is not threading.main_thread():
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not (wanted and on_main_thread) or (handler := signal.getsignal(number)) is _note:
         yield
         return
-    received: list[int] = []
-    handler = signal.signal(number, lambda number, _frame: received.append(number))
     try:
+        signal.signal(number, _note)
         yield
     finally:
         signal.signal(number, handler)
-        if received and callable(handler):  # An event loop has been woken already.
-            handler(number, sys._getframe())
-        elif received:
-            signal.raise_signal(number)
+        if _received.pop(number, 0):
+            # An event loop has been woken already, and must not be again.
+            handler(number, sys._getframe()) if callable(handler) else signal.raise_signal(number)
+
+
+def _note(number: int, _frame: FrameType | None) -> None:
+    _received[number] += 1
 
 
 def _is_default(number: int) -> bool:

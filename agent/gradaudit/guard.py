@@ -18,6 +18,7 @@ class Errors:
     def __init__(self) -> None:
         self.count = 0
         self.on_first: Callable[[], None] | None = None
+        self.on_device_failure: Callable[[], None] = lambda: None
 
     def absorb(self) -> None:
         self.count += 1
@@ -52,4 +53,11 @@ def absorb(error: Exception) -> None:
     """Call it while the error is being handled."""
     if from_signal_handler(error):
         raise error
-    ERRORS.absorb()
+    if type(error).__name__ == "AcceleratorError" or str(error).startswith("CUDA error"):
+        ERRORS.on_device_failure()
+    elif not is_out_of_memory(error):
+        ERRORS.absorb()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return type(error).__name__ == "OutOfMemoryError"

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from gradaudit.guard import log
+from gradaudit.guard import ERRORS, log
 from gradaudit.run_dir.launch import Launch
 
 _said: set[str] = set()
@@ -28,3 +28,6 @@ def mention(text: str) -> None:
     """Say something that leaves no gap in the audit, such as that a frozen model needs none."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
         log.warning("gradaudit: %s", text)
+
+
+ERRORS.on_device_failure = lambda: decline("the device has failed, so the last step is not audited")

@@ -22,6 +22,13 @@ _MAX_LINE_LENGTH = 240
 _MAX_FRAMES = 24
 _AGENT_FOLDER = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# They run the user's code, perhaps as `python -m`, and never compute a tensor themselves.
+_LAUNCHERS = frozenset(
+    "pytest _pytest pluggy xdist execnet coverage debugpy ipdb IPython ipykernel"
+    " ipykernel_launcher.py traitlets tornado papermill hydra submitit fire click typer absl"
+    " streamlit memray scalene viztracer pyinstrument line_profiler kernprof.py".split()
+)
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep
 
 
 class Line(NamedTuple):
@@ -56,9 +63,13 @@ def owner_of(file: str) -> str:
         return "hidden"
     if package := _installed_package(file):
         main_file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
+        if package in _LAUNCHERS:
+            return "hidden"
         return "user" if package == _installed_package(main_file) else "library"
     generated = file.startswith("<") and not file.startswith(("<string>", "<stdin>", "<ipython"))
     hidden = generated or file.startswith(_STANDARD_LIBRARY) or "torchinductor_" in file
+    # What pip makes for a package's command only calls that package.
+    hidden |= file.startswith(_SCRIPTS) and not file.endswith(".py")
     return "hidden" if hidden else "user"
 
 

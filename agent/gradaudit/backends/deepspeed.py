@@ -63,6 +63,7 @@ class DeepSpeed(Sharded):
         self._measured: Sequence[Scan] = ()
         # Set while the optimizer is made to refuse its update.
         self.restore_optimizer: Callable[[], None] | None = None
+        self.has_refused = False
         self._hooks = [
             each.register_hook(_hook(functools.partial(self._scan, each)))
             for each in network.parameters.values()
@@ -71,6 +72,8 @@ class DeepSpeed(Sharded):
 
     def close(self) -> None:
         super().close()
+        if self.has_refused and (engine := self.wrapper()) is not None:
+            internals.forget_overflow(engine)
         for hook in self._hooks:
             hook.remove()
 
@@ -204,10 +207,13 @@ def scale(args: Any, kwargs: Any) -> Reaction:
 def update(args: Any, kwargs: Any) -> Reaction:
     if (backend := _backend_of(args[0])) is None:
         return None
+    if backend.has_refused:
+        internals.forget_overflow(args[0])
     inner = ROUTE.receiver.wrapper_update(args[0], args[0].basic_optimizer)
 
     def finish(result: Any, error: BaseException | None) -> None:
         restore, backend.restore_optimizer = backend.restore_optimizer, None
+        backend.has_refused = restore is not None
         if restore is not None:
             restore()
         if inner is not None:

@@ -10,13 +10,13 @@ from torch.optim import Optimizer
 
 from gradaudit.backends.base.fsdp import FSDP
 from gradaudit.backends.base.mesh import size_of
+from gradaudit.hooks.captures import in_graph_capture
 from gradaudit.hooks.events import Reaction
 from gradaudit.model.backend import Audits, Backend, CopyOf
 from gradaudit.model.shards import ShardedWeight, piece_lengths
 from gradaudit.tensors import nested
 from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals import fsdp1 as internals
-from gradaudit.torch_internals.modes import in_graph_capture
 
 _NAMED_PARTS = 4
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradaudit.backends.base.fsdp import FSDP
 from gradaudit.backends.base.outermost_call import OutermostCall
+from gradaudit.hooks.captures import in_graph_capture
 from gradaudit.hooks.events import Instead, Reaction
 from gradaudit.hooks.patching import around
 from gradaudit.hooks.route import ROUTE
@@ -19,7 +20,6 @@ from gradaudit.model.backend import Audits, Backend, CopyOf
 from gradaudit.model.shards import ShardedWeight, piece_lengths
 from gradaudit.tensors import nested
 from gradaudit.torch_internals import fsdp as internals
-from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import distributed_like, local_part
 
 # In the log, this keyword names the method that the script has called in place of the root.
@@ -67,6 +67,12 @@ class FSDP2(FSDP):
             self.replay_group = layouts[split].mesh.get_group()
             self.values_cross_ranks = self.replays_on_every_rank = True
             self.fits_in_a_capsule = False
+
+    def share_of_squares(self) -> Tensor:
+        for root in self.network.roots:
+            for event in internals.unfinished_reductions(root):
+                event.wait()  # The stream waits, and the host does not.
+        return super().share_of_squares()
 
     def is_outdated(self) -> bool:
         """Loading a state with `assign` makes new parameters."""

@@ -11,8 +11,8 @@ from torch import Tensor
 from gradaudit import sites
 from gradaudit.deadline import Deadline
 from gradaudit.diagnose.origins import search
+from gradaudit.diagnose.origins.origin import Origin
 from gradaudit.diagnose.origins.step import Step
-from gradaudit.diagnose.origins.taint import Origin
 from gradaudit.torch_internals.kernels import op_facts
 
 

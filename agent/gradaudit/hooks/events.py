@@ -12,6 +12,8 @@ class Instead(NamedTuple):
     """Run `function(original, args, kwargs)` in place of the patched call."""
 
     function: Callable[[Callable[..., Any], Any, Any], Any]
+    # Only for a single operation.
+    finish: Finish | None = None
 
 
 Reaction = Finish | Instead | None
@@ -101,6 +103,21 @@ class Receiver:
 
     def group_destroyed(self, args: Any, kwargs: Any) -> Reaction:
         """`destroy_process_group`."""
+
+    def capture_begins(self, args: Any, kwargs: Any) -> None:
+        """`CUDAGraph.capture_begin`."""
+
+    def captured_backward(self, args: Any, kwargs: Any) -> Reaction:
+        """A backward that is only being captured."""
+
+    def captured_update(self, optimizer: Any) -> None:
+        """Likewise, an optimizer's `step`."""
+
+    def graph_replayed(self, args: Any, kwargs: Any) -> Reaction:
+        """`CUDAGraph.replay`."""
+
+    def about_to_save(self) -> None:
+        """The script saves something, for which it will wait for the device."""
 
     def parameter_built(self) -> None:
         """A parameter has been built, by any module or by none."""

@@ -10,13 +10,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from gradaudit import sites
-from gradaudit.hooks.events import Finish
+from gradaudit.hooks.events import Instead, Reaction
 from gradaudit.hooks.operations import Facts, facts_of
 from gradaudit.hooks.route import HIDDEN, IN_OPERATION, ROUTE, handle
 from gradaudit.torch_internals.compiler import never_compile
 from gradaudit.torch_internals.modes import set_function_mode
 
-OnOperation = Callable[[Callable[..., Any], Facts, Any, Any], Finish | None]
+OnOperation = Callable[[Callable[..., Any], Facts, Any, Any], Reaction]
 
 # How many calls and returns it waits for a moment at which it can leave the stack.
 _PATIENCE = 2000
@@ -49,8 +49,14 @@ class FunctionMode(TorchFunctionMode):
             return func(*args, **kwargs)
         try:
             ROUTE.inside = inside | IN_OPERATION
-            finish = reaction = handle(self._on_operation, func, facts, args, kwargs)
-            result = func(*args, **kwargs)
+            reaction: Any = handle(self._on_operation, func, facts, args, kwargs)
+            if type(reaction) is Instead:
+                instead, reaction = reaction
+                finish = reaction
+                result = instead(func, args, kwargs)
+            else:
+                finish = reaction
+                result = func(*args, **kwargs)
             if reaction is not None:
                 finish = None
                 handle(reaction, result, None)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradaudit.tensors import nested
@@ -14,6 +15,8 @@ SET_DATA, SET_GRAD = "set_data", "set_grad"
 READS = frozenset({"item", "__float__", "tolist", "numpy", "__array__"})
 INSPECTIONS = READS | {"isnan", "isinf", "isfinite", "ne", "__ne__", "__bool__"}
 WITHOUT_GRADIENT = INSPECTIONS | {"data", "detach", "requires_grad_", SET_DATA}
+# On an accelerator, a NaN in their first argument trips an assert.
+ASSERTING = frozenset({"binary_cross_entropy", "multinomial"})
 RECEIVES = frozenset({"recv", "irecv"})
 
 _SETTERS = {"data": SET_DATA, "grad": SET_GRAD, "requires_grad": "requires_grad_"}
@@ -76,6 +79,16 @@ def written(facts: Facts, args: Any, kwargs: Any) -> list[Tensor]:
     if facts.in_place or kwargs.get("inplace"):
         return nested.in_operation(args[0] if args else next(iter(kwargs.values()), None))
     return []
+
+
+def harmless_call(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Tensor]:
+    """Call one of `ASSERTING` so that it cannot trip. Also return the sum of its input.
+
+    A finite input gives the same bits as a plain call, and any other gives a loss of NaN.
+    """
+    total = args[0].detach().sum(dtype=torch.float32)
+    result = function(args[0].nan_to_num(0.5, 0.5, 0.5), *args[1:], **kwargs)
+    return result + (total * 0).to(result.dtype) if result.is_floating_point() else result, total
 
 
 never_compile(facts_of.__wrapped__, nor_callees=True)

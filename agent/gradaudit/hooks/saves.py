@@ -1,5 +1,6 @@
 """Noticing that the script has saved something, and where."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -7,7 +8,9 @@ from typing import Any, NamedTuple
 
 from gradaudit import sites
 from gradaudit.deadline import is_diagnosing
+from gradaudit.guard import guard
 from gradaudit.hooks.events import Reaction
+from gradaudit.hooks.route import ROUTE
 
 # These fill a folder, and their users resume from that and not from one of its files.
 _FOLDER_WRITERS = {
@@ -31,19 +34,56 @@ class Copied(NamedTuple):
     target: str
 
 
-Listener = Callable[[Saved | Copied], None]
+# It is told of a save as that begins, and returns what to call once the file is whole.
+Listener = Callable[[Saved | Copied], Callable[[], object] | None]
 
 
 class Saves:
     def __init__(self) -> None:
         self._listener: Callable[[], Listener | None] = lambda: None
+        # Being written in the background, with the weights of the step at which each began.
+        self._under_way: set[str] = set()
 
     def listen(self, method: Listener) -> None:
         self._listener = weakref.WeakMethod(method)
 
     def saving(self, arguments: tuple[str, ...], args: Any, kwargs: Any) -> Reaction:
+        if (begun := self._begin(arguments, args, kwargs)) is None:
+            return None
+
+        def finish(_result: Any, error: BaseException | None) -> None:
+            if error is None:
+                begun[1]()
+
+        return finish
+
+    def saving_later(self, args: Any, kwargs: Any) -> Reaction:
+        """`async_save`, which copies the weights now and returns a future."""
+        if (begun := self._begin(("state_dict",), args, kwargs)) is None:
+            return None
+        file, written = begun
+        self._under_way.add(file)
+
+        def done(future: Any) -> None:
+            self._under_way.discard(file)
+            if future is not None and not future.cancelled() and future.exception() is None:
+                written()
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            if error is not None:
+                done(None)
+            else:
+                future = getattr(result, "upload_completion", result)
+                future.add_done_callback(functools.partial(guard, done))
+
+        return finish
+
+    def _begin(
+        self, arguments: tuple[str, ...], args: Any, kwargs: Any
+    ) -> tuple[str, Callable[[], object]] | None:
         if (listener := self._listener()) is None or is_diagnosing():
             return None
+        ROUTE.receiver.about_to_save()
         given = dict(zip(arguments, args, strict=False)) | kwargs
         if is_folder := len(arguments) == 1:
             target = given.get("checkpoint_id") or getattr(given.get("storage_writer"), "path", "")
@@ -56,7 +96,8 @@ class Saves:
         file = os.path.abspath(os.fsdecode(target))
         file = os.path.join(file, ".metadata") if is_folder else file
         saved = Saved(given.get(arguments[0]), file, is_folder or _fills_a_folder())
-        return lambda _result, error: None if error else listener(saved)
+        written = None if file in self._under_way else listener(saved)
+        return None if written is None else (file, written)
 
     def copying(self, args: Any, kwargs: Any) -> Reaction:
         listener, given = self._listener(), dict(zip(("src", "dst"), args, strict=False)) | kwargs

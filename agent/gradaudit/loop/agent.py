@@ -18,6 +18,7 @@ from gradaudit.loop.calls import Calls
 from gradaudit.loop.deep_audits import DeepAudits
 from gradaudit.loop.discovery import Discovery
 from gradaudit.loop.forward import Forwards
+from gradaudit.loop.graphs import Graphs
 from gradaudit.loop.parts import Parts
 from gradaudit.loop.training_thread import TrainingThread
 from gradaudit.loop.updates import Updates
@@ -47,6 +48,7 @@ class Agent:
         self._detectors = detectors = Detectors(DETECTORS, context)
         self._policy = Policy(context)
         self._deep = DeepAudits(context, detectors)
+        context.memory_ran_out = self._deep.put_off
         self._thread = TrainingThread(self._follow_in_this_thread)
         self.verdicts = Verdicts(context, detectors, self._policy)
         self.discovery = Discovery(context, self._thread, self.verdicts, self.add, self.remove)
@@ -61,7 +63,8 @@ class Agent:
         )
         forwards, backwards = Forwards(parts), Backwards(parts)
         calls = Calls(parts, forwards)
-        self.receiver = combined(forwards, calls, backwards, Updates(parts, backwards))
+        self._updates = Updates(parts, backwards)
+        self.receiver = combined(forwards, calls, backwards, self._updates, Graphs(parts))
         ROUTE.want_nothing()
         self._thread.begin(calls.operation)
 
@@ -122,6 +125,7 @@ class Agent:
     def close(self) -> None:
         guard(self.verdicts.settle_in_time)
         guard(self._deep.end)
+        guard(self._updates.other_threads.close)
         self._detectors.tell(Detector.before_exit)
         guard(self.discovery.set_automatic, False)
         for model in self.models:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradaudit.detectors.base.detector import Backward, Detector
 from gradaudit.guard import absorb, guard
+from gradaudit.hooks.captures import in_graph_capture
 from gradaudit.hooks.events import Reaction
 from gradaudit.hooks.route import HIDDEN, IN_BACKWARD, IN_CALL, IN_OPERATION, ROUTE
 from gradaudit.loop.parts import Handlers, Parts
@@ -14,7 +15,7 @@ from gradaudit.model.audited import AuditedModel
 from gradaudit.record.phases import AFTER_BACKWARD
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.engine import running_backward
-from gradaudit.torch_internals.modes import in_graph_capture, in_transform
+from gradaudit.torch_internals.modes import in_transform
 from gradaudit.torch_internals.tensors import scale_of
 
 _FEW_MODELS = 8
@@ -49,10 +50,12 @@ class Backwards(Handlers):
     def backward(self, args: Any, kwargs: Any) -> Reaction:
         if ROUTE.inside & (IN_BACKWARD | IN_OPERATION) or running_backward() != -1:
             return None
-        if in_graph_capture() or in_transform():
+        if in_transform():
             return None
+        if in_graph_capture():
+            return ROUTE.receiver.captured_backward(args, kwargs)
         discovery, unreduced = self._discovery, self._log.unreduced
-        if ROUTE.finding_models and not discovery.claim_thread():
+        if ROUTE.finding_models and not self._thread.claim(insist=False):
             return None
         if self._verdicts.pending is not None:
             self._verdicts.settle()
@@ -98,6 +101,7 @@ class Backwards(Handlers):
                     self._context.link.note_error(model.progress, error)
                     model.backend.backward_failed()
                 self._detectors.tell(Detector.backward_failed, backward.roots, error)
+                self._make_room(error)
         finally:
             self.end(reached, backward.keeps_graph and self._records)
             if self._deep.audit is not None:

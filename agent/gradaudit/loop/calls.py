@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit.detectors.base.detector import Detector
+from gradaudit.guard import is_out_of_memory
 from gradaudit.hooks import operations
-from gradaudit.hooks.events import Finish, Reaction
+from gradaudit.hooks.captures import in_graph_capture
+from gradaudit.hooks.events import Finish, Instead, Reaction
 from gradaudit.hooks.operations import Facts
 from gradaudit.hooks.patching import hide
 from gradaudit.hooks.route import HIDDEN, IN_BACKWARD, IN_CALL, IN_OPERATION, LOADING, ROUTE
 from gradaudit.loop.forward import Forwards
 from gradaudit.loop.parts import Handlers, Parts
+from gradaudit.measure.transfer import is_on_a_device
 from gradaudit.model.audited import AuditedModel
 from gradaudit.record.entries import CALL, Entry
 from gradaudit.record.phases import AFTER_BACKWARD
@@ -24,7 +27,7 @@ from gradaudit.record.recorder import has_gradients
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.compiler import compiled_inside, is_compiled
 from gradaudit.torch_internals.engine import running_backward
-from gradaudit.torch_internals.modes import in_graph_capture, in_transform
+from gradaudit.torch_internals.modes import in_transform
 from gradaudit.torch_internals.tensors import count_users
 
 
@@ -36,7 +39,7 @@ class Calls(Handlers):
 
     def operation(
         self, function: Callable[..., Any], facts: Facts, args: Any, kwargs: Any
-    ) -> Finish | None:
+    ) -> Reaction:
         in_loop = not ROUTE.inside & (IN_CALL | LOADING)
         in_step = in_loop and ROUTE.wants_step and not ROUTE.updating
         in_context = in_loop and ROUTE.wants_context
@@ -45,11 +48,11 @@ class Calls(Handlers):
             self._verdicts.settle()  # The script could now change the weights unseen.
             ROUTE.mode.leave_soon()
             return None
-        if in_transform():
+        if in_transform() or in_graph_capture():
             return None
         may_write = facts.in_place or "out" in kwargs or "inplace" in kwargs
         written = operations.written(facts, args, kwargs) if may_write else ()
-        if self._verdicts.pending is not None:
+        if self._verdicts.pending is not None or self._verdicts.asserts.waiting:
             self._before_late_verdict(facts, args, kwargs, bool(written))
         if facts.name == operations.SET_GRAD:
             self._log.phase.touched_more = True
@@ -65,7 +68,11 @@ class Calls(Handlers):
         if in_step or in_context or written:
             call = (function, facts, args, kwargs, written)
             recorded = self._recorder.begin_operation(*call, in_step, in_context)
-        return functools.partial(self._after_operation, recorded, deep, args, kwargs)
+        finish = functools.partial(self._after_operation, recorded, deep, args, kwargs)
+        if facts.name in operations.ASSERTING and not written and _may_trip(args):
+            stack = self._recorder.sites.stack()
+            return Instead(functools.partial(self._verdicts.asserts.call, stack), finish)
+        return finish
 
     def _after_operation(
         self,
@@ -86,8 +93,8 @@ class Calls(Handlers):
     def _before_late_verdict(self, facts: Facts, args: Any, kwargs: Any, writes: bool) -> None:
         """Only an optimizer's weights are copied, so it must come before others can change."""
         name = facts.name
-        if name in operations.READS or name == "__bool__":
-            waits = bool(args) and isinstance(args[0], Tensor) and not args[0].is_cpu
+        if name in operations.READS or name == "__bool__" or (name == "cpu" and not kwargs):
+            waits = bool(args) and is_on_a_device(args[0])
         elif writes or name in ("data", "detach", operations.SET_GRAD):
             operands = nested.in_operation((args, kwargs))
             weights = any(map(self._log.slots.is_weight, operands))
@@ -98,6 +105,7 @@ class Calls(Handlers):
             return
         if waits:
             self._verdicts.settle()
+            self._verdicts.asserts.settle()
 
     def _may_be_unbegun(self) -> bool:
         unwrapped = self._models.unwrapped
@@ -136,7 +144,7 @@ class Calls(Handlers):
         if not ROUTE.finding_models or ROUTE.inside or running_backward() != -1:
             return False
         if get_ident() != ROUTE.thread:
-            if not (torch.is_grad_enabled() and self._discovery.claim_thread()):
+            if not (torch.is_grad_enabled() and self._thread.claim(insist=False)):
                 return False
         if self._discovery.stale:
             self._discovery.refresh()
@@ -236,9 +244,11 @@ class Calls(Handlers):
         in_step, in_context = self._wanted()
         if not (ROUTE.on and ROUTE.is_current() and (hidden or in_step or in_context)):
             return None
-        if in_transform():
+        if in_transform() or in_graph_capture():
             ROUTE.enter(ROUTE.inside | HIDDEN)
             return None
+        if type(target) is nn.BCELoss and is_on_a_device(args[0] if args else None):
+            return None  # Its one operation must be seen.
         if not in_step or self._recorder.early:
             learns = has_gradients((args, kwargs)) or _has_trainable_weights(target)
             if learns and not (in_step or hidden):
@@ -268,17 +278,23 @@ class Calls(Handlers):
             self._recorder.end_call(entry, result)
         for finish in filter(None, (recorded, deep)):
             finish(result, error)
-        if error is not None and recorded is not None:
+        if error is not None and (recorded is not None or is_out_of_memory(error)):
             self._report_error(error, [])
 
     def _report_error(self, error: BaseException, operands: list[Tensor]) -> None:
         self._verdicts.settle_in_time()
         self._detectors.tell(Detector.error_raised, error, operands)
+        self._make_room(error)
 
     def distribution_built(self, args: Any, kwargs: Any) -> Reaction:
         if ROUTE.inside or get_ident() != ROUTE.thread:
             return None
         return lambda _result, error: None if error is None else self._report_error(error, [])
+
+    def about_to_save(self) -> None:
+        if ROUTE.is_current():
+            self._verdicts.settle()
+            self._verdicts.asserts.settle()
 
     def parameter_built(self) -> None:
         if ROUTE.is_current():
@@ -328,6 +344,10 @@ class Calls(Handlers):
 
 # How scripts average weights, perhaps through aliases that are no parameters.
 _AVERAGING = ("_foreach_", "lerp_")
+
+
+def _may_trip(args: Any) -> bool:
+    return bool(args) and type(args[0]) is Tensor and is_on_a_device(args[0])
 
 
 def _has_trainable_weights(target: Any) -> bool:

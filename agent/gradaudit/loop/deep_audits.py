@@ -19,6 +19,7 @@ from gradaudit.tensors import nested
 from gradaudit.torch_internals.compiler import is_compiler_frame
 
 _FIRST_STEPS = 2
+_STEPS_PUT_OFF = 32
 # A script may build an optimizer for each sample. Only so many of their first steps are audited.
 _MAX_FIRST_STEPS = 8
 # A step that takes more calls than this, as an evaluation with gradients does, is left.
@@ -34,6 +35,7 @@ class DeepAudits:
         # Between backward and the next forward it rests, and `ROUTE.auditing` is off.
         self.audit: Audit | None = None
         self._audited: dict[AuditedModel, int] = {}
+        self._put_off: dict[AuditedModel, int] = {}
         self._first_steps: Counter[str] = Counter()
         self._awaiting_backward: set[AuditedModel] = set()
         self._calls = self._operations = 0
@@ -44,8 +46,16 @@ class DeepAudits:
         if audit is not None:
             self._tell(DeepDetector.audit_ended)
 
+    def put_off(self) -> None:
+        """The device's memory has run out. The audit is made up for some steps later."""
+        if (audit := self.audit) is not None:
+            self._tell(DeepDetector.audit_abandoned)
+            self.end()
+            self._put_off[audit.model] = audit.step + _STEPS_PUT_OFF
+
     def forget(self, model: AuditedModel) -> None:
         self._audited.pop(model, None)
+        self._put_off.pop(model, None)
         self.end()
 
     def note_interruption(self) -> None:
@@ -59,9 +69,8 @@ class DeepAudits:
     def model_call(self, models: Sequence[AuditedModel], training: bool, compiled: bool) -> bool:
         """Return whether the call must be hidden from the function mode."""
         model, audit, every = models[0], self.audit, self._context.options.deep_every
-        if audit is None and (
-            not every or (model.backend.step % every and model.backend.step >= _FIRST_STEPS)
-        ):
+        usual = every and (model.backend.step % every == 0 or model.backend.step < _FIRST_STEPS)
+        if audit is None and not (usual or self._put_off):
             return compiled
         try:
             return self._audited_call(models, training, compiled)
@@ -99,12 +108,15 @@ class DeepAudits:
             return False
         if not model.backend.audits_deeply() or not torch_internals.has(torch_internals.DEEP):
             return False
+        if model in self._put_off:
+            return model.step >= self._put_off[model]
         if model.step < _FIRST_STEPS and every > 1:
             return self._first_steps[model.key] < _MAX_FIRST_STEPS
         return model.step % every == 0
 
     def _begin(self, model: AuditedModel) -> None:
         self._audited[model] = model.step
+        self._put_off.pop(model, None)
         self._context.recorder.states.clear()  # The script may have changed its layers.
         self._first_steps[model.key] += model.step < _FIRST_STEPS
         self._calls = self._operations = 0

@@ -97,13 +97,6 @@ class Discovery:
         ROUTE.finding_models = self._automatic or bool(self._models.unwrapped)
         ROUTE.enter(ROUTE.inside)
 
-    def claim_thread(self) -> bool:
-        if self._thread.claim(insist=False):
-            return True
-        if not ROUTE.inside:
-            decline("several threads train at once, and only the first of them is audited")
-        return False
-
     def note_optimizer(self, optimizer: Optimizer) -> None:
         if live.note_optimizer(optimizer) or id(optimizer) not in self._watched:
             self.optimizer_changed(optimizer)

@@ -9,6 +9,7 @@ from torch import nn
 
 from gradaudit.detectors.base.detector import Detector
 from gradaudit.guard import guard
+from gradaudit.hooks.captures import in_graph_capture
 from gradaudit.hooks.events import Finish, Reaction
 from gradaudit.hooks.patching import hide
 from gradaudit.hooks.route import HIDDEN, IN_BACKWARD, IN_CALL, IN_OPERATION, ROUTE
@@ -18,7 +19,7 @@ from gradaudit.model.user_steps import USER_STEPS
 from gradaudit.record.entries import MODEL, Entry
 from gradaudit.record.phases import LOSS
 from gradaudit.torch_internals.compiler import compiled_inside
-from gradaudit.torch_internals.modes import in_graph_capture, in_transform
+from gradaudit.torch_internals.modes import in_transform
 
 
 class Forwards(Handlers):
@@ -116,6 +117,7 @@ class Forwards(Handlers):
             ROUTE.wants_step = False
             self._verdicts.settle_in_time()
             self._detectors.tell(Detector.forward_failed, models[0], error)
+            self._make_room(error)
             return
         for model in models:
             if model.backend.wrapper_name and model.round == model.first_round:

@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 
 from gradaudit.detectors.base.detector import Detector
 from gradaudit.guard import guard
+from gradaudit.hooks.captures import in_graph_capture
 from gradaudit.hooks.events import Finish, Instead, Reaction
 from gradaudit.hooks.patching import around, hide
 from gradaudit.hooks.route import HIDDEN, IN_BACKWARD, IN_OPERATION, IN_WRAPPER, ROUTE, handle
 from gradaudit.hooks.wrappers import AFTER_HOOKS, BEFORE_LATER_HOOKS
 from gradaudit.loop.backward import Backwards
+from gradaudit.loop.other_threads import OtherThreads
 from gradaudit.loop.parts import Handlers, Parts
 from gradaudit.model.audited import AuditedModel
 from gradaudit.model.registry import AuditedOptimizer
@@ -25,8 +27,7 @@ from gradaudit.model.updates import Update
 from gradaudit.record.log import Write
 from gradaudit.record.phases import AFTER_BACKWARD, BEFORE_MODEL, OPTIMIZER
 from gradaudit.torch_internals import optimizers as internals
-from gradaudit.torch_internals.engine import next_node_number
-from gradaudit.torch_internals.modes import in_graph_capture
+from gradaudit.torch_internals.engine import next_node_number, running_backward
 
 # The learning rates of so many groups are kept for each update.
 _GROUPS = 8
@@ -37,6 +38,7 @@ class Updates(Handlers):
     def __init__(self, parts: Parts, backwards: Backwards) -> None:
         super().__init__(parts)
         self._backwards = backwards
+        self.other_threads = OtherThreads()
         self._updates = 0
         self._awaiting_hooks: int | None = None
         # The models whose gradients the script may have changed since their backward.
@@ -131,6 +133,8 @@ class Updates(Handlers):
             for model, parameters in self._models.optimizer(optimizer).shares:
                 model.backend.note_update_in_backward(parameters)
         if not _is_followed():
+            if in_graph_capture():
+                ROUTE.receiver.captured_update(optimizer)
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not isinstance(closure, _CLOSURES):
@@ -234,6 +238,8 @@ class Updates(Handlers):
         if _is_followed():
             update = self._models.optimizers.get(id(optimizer)) if ROUTE.updating else None
             self._updated(update or self._known(optimizer), optimizer)
+        elif get_ident() != ROUTE.thread and running_backward() == -1 and not in_graph_capture():
+            self.other_threads.after_update(optimizer)
 
     def wrapper_update(self, wrapper: Any, optimizer: Any) -> Finish | None:
         """The optimizer has the wrapper's copies of the weights, so its own events say nothing."""

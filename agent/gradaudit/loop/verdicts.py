@@ -18,6 +18,7 @@ from gradaudit.detectors.base.detector import Detector, Fault
 from gradaudit.detectors.base.dispatch import Detectors
 from gradaudit.guard import guard
 from gradaudit.hooks.route import ROUTE
+from gradaudit.loop.asserts import Asserts, Suspended
 from gradaudit.measure import transfer
 from gradaudit.measure.measurement import Measurement
 from gradaudit.model.audited import AuditedModel, Clock, MeasuredStep
@@ -48,6 +49,8 @@ class _Pending:
     measurements: list[Measurement | None] = field(default_factory=list)
     weights: dict[AuditedOptimizer, Callable[[], dict[int, Tensor]]] = field(default_factory=dict)
     due_at_forward: bool = False
+    # Those of its own step. Later ones may not have run yet.
+    asserts: Sequence[Suspended] = ()
     _merged: dict[int, Tensor] = field(default_factory=dict)
 
     def earlier_weights(self) -> dict[int, Tensor]:
@@ -65,6 +68,7 @@ class Verdicts:
         # The model whose whole gradient the script clipped right after its latest backward.
         self.clipped: AuditedModel | None = None
         self._peak_bytes = 0
+        self.asserts = Asserts(lambda *told: detectors.tell(Detector.assert_tripped, *told))
 
     def measure(
         self,
@@ -102,6 +106,8 @@ class Verdicts:
                 guard(self._policy.after_backward, step, fault, roots)
         if self._detectors.busy:
             self._detectors.tell(Detector.verdicts_given)
+        if self.asserts.waiting:
+            self.asserts.settle()
 
     def _tell(self, step: MeasuredStep) -> Fault | None:
         """A step that is not finite is news to every detector, even one that rests."""
@@ -122,6 +128,8 @@ class Verdicts:
         backend = model.backend
         if backend.device.type not in transfer.ASYNCHRONOUS or self._policy.engaged:
             return False
+        if backend.in_graph:
+            return model.measured_healthy
         seen = model.updates.last is not None and not model.updates.last.by_the_script
         ordinary = backend.may_be_judged_late and not (
             backend.updates_in_backward or model.network.has_torchscript
@@ -136,6 +144,8 @@ class Verdicts:
             clocks[model] = model.clock()
             modules += (model.backend.wrapper(), model.network.roots)
         self.pending = _Pending(models, record, loss_scale, loss, clocks, modules)
+        if self.asserts.waiting:
+            self.pending.asserts = self.asserts.take()
         clipped, self.clipped = self.clipped, None
         if loss_scale is not None or len(models) > 1 or clipped is not models[0]:
             self.start_measuring()
@@ -219,6 +229,8 @@ class Verdicts:
                     step.model.updates.dropped += not self._policy.after_update(step.model)
                     self._policy.update_ended(update)
                     self._detectors.tell(Detector.update_came_first, step.model)
+        if pending.asserts:
+            self.asserts.judge(pending.asserts)
 
     def return_to_present(self) -> None:
         for model in self._being_judged:
@@ -233,6 +245,8 @@ class Verdicts:
             while self.pending is not None and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
                 self.poll()
+            if self.pending is None:
+                self.asserts.settle()
         except RuntimeError:  # The device has failed.
             pass
         if self.pending is not None:

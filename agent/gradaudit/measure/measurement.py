@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch import Tensor
 from gradaudit.measure.transfer import Transfer, gather
 from gradaudit.tensors.values import real_values
 from gradaudit.torch_internals.tensors import foreach_norm
+
+# Where Megatron and its like add up a parameter's gradient, in the place of `.grad`.
+MAIN_GRAD = "main_grad"
 
 _DTYPE = operator.attrgetter("dtype")
 _GRADIENT = operator.attrgetter("grad")
@@ -117,6 +120,13 @@ class Measurement:
         return float(max(self.magnitudes, default=0.0))
 
 
+def gradient_getter(parameters: Sequence[Tensor]) -> Callable[[Tensor], Any]:
+    """What gives the gradient of each of these, or None."""
+    if not any(map(hasattr, parameters, repeat(MAIN_GRAD))):
+        return _GRADIENT
+    return lambda each: getattr(each, MAIN_GRAD, each.grad)
+
+
 def norm_of(values: Tensor) -> Tensor:
     wide = torch.float32 if values.dtype == torch.half else None
     norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
@@ -154,13 +164,16 @@ def scan(gradient: Tensor, parameters: Sequence[Tensor], *, exactly: bool = True
 class EachGradient:
     """Scans the gradients of the same parameters in each step, with no Python code for any one."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], gradient_of: Callable[[Tensor], Any] = _GRADIENT
+    ) -> None:
         self._parameters = parameters
         self._parts = list(zip(parameters))
+        self._gradient_of = gradient_of
 
     def scan(self, norms: Sequence[Tensor] | None = None) -> Scan:
         """`norms` are those of the gradients that exist, where the script has computed them."""
-        parts, gradients = self._parts, list(map(_GRADIENT, self._parameters))
+        parts, gradients = self._parts, list(map(self._gradient_of, self._parameters))
         if not (plain := _PLAIN_TYPE.issuperset(map(type, gradients))):
             present = list(map(operator.is_not, gradients, repeat(None)))
             parts, gradients = list(compress(parts, present)), list(compress(gradients, present))

@@ -19,6 +19,10 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
+def is_on_a_device(value: object) -> bool:
+    return isinstance(value, Tensor) and value.device.type in ASYNCHRONOUS
+
+
 def start_copy(tensor: Tensor) -> tuple[Tensor, Event | None]:
     """Return its copy on the host, which holds nothing until the event has happened."""
     if tensor.device.type not in ASYNCHRONOUS:

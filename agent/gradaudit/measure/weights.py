@@ -100,11 +100,11 @@ class Finiteness:
         scans, self.scans, self._transfer = list(self.scans.values()), {}, None
         return scans
 
-    def nan_went_unscanned(self) -> bool:
-        """For when the audit ends. An Inf would prove nothing: evaluation may mask with it."""
+    def has_nan(self) -> bool:
+        """For when no backward follows. An Inf would prove nothing: evaluation may mask with it."""
         weights = map(self._part, filter(self._is_scanned, self._parameters.values()))
         readable = (each for each in weights if has_plain_values(each) and not is_freed(each))
-        return self.update_was_harmless and any(map(has_nan, readable))
+        return any(map(has_nan, readable))
 
     def bad_names(self) -> list[str]:
         """A run that goes on with poisoned weights pays for one tensor in each step."""

@@ -305,5 +305,7 @@ class AuditedModel:
         return [
             name
             for name, each in (() if self.is_judged_late else self.network.parameters.items())
-            if id(each) in wanted and each.grad is not None and not is_finite(local_part(each.grad))
+            if id(each) in wanted
+            and (gradient := self.network.gradient_of(each)) is not None
+            and not is_finite(local_part(gradient))
         ]

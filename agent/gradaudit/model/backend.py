@@ -69,6 +69,8 @@ class Backend:
         self.needs_every_gradient = False
         # The weights change during backward, so a step can be neither replayed nor skipped.
         self.updates_in_backward = False
+        # Its latest step has replayed a CUDA graph.
+        self.in_graph = False
         # The topology's `equal_ranks` are meant to hold equal weights.
         self.replicas_agree = False
         # Where rounds need not be in step, this count at a backward shows whether they are.

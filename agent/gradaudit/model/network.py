@@ -4,7 +4,7 @@ import itertools
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,9 @@ class Network:
         self.names = {id(each): name for name, each in self.parameters.items()}
         # TorchScript keeps its parameters where a replay cannot put earlier values in their place.
         self.has_torchscript = any(isinstance(each, ScriptModule) for each in self.modules())
+        # Gradients are added up there, and not in `.grad`.
+        self.has_main_grad = False
+        self.gradient_of: Callable[[Tensor], Any] = _GRADIENT
         self.class_name = "+".join(map(_class_name, roots[:4])) or "tensors"
 
     def rename(self, parameter: Tensor, name: str) -> None:
@@ -74,7 +77,7 @@ class Network:
         return found
 
     def gradients(self) -> list[Tensor]:
-        gradients = list(map(_GRADIENT, self.parameters.values()))
+        gradients = list(map(self.gradient_of, self.parameters.values()))
         return list(itertools.compress(gradients, map(operator.is_not, gradients, _NONE)))
 
     def has_just(self, gradients: Sequence[Tensor]) -> bool:

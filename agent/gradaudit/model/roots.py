@@ -91,10 +91,16 @@ def is_mere_wrapper(module: nn.Module) -> bool:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The user's module inside `DataParallel` and `torch.compile`."""
     children = child_table(module)
-    inner = children.get("module") if isinstance(module, nn.DataParallel) else None
+    wraps = isinstance(module, nn.DataParallel) or _is_megatrons_wrapper(type(module))
+    inner = children.get("module") if wraps else None
     if inner is None and children:
         inner = compiled_inside(module)
     return module if inner is None else unwrapped(inner)
+
+
+def _is_megatrons_wrapper(kind: type) -> bool:
+    names = ("DistributedDataParallel", "Float16Module")
+    return kind.__name__ in names and kind.__module__.startswith("megatron.")
 
 
 def is_training(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ longer than it would.
 """
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -119,6 +120,8 @@ class Entry:
     early: bool = False
     # DDP's buffer broadcast raised version counters, as it does in older releases of torch.
     sync_wrote: bool = False
+    # It has returned a NaN as a Python number, which any later entry may have been given.
+    read_nan: bool = False
     loss: Tensor | None = None
     inside: FunctionCall | None = None
     first_node: int = 0
@@ -150,6 +153,9 @@ class Entry:
         """How long a list among its arguments may be. A module may be handed a whole data set."""
         return nested.ANY_LENGTH if self.kind in (OP, BACKWARD) else nested.LONGEST
 
+    def has_nan_constant(self) -> bool:
+        return any(map(math.isnan, nested.find((self.args, self.kwargs), float)))
+
     @property
     def operands(self) -> list[Value]:
         return list(self.held.values())
@@ -179,6 +185,7 @@ def needed_for(entries: Sequence[Entry], ends: Iterable[Entry]) -> list[Entry]:
         for slot in entry.inputs:
             if type(slot) is ExternalTensor and slot.source in numbered:
                 producer[slot] = numbered[slot.source]
+    reads = [each for each in entries if each.read_nan]
     needed: set[Entry] = set()
     used: set[Slot] = set()
     pending = list(ends)
@@ -189,6 +196,8 @@ def needed_for(entries: Sequence[Entry], ends: Iterable[Entry]) -> list[Entry]:
                 needed.add(entry)
                 used.update(entry.inputs, filter(None, entry.outputs))
                 pending += filter(None, map(producer.get, entry.inputs))
+                if reads and entry.has_nan_constant():
+                    pending += [each for each in reads if each.number < entry.number][-1:]
         # A tensor that came from a used one may be a view of it.
         derived = set(used)
         for entry in entries:

@@ -29,7 +29,7 @@ _MAX_STEP_ENTRIES, _MAX_STEP_BYTES = 16_384, 1 << 30
 _FIRST_SWEEP = (256, 16 << 20)
 MAX_CONTEXT_ENTRIES, MAX_CONTEXT_BYTES = 2048, 64 << 20
 # Three phases make a step.
-_CONTEXT_PHASES = 192
+_CONTEXT_PHASES, _LATELY = 192, 5
 _REMEMBERED_BATCH_TENSORS = 256
 # A model whose forward has seen so many backwards of others go by is not waiting for its own.
 _MAX_PASSED_OVER = 64
@@ -43,6 +43,16 @@ class Write(NamedTuple):
     stack: Stack
     storages: frozenset[int] | None
     optimizer: "weakref.ref[Optimizer] | None" = None
+
+
+class Read(NamedTuple):
+    """The script has turned a NaN into a Python number."""
+
+    stack: Stack
+    # Where the value lay, if the context has its maker, and the number of the next entry.
+    storage: int
+    moment: int
+    phase: int
 
 
 class StepRecord:
@@ -81,6 +91,7 @@ class Log(StepRecord):
         self.budget = Budget()
         self._delivered: dict[int, object] = {}
 
+        self.nonfinite_read: Read | None = None
         self.writes: deque[Write] = deque(maxlen=1024)
         # For each recent call of a model: its first node, and the model's step then.
         self.calls: deque[tuple[int, weakref.ref[AuditedModel], int]] = deque(maxlen=1024)
@@ -216,6 +227,12 @@ class Log(StepRecord):
             self._delivered[storage_key(tensor)] = reserve_storage_key(tensor)
         while len(self._delivered) > _REMEMBERED_BATCH_TENSORS:
             del self._delivered[next(iter(self._delivered))]
+
+    def read_lately(self, before: float) -> Read | None:
+        """The latest NaN that was read before this entry, if that was within the last step."""
+        read = self.nonfinite_read
+        recent = read and read.moment <= before and read.phase >= self.phase.number - _LATELY
+        return read if recent and read and read.storage else None
 
     def was_delivered(self, storage: int) -> bool:
         """Whether a loader handed it over lately."""

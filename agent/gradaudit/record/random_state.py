@@ -5,7 +5,8 @@ import functools
 import random
 import struct
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -38,11 +39,10 @@ class RandomState(NamedTuple):
     def restore_devices(self, device: torch.device) -> None:
         """`device` is the first accelerator."""
         if self.device is not None and device.type != "cpu":
-            accelerator = torch.get_device_module(device)
-            accelerator.set_rng_state(self.device, device)
+            _set_state(device, self.device)
             for index, state in self.more_devices:
-                if index < accelerator.device_count():
-                    accelerator.set_rng_state(state, index)
+                if index < torch.get_device_module(device).device_count():
+                    _set_state(torch.device(device.type, index), state)
 
 
 class Generators:
@@ -74,13 +74,37 @@ class Generators:
         cpu = torch.default_generator.get_state()
         return tuple.__new__(RandomState, (cpu, first, python, state, more))
 
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Inside it the accelerators draw from copies of their states."""
+        with ExitStack() as stack:
+            for device, get_state in zip(self.devices, self._of_devices, strict=True):
+                if device.type == "cuda" and (generator := _generator_of(device)):
+                    stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+                else:
+                    stack.callback(_set_state, device, get_state())
+                _set_state(device, get_state())
+            yield
+
+
+def _generator_of(device: torch.device) -> torch.Generator | None:
+    generators = getattr(torch.get_device_module(device), "default_generators", ())
+    known = device.index is not None and device.index < len(generators)
+    return generators[device.index] if known else None
+
 
 def _state_getter(device: torch.device) -> Callable[[], Tensor]:
-    accelerator = torch.get_device_module(device)
-    generators = getattr(accelerator, "default_generators", ())
-    if device.index is not None and device.index < len(generators):
-        return generators[device.index].get_state  # type: ignore[no-any-return]
-    return functools.partial(accelerator.get_rng_state, device)
+    if generator := _generator_of(device):
+        return generator.get_state
+    return functools.partial(torch.get_device_module(device).get_rng_state, device)
+
+
+def _set_state(device: torch.device, state: Tensor) -> None:
+    """`set_state` would have cuDNN seed its dropout anew, and overwrite what a graph draws from."""
+    if device.type == "cuda" and (generator := _generator_of(device)):
+        generator.graphsafe_set_state(torch.Generator(device).set_state(state))
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def _memory_at(address: int) -> "ctypes.Array[ctypes.c_char]":

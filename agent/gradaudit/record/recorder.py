@@ -19,7 +19,7 @@ from gradaudit.record import phases
 from gradaudit.record.call_sites import CallSites, LossFunctions
 from gradaudit.record.entries import BACKWARD, CALL, MODEL, OP, SCALE, Entry, needed_for
 from gradaudit.record.held_values import Slot, is_plain
-from gradaudit.record.log import Log, Write
+from gradaudit.record.log import Log, Read, Write
 from gradaudit.record.module_state import ModuleStates, StateCopy
 from gradaudit.record.random_state import Generators
 from gradaudit.tensors import nested
@@ -212,7 +212,12 @@ class Recorder:
         log, plain = self.log, type(result) is Tensor
         outputs = [result] if plain else nested.in_operation(result)
         own = outputs if plain or not in_context else list(map(local_part, outputs))
-        in_step &= error is None and bool(outputs or entry)
+        if read_nan := type(result) is float and result != result:
+            storage = storage_key(args[0]) if in_context and isinstance(args[0], Tensor) else 0
+            log.nonfinite_read = Read(
+                self.sites.stack(), storage, log.next_number, log.phase.number
+            )
+        in_step &= error is None and bool(outputs or entry or read_nan)
         if in_context and not (written or error or facts.name in operations.INSPECTIONS):
             in_context = _can_create_nan(own, args)
         if entry is None:
@@ -225,6 +230,7 @@ class Recorder:
             log.add_to_context(entry, () if written else own)
         if in_step:
             entry.first_node, from_model = first_node, any(map(_REQUIRES_GRAD, outputs))
+            entry.read_nan = read_nan
             if not from_model and facts.name in _KEEPS_THE_VALUE:
                 from_model = any(slot.from_model for slot in entry.inputs)
             if written:

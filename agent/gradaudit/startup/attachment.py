@@ -6,13 +6,13 @@ import atexit
 import multiprocessing.util
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from gradaudit import torch_internals
+from gradaudit import sites, torch_internals
 from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.backends.base.sharded import Sharded
 from gradaudit.guard import guard
@@ -44,22 +44,22 @@ class Attachment:
         self._identity: RunIdentity | None = None
         self._keys: ModelKeys | None = None
         self._left_alone: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._asleep = Receiver()
+        self._asleep: Callable[[], Receiver] = Receiver
         self._inherited: list[object] = []
         # It may open before the agent starts, and from another thread.
         self._link: Link | None = None
         self._linking = threading.Lock()
 
-    def audit_everything(self, until_awake: Receiver) -> None:
+    def audit_everything(self, until_awake: Callable[[], Receiver]) -> None:
         self.automatic, self._asleep = True, until_awake
         if self.agent is None:
-            ROUTE.receiver = until_awake
+            ROUTE.receiver = until_awake()
 
     def reset(self) -> None:
         self.close()
         self.automatic = self.has_wrapper = False
         self._overrides = {}
-        ROUTE.receiver = self._asleep = Receiver()
+        ROUTE.receiver, self._asleep = Receiver(), Receiver
         ROUTE.modules = False
 
     def take_options(self, overrides: Mapping[str, Any]) -> None:
@@ -198,16 +198,28 @@ class Attachment:
             guard(link.close)
 
     def forked(self) -> None:
-        """A DataLoader worker must not touch the channel, not even by freeing it."""
+        """The child must not touch the parent's line, not even by freeing it."""
         agent, link, self.agent, self._link = self.agent, self._link, None, None
         self._linking = threading.Lock()
         if link is not None:
             self._inherited += (agent, link)
             if agent is not None:
                 guard(agent.abandon)
-            self.automatic &= link.opened is None
-            self._identity = self._keys = None
-            ROUTE.receiver = self._asleep if self.automatic else Receiver()
+            self.automatic &= link.opened is None or link.opened.rank.world_size == 1
+            self._begin_anew()
+
+    def _begin_anew(self) -> None:
+        self._identity = self._keys = None
+        ROUTE.receiver = self._asleep() if self.automatic else Receiver()
+
+    def result_sent(self, args: Any, kwargs: Any) -> None:
+        """A `Pool` kills its workers, so each ends its audit before it hands in a result."""
+        if self.is_reporting() and self.automatic and multiprocessing.current_process().daemon:
+            callers = (frame.f_globals.get("__name__") for frame in sites.frames())
+            outside = (name for name in callers if not str(name).startswith("gradaudit."))
+            if next(outside) == "multiprocessing.pool":
+                self.close()
+                self._begin_anew()
 
 
 ATTACHMENT = Attachment()

@@ -18,8 +18,10 @@ from gradaudit.backends import ddp, deepspeed, fsdp1, fsdp2, pipeline
 from gradaudit.backends.base.averaging import HOOK_SLOTS
 from gradaudit.backends.base.outermost_call import OutermostCall
 from gradaudit.backends.ddp_variants import manual_optimization, python_reducer, replicated
+from gradaudit.backends.unwrapped import by_hand
 from gradaudit.guard import guard
 from gradaudit.hooks import patching, transforms, warning_lines, wrappers
+from gradaudit.hooks.captures import CAPTURES
 from gradaudit.hooks.events import Handler
 from gradaudit.hooks.imports import when_imported
 from gradaudit.hooks.loaders import BATCHES
@@ -112,14 +114,26 @@ def _table() -> Iterator[Group]:
         },
         ROWS,
     )
+    yield Group("multiprocessing.queues", {"SimpleQueue.put": to(audits.result_sent)})
     yield Group("warnings", {"_showwarnmsg": warning_lines.at_the_scripts_line})
+
+    of_graphs = {
+        "capture_begin": to(CAPTURES.begins),
+        "capture_end": to(CAPTURES.ends),
+        "replay": to("graph_replayed"),
+    }
+    for graph in ("cuda.CUDAGraph", "xpu.XPUGraph", "accelerator.Graph"):
+        yield Group("torch", _under(graph, of_graphs))
 
     # Checkpoints
     yield Group("torch", _each("", "save serialization.save", _saving("obj", "f")))
     yield Group("safetensors.torch", {"save_file": _saving("tensors", "filename")})
     yield Group(
         "torch.distributed.checkpoint",
-        _each("", "save state_dict_saver.save", _saving("state_dict")),
+        {
+            **_each("", "save state_dict_saver.save", _saving("state_dict")),
+            **_each("", "async_save state_dict_saver.async_save", to(SAVES.saving_later)),
+        },
     )
     for package in ("lightning.fabric", "lightning_fabric"):  # These save to memory first.
         atomic = {"_atomic_save": _saving("checkpoint", "filepath")}
@@ -235,6 +249,10 @@ def _table() -> Iterator[Group]:
         f"the pipelines of torch {torch.__version__} are not supported",
     )
 
+    # Megatron-Core's own DDP is audited as any model with `main_grad` is.
+    megatron = {"DistributedDataParallel.__init__": to(by_hand.megatron_built)}
+    yield Group("megatron.core.distributed.distributed_data_parallel", megatron, DISTRIBUTED)
+
     # DeepSpeed. Its back end declines a release that lacks one of these.
     of_engine = {
         "__init__": to(partial(deepspeed.built, audits)),
@@ -276,7 +294,7 @@ def install(*, automatic: bool) -> None:
             uninstall()
             raise
     if automatic and not ATTACHMENT.automatic:
-        ATTACHMENT.audit_everything(until_awake=WakeOnTraining())
+        ATTACHMENT.audit_everything(until_awake=WakeOnTraining)
 
 
 def uninstall() -> None:

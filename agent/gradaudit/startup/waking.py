@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from gradaudit.backends import WRAPPER_BACKENDS
 from gradaudit.hooks import live
 from gradaudit.hooks.events import Reaction, Receiver
@@ -45,7 +47,7 @@ class WakeOnTraining(Receiver):
         return ROUTE.receiver.backward(args, kwargs) if self._wake() else None
 
     def _wake(self) -> bool:
-        if ATTACHMENT.has_wrapper or disabled() or awaits_its_peers():
+        if ATTACHMENT.has_wrapper or disabled() or awaits_its_peers() or get_worker_info():
             return False
         modules = live.modules() if is_one_of_several_ranks() else ()
         if any(backend.claims(each) for each in modules for backend in WRAPPER_BACKENDS):

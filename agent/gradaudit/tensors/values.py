@@ -6,13 +6,22 @@ import math
 import torch
 from torch import Tensor
 
-from gradaudit.torch_internals.tensors import is_symbolic_zero, local_part, sparse_values
+from gradaudit.torch_internals.tensors import (
+    inner_tensors,
+    is_symbolic_zero,
+    local_part,
+    sparse_values,
+    wraps_tensors,
+)
 
 
 def real_values(tensor: Tensor) -> Tensor:
     """The numbers in a sparse, complex or ordinary tensor, as an ordinary real one."""
     if type(tensor) is not Tensor:
         tensor = local_part(tensor)
+        if wraps_tensors(type(tensor)) and type(tensor).__name__ != "AsyncCollectiveTensor":
+            parts = [real_values(each).flatten() for each in inner_tensors(tensor)]
+            return torch.cat([each.float() for each in parts])
     ordinary = tensor.dtype is torch.float32 and tensor.layout is torch.strided
     if ordinary and not (tensor.requires_grad or tensor.is_nested):
         return tensor

@@ -24,6 +24,7 @@ def feature_beyond_zero(engine: Any) -> str:
         "tensor parallelism": getattr(engine, "mp_world_size", 1) > 1,
         "sequence parallelism": getattr(engine, "sequence_parallel_size", 1) > 1,
         "experts": getattr(engine, "has_moe_layers", False),
+        "DeepCompile": getattr(engine, "is_deepcompile_enabled", bool)(),
         "ZenFlow": getattr(engine, "zenflow", False),
         "its hybrid engine": type(engine).__name__ == "DeepSpeedHybridEngine",
     }
@@ -58,6 +59,12 @@ def refuse_update(engine: Any) -> Callable[[], None]:
         update_scale(True)
 
     return _override(optimizer, "_update_scale", as_overflow)
+
+
+def forget_overflow(engine: Any) -> None:
+    """Some releases set this flag only where they check for overflows, and so never clear it."""
+    if engine.zero_optimization() and hasattr(engine.optimizer, "_update_scale"):
+        engine.optimizer.overflow = False
 
 
 def _override(owner: Any, name: str, method: Callable[..., None]) -> Callable[[], None]:

@@ -39,3 +39,9 @@ def is_engine_call(code: CodeType) -> bool:
 
 def is_custom(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def function_of(node: Node) -> type:
+    """The custom Function that made this node."""
+    function: type = getattr(node, "_forward_cls", type(node))
+    return function

@@ -23,12 +23,24 @@ def _fsdp_states(root: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
             yield module, get_state(module)
 
 
+def unfinished_reductions(root: Any) -> Iterator[Any]:
+    """After `set_is_last_backward(False)`, backward ends without waiting for these events."""
+    if not (context := root._get_fsdp_state()._state_ctx).is_last_backward:
+        for state in context.all_states:
+            events = (group._post_reduce_event for group in _groups_of(state))
+            yield from (each for each in events if each is not None)
+
+
+def _groups_of(state: Any) -> Iterator[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return filter(None, [state._fsdp_param_group] if groups is None else groups)
+
+
 def fsdp_params(root: nn.Module) -> Iterator[tuple[Any, torch.dtype | None]]:
     """FSDP's record of each parameter, with the dtype that forward uses."""
     # Modules that were sharded as one list share a state.
     for state in dict.fromkeys(state for _, state in _fsdp_states(root)):
-        groups = getattr(state, "_fsdp_param_groups", None)
-        for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        for group in _groups_of(state):
             for fsdp_param in group.fsdp_params:
                 yield fsdp_param, state._mp_policy.param_dtype
 

@@ -24,6 +24,10 @@ class OpFacts(NamedTuple):
     random: bool
 
 
+def is_higher_order(op: Any) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)
+
+
 def is_pointwise(name: str) -> bool:
     """Whether this operation computes each value from the same place of its operands."""
     kernels = getattr(torch.ops.aten, name, None) if name else None

@@ -11,8 +11,6 @@ import torch
 from torch.utils import _python_dispatch
 
 _C: Any = torch._C
-# That of this build of torch. Asking for it starts no device.
-_ACCELERATOR: Any = torch.get_device_module(torch.accelerator.current_accelerator() or "cpu")
 _DEVICE_TYPES = tuple(
     {"cpu", (torch.accelerator.current_accelerator() or torch.device("cpu")).type}
 )
@@ -62,14 +60,6 @@ def in_transform() -> bool:
     return bool(traced or getattr(torch.compiler, "_is_compiling_flag", False))
 
 
-def _is_capturing() -> bool:
-    return bool(_ACCELERATOR.is_initialized() and _ACCELERATOR.is_current_stream_capturing())
-
-
-# Reading a value on the host would invalidate the graph that an accelerator is capturing.
-in_graph_capture: Callable[[], bool] = (
-    _is_capturing if hasattr(_ACCELERATOR, "is_current_stream_capturing") else bool
-)
 in_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 
 

@@ -173,14 +173,19 @@ def local_part(tensor: Any) -> Tensor:
     return local
 
 
-def wraps_local_tensor(kind: type) -> bool:
-    """A DTensor, or the result of a collective that may still be under way."""
-    return kind.__name__ in ("DTensor", "AsyncCollectiveTensor")
+def wraps_tensors(kind: type) -> bool:
+    """A subclass that keeps its values in other tensors, as DTensor and those for float8 do."""
+    return hasattr(kind, "__tensor_flatten__") and kind.__name__ != "NestedTensor"
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """The plain tensors in such a subclass. The first has the values, and any others scales."""
+    if not wraps_tensors(type(tensor)):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [each for part in parts if isinstance(part, Tensor) for each in inner_tensors(part)]
 
 
 def innermost(tensor: Any) -> Tensor:
     """Only for a replay, where no collective is under way."""
-    while wraps_local_tensor(type(tensor)):
-        tensor = local_part(tensor) if is_dtensor(tensor) else tensor.elem
-    inner: Tensor = tensor
-    return inner
+    return inner_tensors(tensor)[0]

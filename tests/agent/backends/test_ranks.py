@@ -228,3 +228,10 @@ def test_hybrid_sharding_stops_with_clean_weights(torchrun, tmp_path):
     torchrun("ranks.py", "hybrid_sharded", ranks=4, options=("--on-nonfinite", "stop"), status=86)
     assert_names_the_division(only_incident(tmp_path), module="blocks.1")
     assert math.isfinite(sum(sum(row) for row in weights(tmp_path, 4)[1][0]))
+
+
+def test_a_rank_with_no_samples_is_the_origin_of_what_it_has_sent(torchrun, tmp_path):
+    torchrun("ranks.py", "sent_by_a_rank_with_no_samples")
+    incident = only_incident(tmp_path)
+    assert (incident["step"], incident["origin_ranks"], incident["cause"]["op"]) == (2, [1], "mean")
+    assert incident["cause"]["site"]["line"] == line_with("# no samples")

@@ -378,3 +378,12 @@ def test_the_first_example_runs_with_no_arguments_for_torchrun(tmp_path):
     assert (incident["step"], incident["global_step"], incident["origin_ranks"]) == (12, 12, [0])
     assert "torch.sqrt" in example.read_text().splitlines()[incident["cause"]["site"]["line"] - 1]
     assert harness.gradaudit(tmp_path, "replay", incident["id"]).returncode == 0
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_nan_in_a_second_thread_that_trains_is_declared(alone, caplog, faulty):
+    optimizer = train(net := Around(), steps=2)
+    other = threading.Thread(target=train, args=[Around(divide) if faulty else Around()])
+    other.start(), other.join()
+    train(net, steps=2, optimizer=optimizer)
+    assert (alone.findings(), "has left NaN in weights" in caplog.text) == ([], faulty)

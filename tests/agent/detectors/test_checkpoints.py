@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 import torch
@@ -184,3 +185,42 @@ def test_a_rate_that_is_raised_for_one_block_alone_is_an_onset(alone, faster):
     onset = train(alone, after_step, fault_at=110, steps=111).onset
     expected = ("1", 64, "update_ratio") if faster else ("", 0, "")
     assert (onset.module, onset.step, onset.measure) == expected
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_that_is_written_in_the_background_has_the_step_of_its_start(alone, tmp_path):
+    from torch.distributed import checkpoint
+
+    may_write, futures = threading.Event(), []
+
+    class Slow(checkpoint.FileSystemWriter):
+        def write_data(self, *args):
+            may_write.wait()
+            return super().write_data(*args)
+
+    def after_step(done, net, _optimizer):
+        if done == 2:
+            writer = Slow(tmp_path / "early")
+            futures.append(
+                checkpoint.async_save(net.state_dict(), storage_writer=writer, no_dist=True)
+            )
+        if done == 8:
+            futures[0].add_done_callback(lambda _: written.set())
+            may_write.set(), written.wait()
+
+    written = threading.Event()
+    finding = train(alone, after_step)
+    assert (finding.checkpoint.step, list(finding.later_checkpoints)) == (2, [])
+
+
+def test_a_checkpoint_after_a_last_update_by_hand_is_listed_as_bad(alone, tmp_path):
+    net = network()
+    for step in range(3):
+        net.zero_grad()
+        (net(torch.randn(8, 4)).square().mean() / (2 - step)).backward()
+        for each in net.parameters():
+            each.data -= each.grad / 100
+    torch.save(net.state_dict(), tmp_path / "last")
+    finding = alone.only_finding()
+    assert [each.path for each in finding.later_checkpoints] == [str(tmp_path / "last")]
+    assert (finding.HasField("checkpoint"), finding.evidence.weights_poisoned) == (False, True)

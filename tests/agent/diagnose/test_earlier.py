@@ -514,3 +514,45 @@ def test_a_huge_operand_is_followed_to_an_input_or_an_operation(either, source):
 
     train(either.wrap(Around(middle)), batches=batches, steps=3)
     assert source in either.only_finding().summary
+
+
+def spread_of(x):
+    return x[x[:, 0] > 0.1, 0][:1].repeat(2 - int(x.min() == 0)).std()  # fault
+
+
+class Rescaled(Around):
+    def forward(self, x):
+        return super().forward(x) / (1 + spread_of(x).item())
+
+
+@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.parametrize("where", ["model", "loss", "batch"])
+def test_a_nan_that_passes_through_item_is_blamed_where_it_was_made(either, where):
+    def loss(out, x):
+        scale = 1 + spread_of(x + 0 * out).item() if where == "loss" else 1
+        return (out * torch.tensor(scale)).square().mean()
+
+    def batches(step):
+        return batch(step) * (1 + spread_of(batch(step)).item() if where == "batch" else 1)
+
+    train(either.wrap(Rescaled() if where == "model" else Around()), loss, batches=batches)
+    finding = either.only_finding()
+    assert (finding.step, finding.cause.op) == (2, "std"), finding
+    assert "# fault" in source_of(finding.cause.site)
+
+
+@pytest.mark.filterwarnings("ignore:std")
+def test_a_nan_that_an_earlier_step_has_read_blames_no_operation_that_uses_it(either):
+    class Remembering(Around):
+        def __init__(self):
+            super().__init__()
+            self.scale = 1.0
+
+        def forward(self, x):
+            out, self.scale = super().forward(x) * self.scale, 1 + spread_of(x).item()
+            return out
+
+    train(either.wrap(Remembering()))
+    finding = either.only_finding()
+    assert (finding.step, finding.cause.HasField("op")) == (3, False)
+    assert "the attribute scale held one" in finding.evidence.notes[0]

@@ -298,3 +298,16 @@ def test_a_batch_that_is_an_object_is_an_input_with_rows(either, kind):
         optimizer.step()
     cause = either.only_finding().cause
     assert (cause.phase, cause.rows) == ("input", [21])
+
+
+def test_the_row_that_looks_up_a_huge_embedding_is_named(alone):
+    tokens = torch.randint(9, (32, 3))
+    tokens[13, 1] = 9
+    net = torch.nn.Sequential(torch.nn.Embedding(10, 4), torch.nn.Linear(4, 1))
+    net[0].weight.data[9] = 3e38
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for ids in torch.utils.data.DataLoader(tokens, 8):
+        optimizer.zero_grad()
+        net(ids).square().mean().backward()
+        optimizer.step()
+    assert list(alone.only_finding().cause.rows) == [13]

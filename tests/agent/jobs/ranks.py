@@ -102,6 +102,17 @@ def spreads_through_a_collective():
         step_on(model, optimizer, data(step))
 
 
+def sent_by_a_rank_with_no_samples():
+    def centre(h, x):
+        mean = h.detach().mean(0)  # no samples
+        dist.all_reduce(mean)
+        return h - mean
+
+    model, optimizer = build(centre)
+    for step in range(4):
+        step_on(model, optimizer, batch(0)[: 0 if (step, dist.get_rank()) == (2, 1) else 6])
+
+
 def after_a_join():
     model, _ = build()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)  # Momentum would differ, and drift.

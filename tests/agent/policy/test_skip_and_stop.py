@@ -202,3 +202,26 @@ def test_attaching_a_second_model_keeps_the_policy(solo):
     solo.wrap(Around())
     with pytest.raises(gradaudit.TrainingStopped):
         train(model)
+
+
+def test_skip_leaves_the_gradients_of_an_unrelated_model_alone(alone):
+    model, other = alone.wrap(Around(divide), on_nonfinite="skip"), Around()
+    _optimizer = torch.optim.SGD(other.parameters(), lr=0.01)
+    other(batch(0)).sum().backward()
+    before = other.first.weight.grad.clone()
+    train(model)
+    assert torch.equal(other.first.weight.grad, before)
+    assert alone.only_finding().evidence.action == "skip"
+
+
+def test_skip_restores_a_buffer_that_the_forward_has_registered(either):
+    class Lazy(torch.nn.Module):
+        def forward(self, h, x):
+            if not hasattr(self, "level"):
+                self.register_buffer("level", torch.zeros(()))
+            h = divide(h, x)
+            self.level += h.detach().mean() / 100
+            return h + self.level.clone()
+
+    train(either.wrap(net := Around(Lazy()), on_nonfinite="skip"), steps=6)
+    assert (either.only_finding().count, net.middle.level.isfinite().item()) == (1, True)

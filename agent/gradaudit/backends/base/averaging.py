@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from gradaudit.hooks.captures import in_graph_capture
 from gradaudit.hooks.events import Instead, Reaction
 from gradaudit.hooks.patching import demand
 from gradaudit.hooks.route import handle
@@ -20,7 +21,6 @@ from gradaudit.torch_internals.distributed import (
     register_comm_hook,
 )
 from gradaudit.torch_internals.engine import at_end_of_backward, running_backward
-from gradaudit.torch_internals.modes import in_graph_capture
 from gradaudit.torch_internals.tensors import storage_key
 
 # A hook's state, and the hook.

@@ -22,6 +22,8 @@ from gradaudit.torch_internals.tensors import has_plain_values
 
 _REQUEST, _ANSWER = 1, 2
 _FINISHED = (-1, -1, -1)
+# Streams come from one pool for each priority, and FSDP and NCCL take theirs from 0 and -1.
+_OWN_PRIORITY = -3
 
 
 class Loan:
@@ -112,7 +114,7 @@ class Loan:
         own = weights[index].own
         # Training's stream may be waiting in a collective for the very rank that borrows.
         with (
-            torch.cuda.stream(torch.cuda.Stream(own.device))
+            torch.cuda.stream(torch.cuda.Stream(own.device, priority=_OWN_PRIORITY))
             if own.is_cuda
             else contextlib.nullcontext()
         ):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradaudit.hooks import live
-from gradaudit.measure.measurement import EachGradient, Scan
+from gradaudit.measure.measurement import MAIN_GRAD, EachGradient, Scan, gradient_getter
 from gradaudit.model.backend import Backend
 from gradaudit.model.network import Network
 from gradaudit.model.roots import Roots
@@ -43,7 +43,7 @@ class SingleProcess(Backend):
             names = network.parameters
             self.step = max((each.get(name, 0) for each in known for name in names), default=0)
         self._parameters = list(network.parameters.values())
-        self._each = EachGradient(self._parameters)
+        self._look_for_main_grad()
         # Those whose gradients show that a backward has reached the model.
         self._telling = self._parameters
         self._had_roots = bool(network.roots)
@@ -91,11 +91,23 @@ class SingleProcess(Backend):
     def _trained_weight(self) -> Tensor:
         return next((p for p in reversed(self._parameters) if p.requires_grad), self._parameters[0])
 
+    def _look_for_main_grad(self) -> None:
+        """A script gives it to its parameters after it has built the optimizer."""
+        self.network.gradient_of = gradient_of = gradient_getter(self._parameters)
+        self._each = EachGradient(self._parameters, gradient_of)
+        self.network.has_main_grad = any(hasattr(each, MAIN_GRAD) for each in self._parameters)
+
     def before_backward(self) -> None:
+        if self.in_graph:
+            self.in_graph = self.updates_in_backward = False
+        if not self._rounds:
+            self._look_for_main_grad()
         any_gradient = any(map(operator.is_not, map(_GRADIENT, self._telling), repeat(None)))
         self._before = gradient_stamps(self._telling) if any_gradient else []
 
     def has_gradients_to_measure(self) -> bool:
+        if self.network.has_main_grad:  # A kernel adds to it unseen.
+            return self.syncing
         if self._before:
             return bool(self.scans) or gradient_stamps(self._telling) != self._before
         return bool(self.scans) or any(
@@ -126,7 +138,7 @@ class SingleProcess(Backend):
         self.syncing = False
         self._rounds += 1
         if self.updates_in_backward:
-            self.step += 1
+            self.step, self._version = self.step + 1, None
         elif not self._sees_updates:
             self._version = version_of(self._trained_weight())
 

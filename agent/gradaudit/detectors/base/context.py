@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -35,6 +36,8 @@ class Context:
     # The record of the step that is being judged: the log, or for a late verdict a copy of it.
     record: StepRecord
     schedule: Schedule = field(init=False)
+    # For a detector whose own work has not fitted on the device.
+    memory_ran_out: Callable[[], None] = field(init=False)
     # How many backwards have been measured.
     backwards: int = 0
     # The fault of each capsule that this process has saved, by its finding's id.

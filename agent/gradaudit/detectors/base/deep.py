@@ -46,6 +46,9 @@ class DeepDetector(Detector):
     def audit_ended(self) -> None:
         """It is reported as late as the next step's forward."""
 
+    def audit_abandoned(self) -> None:
+        """It has missed some operations, so nothing may be concluded. `audit_ended` comes next."""
+
     def model_entered(self, model: AuditedModel, intercepted: bool) -> None:
         """The operations of compiled and of sharded models are not `intercepted`."""
 

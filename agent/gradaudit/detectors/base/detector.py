@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from gradaudit.detectors.base.context import Context
-from gradaudit.guard import absorb
+from gradaudit.guard import absorb, is_out_of_memory
 from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.notices import decline
 from gradaudit.record.entries import Entry
+from gradaudit.sites import Stack
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
 T = TypeVar("T")
@@ -77,6 +78,9 @@ class Detector:
 
     def switch_off(self, error: Exception) -> None:
         absorb(error)
+        if is_out_of_memory(error):  # The script may be about to try a smaller batch.
+            self.context.memory_ran_out()
+            return
         self.switched_off = True
         decline(f"the {type(self).__name__} detector failed, and is off for the rest of the run")
 
@@ -97,6 +101,9 @@ class Detector:
 
     def error_raised(self, error: BaseException, operands: list[Tensor]) -> None:
         """An operation, a module or a distribution has raised, outside any model."""
+
+    def assert_tripped(self, operand: Tensor, op: str, stack: Stack) -> None:
+        """This operation has been given a NaN, at which the device is about to end the job."""
 
     def value_inspected(self, name: str, tensor: Tensor) -> None:
         """Before backward, the script is about to test a tensor or read it, as `item` does."""

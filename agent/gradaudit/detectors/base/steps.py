@@ -23,6 +23,8 @@ def step_behind_gradient(
     """Every backward since the model's last reduction, or the reason why there is no replay."""
     if not torch_internals.has(torch_internals.REPLAY):
         return "This release of torch lacks what a replay needs."
+    if model.backend.in_graph:
+        return "The step ran as a CUDA graph, so no line is known. Run it without the graph."
     if model.backend.updates_in_backward:
         return "The optimizer runs inside backward, so the step's weights are gone."
     entries = context.record.entries

@@ -1,7 +1,9 @@
 """The checkpoint to go back to. It makes no finding of its own, and adds to those of others."""
 
+import functools
 import os
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from gradaudit.detectors.base.context import Context
@@ -10,6 +12,7 @@ from gradaudit.detectors.checkpoints.contents import CURRENT, likeness
 from gradaudit.detectors.checkpoints.files import Written, stamp_of
 from gradaudit.detectors.checkpoints.sharing import Sharing
 from gradaudit.hooks.saves import SAVES, Copied, Saved
+from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import printable
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Checkpoint, Finding
 
@@ -40,14 +43,23 @@ class Checkpoints(Detector):
             if finding.revision and finding.SerializeToString() != before:
                 self.findings.publish(finding, at_once=False)
 
-    def _saved(self, saved: Saved | Copied) -> None:
-        self.guarded(self._note if isinstance(saved, Saved) else self._follow, saved)
+    def _saved(self, saved: Saved | Copied) -> Callable[[], object] | None:
+        if isinstance(saved, Copied):
+            self.guarded(self._follow, saved)
+            return None
+        steps: dict[str, int] = {}
+        current: list[str] = []
+        self.guarded(self._compare, saved, steps, current)
+        return functools.partial(self.guarded, self._note, saved, steps, current) if steps else None
 
-    def _note(self, saved: Saved) -> None:
-        alike = {each: likeness(saved.contents, each.network) for each in self.context.models}
-        steps = {model.key: model.step for model, each in alike.items() if each}
-        current = [model.key for model, each in alike.items() if each == CURRENT]
-        if steps and (stamp := stamp_of(Path(saved.file))):
+    def _compare(self, saved: Saved, steps: dict[str, int], current: list[str]) -> None:
+        for model in self.context.models:
+            if alike := likeness(saved.contents, model.network):
+                steps[model.key] = _step_of_weights(model)
+                current += [model.key] * (alike == CURRENT)
+
+    def _note(self, saved: Saved, steps: dict[str, int], current: list[str]) -> None:
+        if stamp := stamp_of(Path(saved.file)):
             self._add(Written(saved.file, saved.is_folder, stamp, steps, current))
 
     def _follow(self, copied: Copied) -> None:
@@ -75,8 +87,8 @@ class Checkpoints(Detector):
 
     def _known(self, model: str) -> list[Written]:
         """Oldest first."""
-        heard = self._sharing.heard(self.context.reporter.rank, self.context.link.launch)
-        distinct = {(x.file, *x.stamp): x for x in (*self._written, *heard) if model in x.steps}
+        of_peers = self._sharing.of_peers(self.context.reporter.rank, self.context.link.launch)
+        distinct = {(x.file, *x.stamp): x for x in (*self._written, *of_peers) if model in x.steps}
         return sorted(distinct.values(), key=lambda each: each.order(model))
 
     def _annotate(self, finding: Finding) -> None:
@@ -98,6 +110,13 @@ class Checkpoints(Detector):
         later = [each for each in known if each.steps[model] > step][-_TRIED:]
         del finding.later_checkpoints[:]
         finding.later_checkpoints.extend(_still_there(later, model, _LISTED_LATER))
+
+
+def _step_of_weights(model: AuditedModel) -> int:
+    """An update by hand is counted only at the next forward, which may never come."""
+    after_a_fault = model.rounds and not model.measured_healthy
+    unseen = after_a_fault and model.measured_step == model.step and model.finiteness.has_nan()
+    return model.step + bool(unseen)
 
 
 def _still_there(written: list[Written], model: str, most: int) -> list[Checkpoint]:

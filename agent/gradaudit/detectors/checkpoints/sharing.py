@@ -38,7 +38,7 @@ class Sharing:
                 if store.check([key := f"gradaudit/{_name(rank)}"]):
                     self._from_rank_0 = store.get(key)
 
-    def heard(self, rank: Rank, launch: Launch | None) -> list[Written]:
+    def of_peers(self, rank: Rank, launch: Launch | None) -> list[Written]:
         written: list[Written] = []
         with contextlib.suppress(OSError, ValueError, TypeError):
             written += (Written(*each) for each in json.loads(self._from_rank_0))

@@ -59,6 +59,9 @@ class MissingGradient(DeepDetector):
         if self._cuts is not None:
             self._cuts.stop_following()
 
+    def audit_abandoned(self) -> None:
+        self._cuts = None
+
     def model_removed(self, model: AuditedModel) -> None:
         self._cuts, self._followed = None, []
 

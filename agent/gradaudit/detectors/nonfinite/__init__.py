@@ -10,6 +10,7 @@ from gradaudit.detectors.nonfinite.faults import Faults
 from gradaudit.detectors.nonfinite.lost_loss import LostLoss
 from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.model.registry import AuditedOptimizer
+from gradaudit.sites import Stack
 
 
 class NonFinite(Detector):
@@ -36,6 +37,10 @@ class NonFinite(Detector):
         self.set_busy(True)
         if not self._lost_loss.has_explained():
             self._fatal_errors.error_raised(error, operands)
+
+    def assert_tripped(self, operand: Tensor, op: str, stack: Stack) -> None:
+        if not self._lost_loss.end_with_what_is_held():
+            self._fatal_errors.assert_tripped(operand, op, stack)
 
     def value_inspected(self, name: str, tensor: Tensor) -> None:
         if self._lost_loss.value_inspected(name, tensor):

@@ -84,6 +84,8 @@ class Diagnoser:
         else:
             barrier.arrive(diagnosing=False)
         barrier.wait(context.options.diagnose_seconds)
+        if barrier.add("through a collective", 0) and not barrier.add("named", 0):
+            real |= self._look_for_sender(step, finding, follows, replayed=replays)
         if not real and barrier.add("real", 0):
             real = True
             finding.role, finding.diagnosing = ROLE_RECEIVED, False
@@ -91,6 +93,22 @@ class Diagnoser:
             context.findings.publish(finding)
         fatal = step.not_finite.weights or bool(barrier.add("fatal", 0))
         return Fault(real, fatal, finding if real else None)
+
+    def _look_for_sender(
+        self, step: MeasuredStep, finding: Finding, follows: bool, *, replayed: bool
+    ) -> bool:
+        """A rank whose own gradient is finite may have sent the value, as one with no samples can.
+
+        Return whether this is that rank.
+        """
+        model, barrier = step.model, self._barrier(step, "/senders")
+        replays = not (replayed or step.not_finite.weights) and model.backend.replays_alone()
+        barrier.arrive(diagnosing=replays)
+        sent = replays and guard(self._replay, model, finding, False, follows, barrier, True)
+        if replays:
+            barrier.done()
+        barrier.wait(self._context.options.diagnose_seconds)
+        return bool(sent)
 
     def let_peers_go_on(self, step: MeasuredStep) -> None:
         self._barrier(step).arrive(diagnosing=False)
@@ -112,11 +130,11 @@ class Diagnoser:
         finding.evidence.action = context.options.on_nonfinite
         return finding
 
-    def _barrier(self, step: MeasuredStep) -> StoreBarrier:
+    def _barrier(self, step: MeasuredStep, turn: str = "") -> StoreBarrier:
         model = step.model
         shared = any(step.not_finite) and not model.backend.peers.bypassed
         shared &= not model.backend.reduces_later
-        return StoreBarrier(self._key(model), len(model.backend.ranks) if shared else 1)
+        return StoreBarrier(self._key(model) + turn, len(model.backend.ranks) if shared else 1)
 
     def _key(self, model: AuditedModel) -> str:
         return f"{self._context.reporter.rank.attempt_id}/{model.key}/{model.round}"
@@ -156,6 +174,8 @@ class Diagnoser:
         if 0 < finding.evidence.loss_scale < 1:
             finding.summary = f"the loss scale collapsed: {finding.summary}"
         is_origin = finding.role == ROLE_ORIGIN
+        barrier.add("named", diagnosis.origin is not None)
+        barrier.add("through a collective", diagnosis.met_collective)
         if isinstance(step, Step) and is_origin:
             guard(name_rows, finding, step, diagnosis, deadline)
         if isinstance(step, Step) and is_origin and barrier.add("capsules") <= _CAPSULES_PER_FAULT:

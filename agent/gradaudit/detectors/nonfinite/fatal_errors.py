@@ -20,7 +20,7 @@ from gradaudit.hooks.exits import ExitWatch
 from gradaudit.model.audited import AuditedModel
 from gradaudit.record.entries import needed_for
 from gradaudit.record.held_values import is_plain
-from gradaudit.sites import printable
+from gradaudit.sites import Stack, printable
 from gradaudit.tensors.values import has_nan, is_finite
 from gradaudit.torch_internals.tensors import storage_key
 from gradaudit_protos.v1.ingest_pb2 import ROLE_SUSPECT, Finding
@@ -71,6 +71,16 @@ class FatalErrors:
             self._context.reporter.publish(self._found, hold_seconds=math.inf)
             self._context.reporter.wait_until_spooled()
 
+    def assert_tripped(self, operand: Tensor, op: str, stack: Stack) -> None:
+        model = self._latest_model()
+        if model is None or any(map(self._faults.is_faulty, self._context.models)):
+            return
+        with diagnosing():
+            finding = self._faults.finding_for_weights(model)
+            finding = finding or self._finding(model, operand, f"an assert of {op}", stack)
+        if finding is not None:
+            self._context.findings.publish_safely(finding)
+
     def training_went_on(self) -> None:
         found, self._found = self._found, None
         if found is not None:
@@ -104,6 +114,13 @@ class FatalErrors:
         culprit = next(filter(has_nan, tensors), None)
         if culprit is None:
             culprit = next((each for each in tensors if not is_finite(each)), None)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        stack = sites.current_stack(frames[-1] if frames else None)
+        return self._finding(model, culprit, type(error).__name__, stack)
+
+    def _finding(
+        self, model: AuditedModel, culprit: Tensor | None, error: str, stack: Stack
+    ) -> Finding | None:
         diagnosis = self._diagnosis(model, culprit)
         if diagnosis.origin is None and (culprit is None or not has_nan(culprit)):
             return None  # The error is about something else, and an Inf may be a mask.
@@ -114,9 +131,8 @@ class FatalErrors:
         wording.write_into(finding, diagnosis)
         if diagnosis.origin is None and len(model.backend.ranks) > 1:
             finding.role = ROLE_SUSPECT
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        line = sites.short(sites.user_line(sites.current_stack(frames[-1] if frames else None)))
-        ending = f"It reached no gradient. The job ended on it with {type(error).__name__}"
+        line = sites.short(sites.user_line(stack))
+        ending = f"It reached no gradient. The job ended on it with {error}"
         finding.evidence.notes.append(printable(f"{ending}, from {line}."))
         return finding
 

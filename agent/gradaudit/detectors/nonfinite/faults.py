@@ -206,7 +206,8 @@ class Faults:
         if model in self._histories and not self.is_poisoned(model):
             history = self._histories[model]
             written = not all(map(is_finite, model.finiteness.scans.values()))
-            written = written or model.finiteness.nan_went_unscanned()
+            unscanned = model.finiteness.update_was_harmless or history.faulty_in_a_row > 0
+            written = written or (unscanned and model.finiteness.has_nan())
             if history.faulty_in_a_row and (written or model.backend.holds_whole_model):
                 self._set_poisoned(history, written and bool(model.finiteness.bad_names()))
             elif written and (finding := self.finding_for_weights(model, felt=False)):

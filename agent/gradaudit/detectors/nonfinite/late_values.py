@@ -8,9 +8,9 @@ from gradaudit.detectors.base.findings import name_parameters
 from gradaudit.detectors.nonfinite import wording
 from gradaudit.detectors.nonfinite.from_peers import blame_only_if_shown
 from gradaudit.diagnose.origins.earlier import Birth, Walk
+from gradaudit.diagnose.origins.origin import Origin
 from gradaudit.diagnose.origins.search import Diagnosis
 from gradaudit.diagnose.origins.step import Step
-from gradaudit.diagnose.origins.taint import Origin
 from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import printable
 from gradaudit.torch_internals.tensors import local_part, storage_key

@@ -97,6 +97,12 @@ class LostLoss:
             self._confirm()
         return self._seen
 
+    def end_with_what_is_held(self) -> bool:
+        """The job is about to end. Return whether a finding was waiting for its backward."""
+        held = self._held is not None
+        self._confirm()
+        return held
+
     def has_explained(self) -> bool:
         """Whether the forward under way has been seen to give a value that is not finite."""
         return self._seen

@@ -1,5 +1,7 @@
 """PyTorch's in-place error, which names neither the tensor nor the line that wrote it."""
 
+import re
+import traceback
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -14,9 +16,15 @@ from gradaudit.detectors.version_conflict import search
 from gradaudit.detectors.version_conflict.search import CONFLICT, VERSIONS, Answer, Stale
 from gradaudit.model.audited import AuditedModel
 from gradaudit.record.entries import Entry
-from gradaudit.sites import printable
+from gradaudit.sites import Place, printable
 from gradaudit.tensors.operands import describe
 from gradaudit_protos.v1.ingest_pb2 import Finding
+
+_REFUSED_WRITE = re.compile(
+    r"is a view and (is being|its base .* has been) modified inplace"
+    r"|leaf Variable that requires grad is being used in an in-place"
+    r"|view was created in no_grad mode and is being modified inplace"
+)
 
 
 class VersionConflict(Detector):
@@ -27,7 +35,26 @@ class VersionConflict(Detector):
         self._known: dict[tuple[sites.Stack, str], Finding] = {}
 
     def forward_failed(self, model: AuditedModel, error: BaseException) -> None:
+        self.error_raised(error, [])
         self.backward_failed([], error)
+
+    def error_raised(self, error: BaseException, operands: list[Tensor]) -> None:
+        """PyTorch refuses some writes at once, so the line is the one that raised."""
+        refused = isinstance(error, RuntimeError) and _REFUSED_WRITE.search(str(error))
+        if not refused or not self.context.models or hasattr(error, "_gradaudit"):
+            return
+        setattr(error, "_gradaudit", True)  # noqa: B010
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        stack, model = sites.current_stack(frame), self._latest_model()
+        if finding := self.findings.once("version_conflict", model, stack):
+            paths = self.context.models.module_paths()
+            modules = (sites.module_of(each, paths) for each in sites.frames(frame))
+            set_place(finding, Place(stack, next((m for m in modules if m is not None), None)))
+            finding.cause.writer = "user"
+            finding.summary = "PyTorch has refused to let a tensor be written in place"
+            finding.evidence.why = printable(str(error).partition(". ")[0].rstrip(".") + ".")
+            finding.evidence.fix = WRITE_FIXES["user"]
+            self.findings.publish_safely(finding)
 
     def backward_failed(self, roots: Sequence[Tensor], error: BaseException) -> None:
         text = str(error)

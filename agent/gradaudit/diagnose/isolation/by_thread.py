@@ -52,6 +52,17 @@ def _replaced(owner: Any, name: str, own: Any) -> Iterator[None]:
             setattr(owner, name, usual)
 
 
+@contextmanager
+def for_this_thread(kind: type, name: str, own: Callable[..., Any]) -> Iterator[None]:
+    """Replace a method."""
+    usual, thread = getattr(kind, name), get_ident()
+    setattr(kind, name, lambda *args: (own if get_ident() == thread else usual)(*args))
+    try:
+        yield
+    finally:
+        setattr(kind, name, usual)
+
+
 class _Muted:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -66,7 +77,7 @@ class _Muted:
 @contextmanager
 def no_output() -> Iterator[None]:
     """What the step prints, logs and saves, it has printed, logged and saved already."""
-    real_open, real_handle, thread = io.open, logging.Logger.callHandlers, get_ident()
+    real_open, real_handle = io.open, logging.Logger.callHandlers
 
     def open_for_nothing(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         writes = not set(mode).isdisjoint("wax+") and not isinstance(file, int)
@@ -75,14 +86,13 @@ def no_output() -> Iterator[None]:
         return real_open(file, mode, *args, **kwargs)
 
     def log_only_ours(logger: logging.Logger, record: logging.LogRecord) -> None:
-        if logger.name == "gradaudit" or get_ident() != thread:
+        if logger.name == "gradaudit":
             real_handle(logger, record)
 
     with ExitStack() as stack:
         for name in ("stdout", "stderr"):
             stack.enter_context(_replaced(sys, name, _Muted(getattr(sys, name))))
-        stack.callback(setattr, logging.Logger, "callHandlers", real_handle)
-        logging.Logger.callHandlers = log_only_ours  # type: ignore[method-assign, assignment]
+        stack.enter_context(for_this_thread(logging.Logger, "callHandlers", log_only_ours))
         for owner in (builtins, io):
             stack.enter_context(_replaced(owner, "open", open_for_nothing))
         for name in _CHANGING_FILES:

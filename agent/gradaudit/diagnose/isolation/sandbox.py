@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradaudit.deadline import ReplayStopped, signals_deferred
+from gradaudit.deadline import signals_deferred
 from gradaudit.diagnose.isolation.by_thread import OwnGenerators, no_output
 from gradaudit.diagnose.isolation.copies import Copies
 from gradaudit.diagnose.isolation.stand_ins import StandIns
+from gradaudit.measure.transfer import is_on_a_device
 from gradaudit.record.random_state import Generators, RandomState
 from gradaudit.record.scalars import COPIED_ELEMENTS
 from gradaudit.record.variables import Variable
@@ -40,7 +41,7 @@ class Sandbox:
         traced: bool,
         for_an_error: bool,
     ) -> None:
-        self._traced, self._for_an_error = traced, for_an_error
+        self._traced, self._drops_no_units = traced, False
         self.tensors = StandIns(earlier_weights, self.copy_of)
         self._copies = Copies(
             self.tensors.of,
@@ -77,14 +78,19 @@ class Sandbox:
 
     @contextmanager
     def entered(self, devices: Iterable[torch.device]) -> Iterator[None]:
-        """An accelerator has one generator for all threads, so that is rewound in place."""
-        generators = Generators(devices)
+        """An accelerator has one generator for all threads. It gets another state meanwhile."""
+        generators = Generators(
+            each for each in devices if each.index is not None or each.type != "cuda"
+        )
         self._device = next(iter(generators.devices), torch.device("cpu"))
-        before = generators.capture()
         with ExitStack() as stack:
             stack.enter_context(signals_deferred())
             stack.callback(self._copies.clear)
-            stack.callback(self._restore_global_generators, before)
+            stack.enter_context(generators.set_aside())
+            if not self._traced:
+                stack.callback(
+                    torch.default_generator.set_state, torch.default_generator.get_state()
+                )
             own = self.generators.in_place(of_torch_too=self._traced)
             self._divert_imported = stack.enter_context(own)
             self._divert_imported(filter(None, map(sys.modules.get, self._homes)))
@@ -96,9 +102,6 @@ class Sandbox:
 
     def restore_random_state(self, state: RandomState) -> None:
         self.generators.restore(state)
-        self._restore_global_generators(state)
-
-    def _restore_global_generators(self, state: RandomState) -> None:
         state.restore_devices(self._device)
         if not self._traced:  # Only a tracer can give an operation another generator.
             torch.default_generator.set_state(state.cpu)
@@ -125,7 +128,8 @@ class Sandbox:
             if state.get(name) is not stand_in
         )
         shared = (f"it has used the script's own {each} again" for each in self._copies.shared)
-        return list(filter(None, (next(each, "") for each in (changed, replaced, shared))))
+        doubts = [next(each, "") for each in (changed, replaced, shared)]
+        return list(filter(None, [*doubts, "it leaves out cuDNN's dropout" * self._drops_no_units]))
 
     def _prepare(self, real: nn.Module, module: nn.Module) -> None:
         state, self._originals[id(module)] = vars(module), real
@@ -141,6 +145,8 @@ class Sandbox:
                     self._large_attributes.append((state, name, state[name]))
         if type(state.get("_parameters", {})) is not dict:  # ZeRO's table gathers what is read.
             replace_parameter_table(module, dict, {})
+        if _has_cudnns_dropout(real):
+            state["dropout"], self._drops_no_units = 0.0, True
         if isinstance(module, nn.SyncBatchNorm):
             state["forward"] = local_batch_norm(module)
         if isinstance(module, nn.DataParallel) and module.device_ids:
@@ -148,17 +154,12 @@ class Sandbox:
         if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
             state["log"] = state["log_dict"] = lambda *args, **kwargs: None
 
-    def check(self, modules: Iterable[nn.Module]) -> None:
-        """End a replay that would leave a trace whatever it is given."""
-        if not self._for_an_error and any(map(_has_cudnns_dropout, modules)):
-            raise ReplayStopped("it would change the state of cuDNN's dropout")
-
 
 def _has_cudnns_dropout(module: nn.Module) -> bool:
-    """cuDNN keeps a generator of its own, which is seeded anew whenever torch's is set."""
+    """It draws from a generator of cuDNN's own, which can be neither copied nor rewound."""
     if not (isinstance(module, nn.RNNBase) and module.dropout and module.training):
         return False
-    return any(map(torch.backends.cudnn.is_acceptable, module.parameters()))
+    return any(map(is_on_a_device, module.parameters()))
 
 
 def _changed_numbers(real: Any, copy: Any) -> Iterator[str]:

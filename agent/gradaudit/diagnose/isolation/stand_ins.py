@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
+from gradaudit.measure.measurement import MAIN_GRAD
+from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals.tensors import (
     gradient_hooks,
     has_history,
@@ -19,8 +21,6 @@ from gradaudit.torch_internals.tensors import (
 
 # A small tensor is copied, since a kernel or NumPy may write it where no dispatch mode sees that.
 _OWN_COPY_ELEMENTS, _OWN_COPIES_BYTES = 1 << 16, 64 << 20
-# Where Megatron and its like have their kernels add up a parameter's gradient.
-MAIN_GRAD = "main_grad"
 
 
 class StandIns:
@@ -38,7 +38,9 @@ class StandIns:
         self._real_storages: dict[int, int] = {}
         self._held: list[object] = []
         self._copied_bytes = 0
+        self._main_grads: dict[int, Tensor] = {}
         self._scratch: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+        self._scratches: list[Tensor] = []
 
     def of(self, real: Tensor) -> Tensor:
         if id(real) not in self.by_real:
@@ -75,6 +77,14 @@ class StandIns:
         self.own_storages.add(storage_key(copied))
         return copied
 
+    def main_grad_of(self, stand_in: Tensor) -> Tensor | None:
+        """Several share their memory, so whoever reads one must zero it."""
+        return self._main_grads.get(id(stand_in))
+
+    def written_gradients(self) -> list[Tensor]:
+        written = [each for each in self._scratches if not is_finite(each)]
+        return list(self._main_grads.values()) if written else []
+
     def _make(self, real: Tensor) -> Tensor:
         values = self._earlier.get(id(real), real)
         if type(real) is Tensor and real.requires_grad and not has_history(real):
@@ -94,8 +104,10 @@ class StandIns:
 
     def _give_hooks_and_attributes(self, real: Tensor, stand_in: Tensor) -> None:
         for name, value in vars(real).copy().items():
-            collects = name == MAIN_GRAD and isinstance(value, Tensor)
-            vars(stand_in)[name] = self._like(value) if collects else self._copy_of(value)
+            if name == MAIN_GRAD and isinstance(value, Tensor):
+                vars(stand_in)[name] = self._main_grads[id(stand_in)] = self._like(value)
+            else:
+                vars(stand_in)[name] = self._copy_of(value)
         for hook in gradient_hooks(real) if stand_in.requires_grad else ():
             stand_in.register_hook(self._copy_of(hook))
 
@@ -104,6 +116,7 @@ class StandIns:
         kind, size = (gradient.dtype, gradient.device), gradient.numel()
         if kind not in self._scratch or len(self._scratch[kind]) < size:
             self._scratch[kind] = gradient.new_zeros(size)
+            self._scratches.append(self._scratch[kind])
         view = from_dlpack(self._scratch[kind][:size].view(gradient.shape))
         self.own_storages.add(storage_key(view))
         return view

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from gradaudit import sites
 from gradaudit.deadline import Deadline
-from gradaudit.diagnose.origins.taint import Origin, Signature, Taint, TaintTracer
+from gradaudit.diagnose.origins.origin import Origin, Signature, Taint
+from gradaudit.diagnose.origins.taint import TaintTracer
 from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.model.backend import Backend
 from gradaudit.model.network import Network
@@ -132,6 +133,8 @@ class Walk:
                 found.append(record)
                 wanted -= made
                 wanted |= {each.memory.key for each in record.operands if _may_be_bad(each)}
+                if record.has_nan_constant() and (read := self._log.read_lately(record.number)):
+                    wanted.add(read.storage)
             if not wanted or self._deadline.left <= 0:
                 break
         return found[::-1]
@@ -228,8 +231,11 @@ class Walk:
                 behind.add(computed[0], (origin.op or "", *path))
             elif origin.guessed or any(_RECEIVED in each.ends for each in earlier):
                 behind.ends.add(_RECEIVED)
-            elif record.kind == OP and _has_nan_constant(record):
-                behind.ends.add(_DATA)
+            elif record.kind == OP and record.has_nan_constant():
+                if read := self._log.read_lately(record.number):
+                    behind.add(self._of_storage(read.storage, record), ("item", origin.op or ""))
+                else:
+                    behind.ends.add(_DATA)
             else:
                 placed = self._placed(origin, record, audited)
                 placed.storage = replay.tensors.real_storage(origin.storage)
@@ -308,11 +314,6 @@ def _may_be_bad(value: Value) -> bool:
 def _writes_a_part(record: Entry, storage: int) -> bool:
     views = (each.as_it_is() for each in record.written_operands if each.memory.key == storage)
     return any(each is None or each.nbytes < each.untyped_storage().nbytes() for each in views)
-
-
-def _has_nan_constant(record: Entry) -> bool:
-    numbers = nested.find((record.args, record.kwargs), float)
-    return any(map(math.isnan, numbers))
 
 
 def _with_operands(record: Entry, operands: dict[Slot, ExternalTensor | None]) -> Entry | None:

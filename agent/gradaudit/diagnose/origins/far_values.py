@@ -26,6 +26,8 @@ class FarValue(NamedTuple):
     place: Place = Place()
     # The first indices of the tensor's first dimension that hold such a value.
     indices: Sequence[int] = ()
+    # They are a few rows of a table, so only the samples that look them up get it.
+    looked_up: bool = False
 
 
 class FarValues:
@@ -46,6 +48,8 @@ class FarValues:
         if (magnitude := _magnitude(output, bounds)) >= _FAR and storage_key(output):
             op, place = made_here()
             far = self.behind(operands) or FarValue(magnitude, op=op, place=place)
+            if op == "embedding" and far.tensor and len(far.indices) < _NAMED_INDICES:
+                far = far._replace(looked_up=True)
             self._known[storage_key(output)] = (reserve_storage_key(output), far)
 
     def note_copy(self, tensor: Tensor, copy: Tensor) -> None:

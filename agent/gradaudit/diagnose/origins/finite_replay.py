@@ -11,6 +11,7 @@ from gradaudit.deadline import Deadline
 from gradaudit.diagnose.origins.step import Step
 from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.diagnose.replay.tracer import Tracer
+from gradaudit.hooks.captures import CAPTURES
 from gradaudit.record.buffers import ALWAYS_COPIED
 from gradaudit.record.entries import CALL, MODEL
 from gradaudit.tensors import nested
@@ -31,6 +32,10 @@ def judge_finite_replay(step: Step, deadline: Deadline, replay: Replay, tracer: 
     doubts = [*step.doubts, *_doubts_about(step, replay, tracer)]
     if limit_passed(step) and not doubts:
         doubts.append("it lacks a part of the step")
+    if CAPTURES.any_so_far and has_compiled():
+        doubts.append(
+            "compiled code with CUDA graphs cannot run again without overwriting its results"
+        )
     if doubts:
         return _inconclusive(doubts)
     # This time with no tracer, so that the kernels are the step's own.

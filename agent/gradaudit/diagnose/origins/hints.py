@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradaudit import sites
 from gradaudit.diagnose.origins.far_values import FarValue
-from gradaudit.diagnose.origins.taint import Origin
+from gradaudit.diagnose.origins.origin import Origin
 
 _LARGEST = {"float16": "65504", "bfloat16": "3.4e38", "float32": "3.4e38", "float64": "1.8e308"}
 _NORMS = ("norm", "std", "cdist", "pdist", "hypot", "cosine")

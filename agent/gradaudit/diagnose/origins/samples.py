@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from gradaudit.diagnose.origins.origin import Origin
 from gradaudit.diagnose.origins.step import Step
-from gradaudit.diagnose.origins.taint import Origin
 from gradaudit.record.entries import MODEL, ExternalTensor
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -5,14 +5,19 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from gradaudit import sites
 from gradaudit.deadline import Deadline
+from gradaudit.diagnose.origins import smaller
 from gradaudit.diagnose.origins.earlier import Walk
 from gradaudit.diagnose.origins.finite_replay import judge_finite_replay, limit_passed
+from gradaudit.diagnose.origins.origin import Origin, Signature, Taint
 from gradaudit.diagnose.origins.samples import samples_of
 from gradaudit.diagnose.origins.step import Step
-from gradaudit.diagnose.origins.taint import Origin, Signature, Taint, TaintTracer
+from gradaudit.diagnose.origins.taint import TaintTracer
+from gradaudit.diagnose.origins.trials import changed
 from gradaudit.diagnose.replay.rerun import Replay
 from gradaudit.record.entries import BACKWARD
 from gradaudit.record.log import Log
@@ -55,6 +60,9 @@ class Trace:
     # For each origin, the number of the first backward in which it reached a gradient.
     backwards: dict[Origin, int] = field(default_factory=dict)
 
+    def is_out_of_memory(self) -> bool:
+        return isinstance(self.replay.error, torch.OutOfMemoryError) and not self.taint
+
 
 def diagnose(
     step: Step,
@@ -70,7 +78,13 @@ def diagnose(
         )
         return diagnosis
     first = trace(step, deadline)
+    if first.is_out_of_memory():
+        step = smaller.offloading(step)
+        first = trace(step, deadline)
+    if first.is_out_of_memory() and (in_a_part := _diagnose_in_parts(step, deadline)):
+        return in_a_part
     diagnosis.met_collective = first.tracer.met_collective
+    first.taint = first.taint or dict(first.tracer.sent)
     if first.taint:
         _blame(diagnosis, step, deadline, first)
     elif first.replay.failure:
@@ -83,6 +97,28 @@ def diagnose(
     if diagnosis.verdict == "inconclusive" and (limit := limit_passed(step)):
         diagnosis.notes.append(f"The record of the step is cut short: {limit}.")
     return diagnosis
+
+
+def _diagnose_in_parts(step: Step, deadline: Deadline) -> Diagnosis | None:
+    """With a few samples at a time."""
+    for parts in smaller.divisions(rows := smaller.rows_of(step)):
+        for part in parts:
+            with changed(smaller.only(step, rows, part)):
+                if (found := trace(step, deadline)).is_out_of_memory():
+                    break
+                if found.replay.failure:
+                    return None
+                diagnosis = Diagnosis()
+                if found.taint:
+                    _blame(diagnosis, step, deadline, found)
+            if diagnosis.origin and smaller.lies_within_samples(diagnosis.origin, part):
+                diagnosis.samples = [part[each] for each in diagnosis.samples]
+                diagnosis.origin.positions = []
+                diagnosis.notes.append(f"For want of memory it ran {len(part)} samples at a time.")
+                return diagnosis
+        else:
+            return None
+    return None
 
 
 def trace(
@@ -175,7 +211,9 @@ def _blame(diagnosis: Diagnosis, step: Step, deadline: Deadline, first: Trace) -
         diagnosis.origin, diagnosis.path = origin, first.taint[origin]
         diagnosis.verdict = "reproduced" if origin.phase else "inconclusive"
         diagnosis.samples = samples_of(origin, step)
-        if step.log is not None:
+        if origin.from_a_number:
+            _follow_number(diagnosis, origin, step, deadline)
+        elif step.log is not None:
             _look_earlier(diagnosis, origin, step, step.log, deadline, first.replay)
     if sum(entry.kind == BACKWARD for entry in step.entries) > 1 and first.replay.backwards:
         backward = first.backwards.get(origin or candidates[0], first.replay.backwards - 1)
@@ -186,6 +224,27 @@ def _holds_for_any_peers(origin: Origin, step: Step, deadline: Deadline) -> bool
     """Copies of this rank's data in place of the peers' can make a fault, as a distance of 0."""
     again = trace(step, deadline, peers_differ=True)
     return any(each.signature == origin.signature for each in again.taint)
+
+
+def _follow_number(diagnosis: Diagnosis, origin: Origin, step: Step, deadline: Deadline) -> None:
+    """An operation that is handed a NaN has not made it, if the script has read one earlier."""
+    read = step.log and step.log.nonfinite_read
+    held = (each for entry in step.entries for each in entry.attributes)
+    attribute = next((name for _, name, x in held if type(x) is float and math.isnan(x)), None)
+    if step.log and (recent := step.log.read_lately(step.entries[-1].number)):
+        walk = Walk(step.log, step.models, step.device, deadline)
+        birth = walk.birth_of(recent.storage, recent.moment)
+        if birth.origin is not None:
+            diagnosis.origin = birth.origin
+            diagnosis.path = (*birth.path, "item", origin.op or "", *diagnosis.path)
+            return
+    if read or attribute:
+        used = f"{origin.op} at {sites.short(sites.user_line(origin.place.stack))}"
+        source = f"the attribute {attribute} held one"
+        if read and not attribute:
+            source = f"{sites.short(sites.user_line(read.stack))} had read one from a tensor"
+        diagnosis.origin, diagnosis.verdict = None, "inconclusive"
+        diagnosis.notes.append(f"{used} was given NaN as a Python number, and {source}.")
 
 
 def _look_earlier(

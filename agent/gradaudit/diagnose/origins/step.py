@@ -54,10 +54,14 @@ class Step:
     spiked: Spiked | None = None
     # Otherwise the run may be healthy, and a replay that could leave a trace is not made.
     is_error: bool = True
+    # Its replay keeps what backward needs on the host.
+    offloads: bool = False
 
     def replay(self, deadline: Deadline, tracer: Tracer | None) -> Replay:
         where = self.entries, self.models, self.device
-        return Replay(*where, deadline, tracer, for_an_error=self.is_error)
+        replay = Replay(*where, deadline, tracer, for_an_error=self.is_error)
+        replay.offloads = self.offloads
+        return replay
 
     @property
     def external_tensors(self) -> list[ExternalTensor]:

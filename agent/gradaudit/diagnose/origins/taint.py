@@ -1,26 +1,26 @@
 """Following each non-finite value from the op that made it, by the storage that holds it."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradaudit import sites
 from gradaudit.deadline import Deadline
-from gradaudit.diagnose.origins.far_values import FarValue, FarValues
+from gradaudit.diagnose.origins.far_values import FarValues
+from gradaudit.diagnose.origins.kernels import Kernel, Uninitialised, triton_launches
+from gradaudit.diagnose.origins.origin import Origin, Signature, Taint
 from gradaudit.diagnose.replay.tracer import Operation, Position, Tracer
-from gradaudit.sites import Place, Stack
+from gradaudit.sites import Place
 from gradaudit.tensors import nested
 from gradaudit.tensors.operands import describe
 from gradaudit.tensors.values import extremes, has_nan, is_finite, real_values
-from gradaudit.torch_internals.engine import is_custom
+from gradaudit.torch_internals.engine import function_of, is_custom, running_node
 from gradaudit.torch_internals.saved import saved_tensors
-from gradaudit.torch_internals.tensors import innermost, reserve_storage_key, storage_key
-from gradaudit_protos.v1.ingest_pb2 import Operand
+from gradaudit.torch_internals.tensors import innermost, is_freed, reserve_storage_key, storage_key
 
 _MAX_PATH = 14
 _MAX_SAMPLES = 16
@@ -31,58 +31,8 @@ _OVERWRITING = frozenset(
     "copy_ fill_ zero_ normal_ uniform_ bernoulli_ random_ exponential_ resize_ set_".split()
 )
 _SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
+_ALLOCATING = ("empty", "new_empty")
 _MASKED = ("softmax", "attention", "logsumexp")
-
-Signature = tuple[str, str | None, sites.Line | None, str | None, str]
-
-
-@dataclass(eq=False, slots=True)
-class Origin:
-    """Where a non-finite value first appeared."""
-
-    phase: str
-    op: str | None = None
-    place: Place = field(default_factory=Place)
-    inside: Stack = ()
-    # The input, or the parameter or buffer, that held it from the start.
-    argument: str = ""
-    tensor: str | None = None
-    # An Inf that may be deliberate. The first op that turns it into NaN takes its place.
-    deliberate: bool = False
-    # An operand came from a collective, whose true result the replay does not have.
-    guessed: bool = False
-    # Another rank has sent it.
-    received: bool = False
-    # An operand was computed from such a result, among other things.
-    after_guess: bool = False
-    only_negative: bool = False
-    # For a value that the replay started from: where it lay, and the entry that took it in.
-    storage: int = 0
-    moment: int = 0
-    # The infinities that it turned into NaN, which were taken for masks.
-    masks: "list[Origin]" = field(default_factory=list)
-    # Where an operand got far out of range, if one was.
-    far: FarValue | None = None
-    # For an origin outside the step: the step of its birth, by model.
-    steps: Mapping[str, int] = field(default_factory=dict)
-    order: int = 0
-    operands: list[Operand] = field(default_factory=list)
-    output: Operand | None = None
-    # Each operand's value where the output is first not finite. These never leave the rank.
-    at_fault: dict[str, float] = field(default_factory=dict)
-    # For each dimension, the first indices at which it is not finite.
-    positions: list[list[int]] = field(default_factory=list)
-    # The kernel and its arguments, for a capsule.
-    call: tuple[Any, Any, Any] | None = None
-
-    @property
-    def signature(self) -> Signature:
-        line = self.place.stack[0] if self.place.stack else None
-        return (self.phase, self.op, line, self.place.module, self.tensor or self.argument)
-
-
-# Each origin that a tensor's values may come from, with the ops that they passed since.
-Taint = dict[Origin, tuple[str, ...]]
 
 
 class _Source(NamedTuple):
@@ -97,6 +47,10 @@ class TaintTracer(Tracer):
         self.on_origin: Any = None
         # The taint of the latest tensor that the script's code turned into a Python value.
         self.last_inspected: Taint = {}
+        # Of all that it has given to collectives.
+        self.sent: Taint = {}
+        # The latest non-finite numbers that it has read from tensors, by their text.
+        self._numbers: dict[str, Taint] = {}
         self._healed = healed
         self._taints: dict[int, tuple[object, Taint]] = {}
         self._origins: dict[Signature, Origin] = {}
@@ -104,7 +58,8 @@ class TaintTracer(Tracer):
         self._guessed: dict[int, object] = {}
         self._after_guess: dict[int, object] = {}
         self._far = FarValues(self._source_of)
-        self._functions: list[str] = []
+        self._kernels: list[Kernel] = []
+        self._uninitialised = Uninitialised()
         self._kept_bytes = 0
 
     def note_source(self, tensor: Tensor, *, argument: str = "", name: str = "") -> None:
@@ -121,10 +76,35 @@ class TaintTracer(Tracer):
     def note_literal(self, tensor: Tensor) -> None:
         super().note_literal(tensor)
         if not is_finite(tensor):
+            if read := self._taint_of_numbers(extremes(tensor)):
+                self._set(tensor, read)
+                return
             position = self.position()
             origin = Origin("backward" if position.node else "forward", "tensor", position.place)
             origin.deliberate, origin.output = not has_nan(tensor), describe(tensor, "output")
+            origin.from_a_number = not origin.deliberate
             self._set(tensor, {self._register(origin): ()})
+
+    def note_read(self, tensor: Tensor) -> None:
+        if not is_finite(tensor):
+            taint = {o: _extend(path, "item") for o, path in self.taint_of(tensor).items()}
+            self._numbers |= {str(each): taint for each in extremes(tensor)}
+
+    def _taint_of_numbers(self, values: Iterable[Any]) -> Taint:
+        """Python's arithmetic keeps a NaN, and may turn an Inf into one or change its sign."""
+        for value in values:
+            if type(value) is float and not math.isfinite(value):
+                turned = self._numbers.get("inf") or self._numbers.get("-inf")
+                if taint := self._numbers.get(str(value)) or (math.isnan(value) and turned):
+                    return taint
+        return {}
+
+    def note_sent(self, tensors: Iterable[Tensor]) -> None:
+        for each in tensors:
+            if not is_finite(each):
+                self.sent |= {
+                    o: path for o, path in self.taint_of(each).items() if not o.deliberate
+                }
 
     def note_guessed(self, tensors: Iterable[Tensor], sent: Iterable[Tensor] = ()) -> None:
         taints = [self.taint_of(each) for each in sent if not is_finite(each)]
@@ -148,53 +128,81 @@ class TaintTracer(Tracer):
         known = self._sources.get(storage_key(tensor))
         return known[1] if known else _Source("", "")
 
-    def taint_of(self, tensor: Tensor) -> Taint:
+    def taint_of(self, tensor: Tensor, *, is_a_result: bool = False) -> Taint:
         """For a tensor that is not finite."""
         tensor = innermost(tensor)
-        known = self._taints.get(storage_key(tensor))
-        if known is None:
-            self._set(tensor, {self._source_origin(tensor): ()})
-            known = self._taints.get(storage_key(tensor))
-        return known[1] if known else {}
-
-    def begin_function(self, function: type) -> None:
-        super().begin_function(function)
-        self._functions.append(
-            "" if function.__module__.startswith("torch.") else function.__name__
+        key, kernel = storage_key(tensor), self._kernels[-1] if self._kernels else None
+        filled = tensor in self._uninitialised and not self._uninitialised.is_untouched(tensor)
+        if filled:
+            self._uninitialised.forget(tensor)
+            self._taints.pop(key, None)
+        known = self._taints.get(key)
+        unexplained = not known or all(
+            not (o.phase or o.received or o.deliberate) for o in known[1]
         )
+        if kernel and unexplained and key not in self._sources:
+            if is_a_result or filled or not (kernel.only_results or _is_like_a_mask(tensor)):
+                self._set(tensor, self._made_by(kernel, tensor), replace=True)
+        if key not in self._taints:
+            self._set(tensor, {self._source_origin(tensor): ()})
+        return self._taints[key][1] if key else {}
 
-    def end_function(self, function: type, outputs: list[Tensor]) -> None:
-        self._functions.pop()
-        self._claim_unseen(outputs, Position(self.position().place), function.__name__)
+    # Kernels that no dispatch mode sees
+
+    def _made_by(self, kernel: Kernel, output: Tensor) -> Taint:
+        if given := {
+            o: _extend(p, kernel.name) for o, p in kernel.given.items() if not o.deliberate
+        }:
+            return given
+        place, node, inside = kernel.position
+        origin = Origin("backward" if node else "forward", kernel.name, place, inside)
+        origin.output = describe(output, "output")
+        if output.layout == torch.strided:
+            origin.positions = _positions(~real_values(output).isfinite())
+        return {self._register(origin): ()}
+
+    def begin_kernel(self, name: str, given: Iterable[Tensor], *, of_torch: bool = False) -> None:
+        kernel = Kernel(name, self.position(), only_results=of_torch)
+        for each in map(innermost, given):
+            untouched = each in self._uninitialised and self._uninitialised.is_untouched(each)
+            if not (untouched or is_freed(each) or is_finite(each)):
+                kernel.given |= self.taint_of(each)
+        self._kernels.append(kernel)
+
+    def end_kernel(self, results: Iterable[Tensor]) -> None:
+        for each in map(innermost, results):
+            if not (is_freed(each) or is_finite(each)):
+                self.taint_of(each, is_a_result=True)
+        self._kernels.pop()
+
+    def seeing_kernels(self) -> AbstractContextManager[None]:
+        return triton_launches(self.opaque)
 
     def before_backward(self, nodes: list[Node]) -> None:
         super().before_backward(nodes)
         for node in filter(is_custom, nodes):
+            node.register_prehook(self._before_custom_backward)
             node.register_hook(self._after_custom_backward)
 
-    def _after_custom_backward(self, produced: Any, _received: Any) -> None:
-        position = self.position()
-        paused, self.paused = self.paused, True
-        if position.node is not None:
-            self._claim_unseen(nested.find(produced), position, position.node.name())
-        self.paused = paused
+    def _before_custom_backward(self, received: Any) -> None:
+        if (node := running_node()) is not None:
+            saved = [each.tensor for each in saved_tensors(node)]
+            of_torch = function_of(node).__module__.startswith("torch.")
+            with self.pausing():
+                self.begin_kernel(node.name(), [*nested.find(received), *saved], of_torch=of_torch)
 
-    def _claim_unseen(self, outputs: list[Tensor], position: Position, name: str) -> None:
-        """A custom Function may compute outside torch, where no op shows the value's birth."""
-        for output in map(innermost, outputs):
-            if is_finite(output):
-                continue
-            taint = self.taint_of(output)
-            if all(origin.phase == "" and not origin.received for origin in taint):
-                phase = "backward" if position.node else "forward"
-                origin = Origin(phase, name, position.place, output=describe(output, "output"))
-                self._set(output, {self._register(origin): ()}, replace=True)
+    def _after_custom_backward(self, produced: Any, _received: Any) -> None:
+        with self.pausing():
+            self.end_kernel([*nested.find(produced), *self.written_gradients()])
 
     def run(self, operation: Operation) -> Any:
         name = operation.facts.name
         inputs = operation.inputs
         if name in _OVERWRITING or name.endswith(_SHAPE_ONLY):
             inputs = inputs[1:]
+        for each in operation.written:
+            if each in self._uninitialised and not is_finite(each):
+                self.taint_of(each)  # A kernel may have filled it since.
         if operation.written:  # What the op reads is gone after it.
             inputs = [(key, self._snapshot(each, operation.written)) for key, each in inputs]
         try:
@@ -211,15 +219,23 @@ class TaintTracer(Tracer):
         inspecting = not outputs or outputs[0].dtype == torch.bool
         if inspecting and inputs and not is_finite(inputs[0][1]):
             self.last_inspected = self.taint_of(inputs[0][1])
+            if type(result) is float:
+                self.note_read(inputs[0][1])
         for index, output in enumerate(outputs):
             bounds = extremes(output)
             if not all(map(math.isfinite, bounds)):
                 self._explain(operation, inputs, output, auxiliary=index > 0)
+            if (name.startswith(_ALLOCATING) and not is_finite(output)) or (
+                output in self._uninitialised
+            ):
+                self._uninitialised.note(output)
+            if not all(map(math.isfinite, bounds)):
                 continue
             operands = [each for _, each in inputs]
             self._far.note(output, bounds, operands, lambda: self._op_and_place(name))
             if self._taints and _fills_its_storage(output):
                 self._taints.pop(storage_key(output), None)
+                self._uninitialised.forget(output)
         return result
 
     def _op_and_place(self, name: str) -> tuple[str, Place]:
@@ -263,8 +279,12 @@ class TaintTracer(Tracer):
         if position.node and operation.facts.name in ("add", "add_"):
             label = ""  # The engine sums gradients while some node of another branch is current.
         taint = {o: _extend(path, label) for o, path in taint.items() if o not in masks}
+        numbers = (*operation.args, *operation.kwargs.values())
+        if fresh and (read := self._taint_of_numbers(numbers)):
+            taint, fresh = {o: _extend(path, label) for o, path in read.items()} | taint, False
         if fresh or masks:
             origin = self._new_origin(operation, inputs, output, position, where)
+            origin.from_a_number = any(type(each) is float and each != each for each in numbers)
             if not has_nan(output) and (auxiliary or _is_constant(operation, output)):
                 origin.deliberate = True
             origin.far = origin.far or next(filter(None, (each.far for each in masks)), None)
@@ -274,6 +294,8 @@ class TaintTracer(Tracer):
                 return
             taint.setdefault(origin, ())
         self._set(output, taint, replace=_fills_its_storage(output))
+        if self._kernels and not operation.facts.name.startswith(_ALLOCATING):
+            self._kernels[-1].given |= taint
 
     def _heal(self, tensor: Tensor, origin: Origin, where: Tensor | None = None) -> bool:
         """Only `where` this origin made them, if it also passes on the values of another."""
@@ -296,7 +318,7 @@ class TaintTracer(Tracer):
         node, name = position.node, _op_name(operation.facts.name)
         operands = inputs
         if node is None:
-            function = next(filter(None, reversed(self._functions)), "")
+            function = next((k.name for k in reversed(self._kernels) if not k.only_results), "")
             origin = Origin(
                 "forward", f"{name} in {function}" if function else name, position.place
             )
@@ -314,8 +336,8 @@ class TaintTracer(Tracer):
         origin.far = self._far.behind([each for _, each in operands])
         origin.operands = [describe(each, key) for key, each in operands]
         origin.output = describe(output, "output")
-        if output.layout == torch.strided:
-            bad = ~output.isfinite() if where is None else where
+        if output.layout == torch.strided and not output.is_complex():
+            bad = ~real_values(output).isfinite() if where is None else where
             origin.positions = _positions(bad)
             origin.at_fault = _values_at(bad, operation, operands, name if node else "")
         self._keep_call(origin, operation, inputs)
@@ -341,11 +363,11 @@ class TaintTracer(Tracer):
         origin = Origin(phase, argument=source.argument, tensor=source.name or None)
         origin.storage, origin.moment = storage_key(tensor), self.entry_moment
         origin.only_negative = low == -math.inf and high < math.inf
-        origin.deliberate = not math.isnan(low) and _looks_like_a_mask(tensor)
+        origin.deliberate = _is_like_a_mask(tensor)
         origin.output = describe(tensor, source.argument or source.name or "tensor")
         origin.operands = [origin.output]
         if tensor.layout == torch.strided:
-            origin.positions = _positions(~tensor.isfinite())
+            origin.positions = _positions(~real_values(tensor).isfinite())
         if not phase:
             origin.inside = self.position().place.stack
         return self._register(origin)
@@ -371,15 +393,18 @@ def _trace_elements(
     sources: list[Tensor], output: Tensor
 ) -> tuple[list[Tensor], Tensor | None, bool, bool]:
     """For a pointwise op: the sources that matter, where it made something new, and what."""
+    output, *sources_read = (
+        each.float() if each.itemsize == 1 else each for each in (output, *sources)
+    )
     bad, nan = ~output.isfinite(), output.isnan()
     unexplained, kept = bad.clone(), []
-    for source in sources:
+    for original, source in zip(sources, sources_read, strict=True):
         try:
             source_bad = (~source.isfinite()).to(bad.device).expand_as(bad)
         except RuntimeError:  # Not every op that is tagged pointwise broadcasts.
             return sources, None, False, has_nan(output) and not any(map(has_nan, sources))
         if (source_bad & bad).any():
-            kept.append(source)
+            kept.append(original)
             unexplained &= ~source_bad
             nan &= ~source.isnan().to(bad.device)
     fresh = bool(unexplained.any())
@@ -391,9 +416,8 @@ def _is_mask(origin: Origin, op: str) -> bool:
     return origin.deliberate or (origin.only_negative and any(word in op for word in _MASKED))
 
 
-def _looks_like_a_mask(tensor: Tensor) -> bool:
-    finite = real_values(tensor).nan_to_num(0.0, 0.0, 0.0)
-    return not bool(finite.any())
+def _is_like_a_mask(tensor: Tensor) -> bool:
+    return not (has_nan(tensor) or real_values(tensor).nan_to_num(0.0, 0.0, 0.0).any())
 
 
 def _is_constant(operation: Operation, output: Tensor) -> bool:

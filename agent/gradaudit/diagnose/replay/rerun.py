@@ -1,15 +1,17 @@
 """Running the log's entries again, on copies, in this process alone."""
 
 import functools
+import inspect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradaudit import sites
 from gradaudit.backends.base.sharded import Sharded
 from gradaudit.deadline import Deadline, ReplayStopped
 from gradaudit.diagnose.isolation.sandbox import Sandbox
@@ -27,6 +29,7 @@ from gradaudit.tensors import graph, nested
 from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals.compiler import compiler_loaded, has_compiled, no_compiled_autograd
 from gradaudit.torch_internals.engine import next_node_number
+from gradaudit.torch_internals.modes import no_dispatch_modes
 from gradaudit.torch_internals.modules import buffer_table
 from gradaudit.torch_internals.tensors import is_freed, node_of, storage_key
 
@@ -79,6 +82,7 @@ class Replay(Receiver):
         self.reached: set[str] = set()
         # Called with each result of a model's call that the step still holds, and the replay's.
         self.on_result: Callable[[Tensor, Tensor], None] | None = None
+        self.offloads = False
         self.backwards = 0
         # The roots of the latest backward that began, which may be a checkpoint's.
         self.roots: list[Tensor] = []
@@ -91,7 +95,7 @@ class Replay(Receiver):
         self._depth = 0
         self._watched: dict[int, str] = {}
         self._on_bad_gradient: Callable[[str, Tensor], None] | None = None
-        self._found = False
+        self._found = self._in_main_grad = False
         self._methods = MethodPlaces(models)
         self._names: dict[int, str] = {}
         self.on_loss: Callable[[Tensor], None] | None = None
@@ -100,7 +104,7 @@ class Replay(Receiver):
 
     def watch_gradients(self, model: Backend, found: Callable[[str, Tensor], None]) -> None:
         """Stop after the first backward that gives one of its parameters a non-finite gradient."""
-        self._on_bad_gradient = found
+        self._on_bad_gradient, self._in_main_grad = found, model.network.has_main_grad
         self._watched = dict(model.network.names)
         for name, each in model.network.parameters.items():
             self._watched[id(self.tensors.of(each))] = name
@@ -109,11 +113,6 @@ class Replay(Receiver):
         """`then` runs inside the sandbox, while the slots in `keep` still have their values."""
         parameters = (p for model in self._callable for p in model.network.parameters.values())
         devices = [self._device, *(each.device for each in parameters)]
-        try:
-            self.sandbox.check(each for model in self._models for each in model.network.modules())
-        except ReplayStopped as stopped:
-            self.failure = str(stopped)
-            return
         diverted = ROUTE.diverted_to(self, traced=self._tracer is not None)
         with diverted, self.sandbox.entered(devices):
             try:
@@ -122,6 +121,7 @@ class Replay(Receiver):
                 with (
                     self._deadline.enforced(),
                     self._traced(),
+                    self._offloading(),
                     self._weights.put_into(self._models, self._others),
                 ):
                     self._run_entries(keep)
@@ -161,19 +161,25 @@ class Replay(Receiver):
                 if compiler_loaded():
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
                     stack.enter_context(no_compiled_autograd())
+                tracer.written_gradients = self.tensors.written_gradients
+                stack.enter_context(tracer.seeing_kernels())
                 stack.enter_context(tracer)
             yield
 
-    @contextmanager
-    def _untraced(self) -> Iterator[None]:
-        if (tracer := self._tracer) is None:
-            yield
-            return
-        before, tracer.paused = tracer.paused, True
-        try:
-            yield
-        finally:
-            tracer.paused = before
+    def _offloading(self) -> AbstractContextManager[object]:
+        """The copies are traced, so a value is still followed when it comes back."""
+
+        def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+            computed = storage_key(tensor) in self.tensors.own_storages
+            return tensor.detach().to(
+                "cpu", copy=True
+            ) if computed else tensor.detach(), tensor.device
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[0].to(saved[1]))
+        return hooks if self.offloads else nullcontext()
+
+    def _untraced(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._tracer is None else self._tracer.pausing()
 
     def _note_leaf(self, parameter: Tensor, leaf: Tensor) -> None:
         self.tensors.adopt(leaf)
@@ -382,13 +388,29 @@ class Replay(Receiver):
         tracer, function = self._tracer, args[0]
         if tracer is None or tracer.paused:
             return None
-        tracer.begin_function(function)
+        tracer.begin_function(function, nested.find((args[1:], kwargs)))
+        return lambda result, _error: tracer.end_function(nested.find(result))
 
-        def finish(result: Any, _error: BaseException | None) -> None:
-            with self._untraced():
-                tracer.end_function(function, nested.find(result))
+    def compiled_call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Reaction:
+        """One of torch's own, as flex attention is, has no line inside. It stays compiled."""
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if self._tracer is None or code is None or not sites.is_torch_or_agent(code.co_filename):
+            return None
+        return Instead(functools.partial(self._run_compiled, self._tracer, code.co_name))
 
-        return finish
+    def _run_compiled(
+        self, tracer: Tracer, name: str, compiled: Any, args: Any, kwargs: Any
+    ) -> Any:
+        with tracer.opaque(name, tensors := nested.find((args, kwargs))):
+            tracer.begin_node()
+            with no_dispatch_modes(), torch.compiler.set_stance("default"):
+                result = compiled(*args, **kwargs)
+            tensors[:] = nested.find(result)[:1]
+        self.tensors.own_storages.update(map(storage_key, tensors))
+        return result
+
+    def graph_replayed(self, args: Any, kwargs: Any) -> Reaction:
+        return Instead(_refuse_graph)
 
     def zero_grad(self, args: Any, kwargs: Any) -> Reaction:
         return Instead(lambda *_: None)
@@ -476,15 +498,23 @@ class Replay(Receiver):
         if name is not None and gradient is not None and self._on_bad_gradient is not None:
             self.reached.add(name)
             with self._untraced():
+                if (own := self.tensors.main_grad_of(leaf)) is not None:
+                    gradient = own if self._in_main_grad and own.any() else gradient
                 if self.on_gradient is not None:
                     self.on_gradient(name, gradient)
                 if not is_finite(gradient):
                     self._found = True
                     self._on_bad_gradient(name, gradient)
+                if own is not None:
+                    own.zero_()
 
 
 def _refuse_sharded_call(*_: Any) -> None:
     raise ReplayStopped("it calls a sharded module that is not audited")
+
+
+def _refuse_graph(*_: Any) -> None:
+    raise ReplayStopped("it replays a CUDA graph, which would overwrite the script's results")
 
 
 def _close(first: Tensor, second: Tensor) -> bool:

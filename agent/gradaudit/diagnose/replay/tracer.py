@@ -2,8 +2,8 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from gradaudit.deadline import Deadline
 from gradaudit.diagnose.isolation.copy_on_write import CopyOnWrite
 from gradaudit.diagnose.replay.collectives import answer_locally
 from gradaudit.diagnose.replay.exchange import Exchange, Exchanged
+from gradaudit.hooks.operations import ASSERTING, harmless_call
+from gradaudit.measure.transfer import is_on_a_device
 from gradaudit.sites import Place, Stack
 from gradaudit.tensors import nested
 from gradaudit.torch_internals.compiler import traced_lines
@@ -28,13 +30,14 @@ from gradaudit.torch_internals.engine import (
 from gradaudit.torch_internals.kernels import (
     OpFacts,
     TorchDispatchMode,
+    is_higher_order,
     op_facts,
     taking_a_generator,
 )
 from gradaudit.torch_internals.modes import in_fake_mode
 from gradaudit.torch_internals.tensors import (
     storage_key,
-    wraps_local_tensor,
+    wraps_tensors,
 )
 
 
@@ -69,6 +72,9 @@ def call_entry(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 class Tracer(TorchDispatchMode):
+    # Such as flex attention and `cond`. Each counts as one kernel.
+    supports_higher_order_operators = True
+
     def __init__(self, deadline: Deadline) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.deadline = deadline
@@ -92,6 +98,8 @@ class Tracer(TorchDispatchMode):
         # Where each autograd node was made, by its number.
         self.births: dict[int, Birth] = {}
         self.own_storages: set[int] = set()
+        # Gives the tensors that kernels add gradients into.
+        self.written_gradients: Callable[[], Iterable[Tensor]] = tuple
         self._numbered = next_node_number()
         self._last_birth = Birth(Place(), 0)
         self._writes = CopyOnWrite()
@@ -106,7 +114,9 @@ class Tracer(TorchDispatchMode):
         return bool(self._writes.copies)
 
     def run(self, operation: Operation) -> Any:
-        if operation.facts.random:
+        if operation.facts.name in ASSERTING and is_on_a_device(operation.args[0]):
+            result = harmless_call(operation.op, operation.args, operation.kwargs)[0]
+        elif operation.facts.random:
             result = self._draw(operation.op, operation.args, operation.kwargs)
         else:
             result = operation.op(*operation.args, **operation.kwargs)
@@ -140,6 +150,9 @@ class Tracer(TorchDispatchMode):
         """A tensor that `torch.tensor` made from Python's numbers."""
         self.own_storages.add(storage_key(tensor))
 
+    def note_sent(self, tensors: Iterable[Tensor]) -> None:
+        """What this rank gives to a collective."""
+
     def note_guessed(self, tensors: Iterable[Tensor], sent: Iterable[Tensor] = ()) -> None:
         """Values that stand in for the result of a collective, made from what this rank sent."""
 
@@ -148,13 +161,50 @@ class Tracer(TorchDispatchMode):
     ) -> None:
         """True values from other ranks, combined with `sent`. With `theirs`, those were bad."""
 
-    def begin_function(self, function: type) -> None:
+    def begin_function(self, function: type, given: list[Tensor]) -> None:
+        """A custom autograd Function is called."""
+        self.begin_node()
+        with self.pausing():
+            of_torch = function.__module__.startswith("torch.")
+            self.begin_kernel(function.__name__, given, of_torch=of_torch)
+
+    def begin_node(self) -> None:
+        """The next autograd node is made by no operation that the tracer sees."""
         number = next_node_number()
         self.number_nodes()
         self._last_birth = self.births[number] = Birth(self.position().place, self.operations)
 
-    def end_function(self, function: type, outputs: list[Tensor]) -> None:
-        """A custom autograd Function has returned."""
+    def end_function(self, outputs: list[Tensor]) -> None:
+        with self.pausing():
+            self.end_kernel(outputs)
+
+    def begin_kernel(self, name: str, given: Iterable[Tensor], *, of_torch: bool = False) -> None:
+        """A call begins that may write tensors where no dispatch mode sees it."""
+
+    def end_kernel(self, results: Iterable[Tensor]) -> None:
+        """That call has ended."""
+
+    def seeing_kernels(self) -> AbstractContextManager[None]:
+        """Inside it, what launches such kernels outside a Function is reported too."""
+        return nullcontext()
+
+    @contextmanager
+    def opaque(self, name: str, tensors: list[Tensor]) -> Iterator[None]:
+        """Around a kernel that may write any of its `tensors`. Its results can be added to them."""
+        with self.pausing():
+            self.begin_kernel(name, tensors)
+            try:
+                yield
+            finally:
+                self.end_kernel(tensors)
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        before, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = before
 
     def before_backward(self, nodes: list[Node]) -> None:
         self.number_nodes()
@@ -166,6 +216,8 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if in_fake_mode():
             return func(*args, **kwargs)
+        if is_higher_order(func):
+            return self._higher_order(func, args, kwargs)
         if self.paused:
             with self._writes if self._writes.copies else nullcontext():
                 return func(*args, **kwargs)
@@ -174,25 +226,34 @@ class Tracer(TorchDispatchMode):
         operation = _describe(func, args, kwargs)
         if next_node_number() > self._numbered or operation.written:
             self.number_nodes(operation)
-        if any(map(wraps_local_tensor, types)):
-            return NotImplemented  # It comes back as operations on local tensors, and collectives.
+        if any(map(wraps_tensors, types)):
+            return NotImplemented  # It comes back as operations on the inner tensors.
         for tensor in () if operation.facts.reshapes_in_place else operation.written:
             self._protect(tensor)
         with self._writes if self._writes.copies or operation.facts.collective else nullcontext():
             return self._dispatch(operation)
 
+    def _higher_order(self, func: Any, args: Any, kwargs: Any) -> Any:
+        self.number_nodes()
+        with self.opaque(func.__name__, tensors := nested.in_operation(args)):
+            result = func(*args, **kwargs)
+            tensors[:] = made = nested.in_operation(result)[:1]
+        self.own_storages.update(map(storage_key, made))
+        return result
+
     def _dispatch(self, operation: Operation) -> Any:
-        func, _, args, kwargs, *_ = operation
+        func, (name, *_), args, kwargs, *_ = operation
         if operation.facts.collective:
             self.met_collective = True
-            if self.exchange and (true := self.exchange.answer(operation.facts.name, args)):
+            if self.exchange and (true := self.exchange.answer(name, args)):
                 return self._exchanged(operation, true)
-            answer = answer_locally(operation.facts.name, args, self._protect, self.peers_differ)
+            answer = answer_locally(name, args, self._protect, self.peers_differ)
             self.guessed_collective |= bool(answer.guessed)
+            self.note_sent(answer.sent or (answer.guessed if "reduce" in name else ()))
             self.note_guessed(answer.guessed, answer.sent)
             return answer.result
         if operation.facts.is_view:
-            if operation.facts.name == "lift_fresh" and args[0].untyped_storage().resizable():
+            if name == "lift_fresh" and args[0].untyped_storage().resizable():
                 self.note_literal(args[0])
             return self._note_made(func(*args, **kwargs))
         if isinstance(generator := kwargs.get("generator"), torch.Generator):

@@ -86,7 +86,8 @@ def name_rows(finding: Finding, step: Step, diagnosis: Diagnosis, deadline: Dead
         return
     # Where weights have grown, the largest sample overflows first and is innocent all the same.
     narrow = origin.output is not None and origin.output.dtype == "float16" and origin.output.infs
-    if origin.phase == "input" or not (narrow or (origin.far and not origin.far.argument)):
+    grown = origin.far and not (origin.far.argument or origin.far.looked_up)
+    if origin.phase == "input" or not (narrow or grown):
         held_it, parts[0].exchange = origin.phase == "input", None  # The peers have gone on.
         rows = find_rows(parts[0], math.inf, deadline, origin.positions, batch_is_to_blame=held_it)
         rows.write_into(finding)
