@@ -30,7 +30,9 @@ def unknown(reason: str, summary: str, ranks: Collection[int] = ()) -> Document:
 def of_attempt(facts: Facts, expected: Iterable[int] | None = None) -> list[Document]:
     """`expected` are the ranks that must vouch for it, if not the whole world."""
     members = facts.members
-    held = Counter(rank for rank, _ in facts.reports)
+    # Only a goodbye gives this count, so a large run that goes on is spared the other.
+    made = {rank: sum(member.made.values()) for rank, member in members.items() if member.made}
+    held = Counter(rank for rank, _ in facts.reports) if made else {}
     everyone = range(facts.world_size) if expected is None else expected
     troubles = (
         (NEVER_REPORTED, "never reported", [rank for rank in everyone if rank not in members]),
@@ -42,7 +44,7 @@ def of_attempt(facts: Facts, expected: Iterable[int] | None = None) -> list[Docu
         (
             FINDINGS_MISSING,
             "made findings that have not arrived",
-            [rank for rank, each in members.items() if sum(each.made.values()) > held[rank]],
+            [rank for rank, count in made.items() if count > held.get(rank, 0)],
         ),
         (
             FINDINGS_DROPPED,

@@ -4,6 +4,7 @@ import pytest
 
 from auditor.reports import cause, finding, idle, origin, progress, site, spike, waiter
 from auditor.story import Story
+from gradaudit_auditor.correlate.observations import PeerNorms
 from gradaudit_protos.v1.ingest_pb2 import WeightDigests
 
 
@@ -197,3 +198,19 @@ def test_an_early_failure_is_a_stall_only_after_a_skipped_backward(skipped, inte
 def test_a_stall_just_after_a_conflict_belongs_to_it(round, kinds):
     story = Story().send(1, finding("version_conflict", round, cause=cause()), idle(6, 10))
     assert len(waiting(story).incidents) == kinds
+
+
+def test_reports_that_arrive_together_give_what_they_give_one_by_one():
+    def report(rank):
+        return progress(range(9), {7: 1.0 + rank}, {8: 5} if rank in (4, 5) else {})
+
+    apart, together = Story(12), Story(12)
+    for rank in (*range(12), 3, 4):
+        apart.send(rank, report(rank))
+        batch = together.job.batch(rank, report(rank))
+        together.attempt.add(batch.rank, batch, together.now)
+    assert together.end().blames() == apart.end().blames() == [("replica_drift", 7, [4, 5])]
+    for story in (apart, together):
+        assert story.attempt.observer.ledgers["net"].peer_norms(7, [0]) == PeerNorms(
+            median=7, compared=11, complete=True
+        )

@@ -5,6 +5,7 @@ import statistics
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from gradaudit_auditor.correlate.facts import last_words
 from gradaudit_auditor.correlate.observations import DigestSample, Drift, PeerNorms
@@ -23,6 +24,8 @@ _PARAMETER_ROUNDS = 48
 _PARAMETER_VARIANTS = 16
 # A node that cannot see its peers keeps the first and the latest rounds for a later comparison.
 _SAMPLE_ROUNDS = 32
+_BLOCK_RANKS = 64
+_LARGEST_FLOAT = 3e38
 
 
 class _Round:
@@ -53,6 +56,27 @@ class _Round:
     def digest(self, place: int) -> int:
         """0 if it is not known."""
         return ((self.others and self.others[place]) or self.first) if self.known[place] else 0
+
+
+class _Block(NamedTuple):
+    """Reports of neighbouring ranks that differ only in their local norms, as a node's usually do.
+
+    Entering them together costs little more than entering one.
+    """
+
+    start: int
+    # The rounds' numbers, reduced norms and digests.
+    alike: tuple[Sequence[Any], ...]
+    # One list for each rank.
+    norms: list[Sequence[float]]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.norms)
+
+    @property
+    def full(self) -> bool:
+        return len(self.norms) >= _BLOCK_RANKS
 
 
 @dataclass(slots=True)
@@ -90,6 +114,7 @@ class Ledger:
         fewest, most = _WINDOW_ROUNDS
         self._window = max(fewest, min(most, _WINDOW_CELLS // (among * _ROUND_CELLS or len(group))))
         self._rounds: dict[int, _Round] = {}
+        self._block: _Block | None = None
         self._forgotten = -1
         self._last_clean: int | None = None
         self._differing: int | None = None
@@ -115,36 +140,52 @@ class Ledger:
                 (progress.weight_digests if self.compares_weights else [], 0),
             )
         )
-        rounds = self._rounds
-        for number, norm, total, digest in zip(numbers, norms, reduced, digests, strict=True):
-            entry = rounds.get(number) or self._open(number)
-            if entry is None:
-                continue
-            entry.norms[place] = norm if norm < 3e38 or norm != norm else 3e38
-            if total != entry.reduced and total == total:
-                self._compare_reduced(entry, total)
-            if not digest or entry.known[place]:
-                continue
-            if digest == entry.first:  # Nearly always, and this loop runs for each rank and round.
-                entry.known[place] = True
-                entry.holders[entry.first] += 1
-                continue
-            entry.add_digest(place, int(digest))
-            if entry.others and (self._differing is None or number < self._differing):
-                self._differing = number
+        if not max(norms, default=0) < _LARGEST_FLOAT:
+            norms = [min(norm, _LARGEST_FLOAT) for norm in norms]
+        block, alike = self._block, (numbers, reduced, digests)
+        if block is None or block.end != place or block.alike != alike or block.full:
+            self.flush()
+            block = self._block = _Block(place, alike, [])
+        block.norms.append(norms)
         if self.compares_weights:
             if progress.steps:
+                self.flush()
                 self._follow_moments(progress)
             for digests_of in progress.parameter_digests:
                 self._add_parameters(digests_of.round, digests_of.parameters)
         self._bypassed |= progress.bypassed
-        if self._differing is not None:
-            self.drift_changed = True
+        self.drift_changed |= self._differing is not None
         if numbers:
             self.reduced_norm = reduced[-1]
         self.loss_scale = progress.loss_scale
         self.heard = now
         self._move(rank, progress, norms[-1] if numbers else None, now)
+
+    def flush(self) -> None:
+        """Enter the rounds that `add` has held back. Call it before asking about rounds."""
+        block, self._block = self._block, None
+        if block is None:
+            return
+        start, end, ones = block.start, block.end, b"\1" * len(block.norms)
+        for number, total, digest, *norms in zip(*block.alike, *block.norms, strict=True):
+            entry = self._rounds.get(number) or self._open(number)
+            if entry is None:
+                continue
+            entry.norms[start:end] = array("f", norms)
+            if total != entry.reduced and total == total:
+                self._compare_reduced(entry, total)
+            if not digest:
+                continue
+            if digest == entry.first and entry.known.find(1, start, end) < 0:  # Nearly always.
+                entry.known[start:end] = ones
+                entry.holders[digest] += end - start
+                continue
+            for place in range(start, end):
+                if not entry.known[place]:
+                    entry.add_digest(place, digest)
+            if entry.others and (self._differing is None or number < self._differing):
+                self._differing = number
+        self.drift_changed |= self._differing is not None
 
     def drift(self, now: float) -> Drift | None:
         """The first round in which digests differ, as far as it is known by now."""

@@ -80,6 +80,7 @@ class Observer:
                 changed.add((subject, *key))
 
         for key, ledger in self._comparing().items():
+            ledger.flush()
             if ledger.drift_changed:
                 note("drifts", key, ledger.drift(now), merge=True)
         while self._layers:
