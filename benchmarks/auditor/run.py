@@ -38,7 +38,7 @@ from gradaudit_protos.v1.ingest_pb2_grpc import IngestStub
 
 GRADAUDIT = [str(Path(sys.executable).with_name("gradaudit"))]
 NODES_PER_PROCESS = 8192
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 600
 PHASES = ("steady", "faults", "scrapes", "storm", "restart")
 _BYSTANDER_PAUSE_SECONDS = 0.25
 # All the wrappers of a job together ask for its incidents this often, each on a new connection.
