@@ -4,12 +4,14 @@ import json
 import random
 
 import grpc
+import pytest
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from auditor.reports import MODEL, Job, origin
 from gradaudit_protos.folds import fold
 from gradaudit_protos.kinds import KINDS
+from gradaudit_protos.v1 import query_pb2
 from gradaudit_protos.v1.ingest_pb2 import Batch, Bundle, Finding, RunEnd
 
 BATCHES = 250
@@ -79,8 +81,11 @@ def scramble(dice, message):
     return message
 
 
-def test_no_message_breaks_the_auditor(start, db):
-    auditor, dice = start(db), random.Random(db.startswith("postgres"))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 10, 2))]
+)
+def test_no_message_breaks_the_auditor(start, db, seed):
+    auditor, dice = start(db), random.Random(seed + db.startswith("postgres"))
     deliver = auditor.channel.unary_unary("/gradaudit.v1.Ingest/Deliver")
     end_run = auditor.channel.unary_unary("/gradaudit.v1.Ingest/EndRun")
     report = auditor.channel.stream_stream("/gradaudit.v1.Ingest/Stream")
@@ -124,4 +129,14 @@ def test_no_message_breaks_the_auditor(start, db):
     json.dumps([incidents, auditor.queries.runs(), auditor.queries.hosts()], allow_nan=False)
     for text in TEXTS[1:]:
         assert auditor.incidents(name=text, run_id=text, kind=text) == []
+    for method in query_pb2.DESCRIPTOR.services_by_name["Query"].methods:
+        ask = auditor.channel.unary_unary(f"/gradaudit.v1.Query/{method.name}")
+        for field in method.input_type.fields:
+            for text in TEXTS if field.type == field.TYPE_STRING else ():
+                request = getattr(query_pb2, method.input_type.name)()
+                value = text if isinstance(getattr(request, field.name), str) else [text]
+                try:
+                    ask(type(request)(**{field.name: value}).SerializeToString(), timeout=30)
+                except grpc.RpcError as error:
+                    assert error.code().name in ("NOT_FOUND", "INVALID_ARGUMENT"), field.full_name
     assert auditor.metric("internal_errors_total") == auditor.metric("store_errors_total") == 0

@@ -15,7 +15,7 @@ from functools import partial
 from gradaudit_auditor.acknowledgements import Acknowledgement
 from gradaudit_auditor.config import ServerConfig
 from gradaudit_auditor.correlate.facts import Ending, Facts
-from gradaudit_auditor.errors import AuditorError, LimitError
+from gradaudit_auditor.errors import AuditorError, BadRequestError, LimitError
 from gradaudit_auditor.history import Document
 from gradaudit_auditor.ingest.attempt import Attempt
 from gradaudit_auditor.ingest.run import Run
@@ -38,12 +38,16 @@ UPKEEP_SECONDS = 30
 EXPORTED_HOSTS = 50
 _RETRY_SECONDS = 0.5
 _FROZEN_SECONDS = 30
+_SET_ASIDE_SECONDS = 5
 # An attempt is correlated again after this many times what its last correlation took.
 _REST_RATIO = 12
 # A longer gap between ticks, or wait for a turn, means that the auditor went quiet, not the ranks.
 _PAUSE_SECONDS = 1.75
 # More findings than this are written in several transactions, between which other runs commit.
 FINDINGS_PER_COMMIT = 1024
+
+_Waiter = asyncio.Future[str | None] | None
+_Pending = tuple[Attempt, Change, _Waiter]
 
 
 @dataclass(slots=True)
@@ -195,7 +199,7 @@ class Auditor:
     def _loaded(self, key: tuple[str, str], task: "asyncio.Task[Attempt | None]") -> None:
         del self._loading[key]
         error = None if task.cancelled() else task.exception()
-        if isinstance(error, AuditorError) and not isinstance(error, LimitError):
+        if isinstance(error, AuditorError) and not isinstance(error, BadRequestError | LimitError):
             self._store_failed(error)
 
     async def _load(self, run_id: str, attempt_id: str, rank: Rank | None) -> Attempt | None:
@@ -267,7 +271,7 @@ class Auditor:
         attempts = list(self._awaited)
         if everything:
             attempts += [a for run in self.runs.values() for a in run.attempts.values()]
-        pending: list[tuple[Attempt, Change, asyncio.Future[str | None] | None]] = []
+        pending: list[_Pending] = []
         for attempt in dict.fromkeys(attempts):
             started, spent = time.monotonic(), time.thread_time()
             if attempt in self._large_writes:
@@ -281,10 +285,7 @@ class Auditor:
             except Exception:
                 # A defect in one run's correlation must not stop the commits of the others.
                 log.exception("cannot correlate run %r", attempt.facts.run_id)
-                self.health.internal_errors += 1
-                self._rested[attempt] = started + 5
-                if waiter is not None:
-                    waiter.set_result("the auditor failed on this run: see its log")
+                self._set_aside(attempt, waiter)
                 continue
             self._rested[attempt] = started + min(1, _REST_RATIO * (time.thread_time() - spent))
             if change is not None and len(change.reports) > FINDINGS_PER_COMMIT and not stopping:
@@ -295,9 +296,14 @@ class Auditor:
         if pending:
             await self._write(pending)
 
-    async def _write_in_parts(
-        self, attempt: Attempt, change: Change, waiter: "asyncio.Future[str | None] | None"
-    ) -> None:
+    def _set_aside(self, attempt: Attempt, waiter: _Waiter) -> None:
+        """Leave out of the next commits an attempt that this auditor has failed on."""
+        self.health.internal_errors += 1
+        self._rested[attempt] = time.monotonic() + _SET_ASIDE_SECONDS
+        if waiter is not None:
+            waiter.set_result("the auditor failed on this run: see its log")
+
+    async def _write_in_parts(self, attempt: Attempt, change: Change, waiter: _Waiter) -> None:
         ahead = partial(self._store.write_ahead, change, FINDINGS_PER_COMMIT)
         try:
             # The last write meets whatever has stopped these, and deals with it.
@@ -312,14 +318,24 @@ class Auditor:
             del self._large_writes[attempt]
             self._wake.set()
 
-    async def _write(
-        self, pending: list[tuple[Attempt, Change, "asyncio.Future[str | None] | None"]]
-    ) -> None:
+    async def _store_all(self, pending: list[_Pending]) -> list[int | None]:
+        """Write the changes together, or one by one if the database refuses a value in any."""
+        try:
+            return await self._worker.run(partial(self._store.write, [each[1] for each in pending]))
+        except BadRequestError as refusal:
+            if len(pending) > 1:
+                return [(await self._store_all([each]))[0] for each in pending]
+            attempt, _, waiter = pending[0]
+            log.error("cannot store run %r: %s", attempt.facts.run_id, refusal)
+            self._set_aside(attempt, waiter)
+            return [None]
+
+    async def _write(self, pending: list[_Pending]) -> None:
         changes = [change for _, change, _ in pending]
         started = time.monotonic()
         versions: list[int | None] = [None] * len(pending)
         try:
-            versions = await self._worker.run(partial(self._store.write, changes))
+            versions = await self._store_all(pending)
             self.health.commits += 1
             self.health.commit_seconds += time.monotonic() - started
             if any(
@@ -331,7 +347,7 @@ class Auditor:
             for (attempt, change, waiter), version in zip(pending, versions, strict=True):
                 if version is None:
                     attempt.unsaved(change)
-                    if waiter is not None:
+                    if waiter is not None and not waiter.done():
                         self.next_commit(attempt).add_done_callback(partial(_pass_on, waiter))
                 else:
                     attempt.saved(change, version, self.clock())

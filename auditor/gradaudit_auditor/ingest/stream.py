@@ -104,7 +104,11 @@ class Stream:
     def _take_batch(self, batch: Batch) -> None:
         auditor, sender = self._auditor, self._sender(batch.sender)
         if batch.HasField("rank") and sender.rank not in sender.attempt.facts.members:
-            sender.attempt.add(batch.rank, batch, auditor.clock())
+            rank, facts = checked_rank(batch.rank, auditor.limits), sender.attempt.facts
+            known = (facts.run_id, facts.attempt_id, sender.rank)
+            if (rank.run_id, rank.attempt_id, rank.rank) != known:
+                raise BadRequestError("a sender's batches must all be from one rank")
+            sender.attempt.add(rank, batch, auditor.clock())
         else:
             sender.attempt.add_from(sender.rank, batch, auditor.clock())
         self._touched.add(sender.attempt)

@@ -106,13 +106,14 @@ class DatabaseQueries(Queries):
         return documents.host_documents(self.host_faults())
 
     def layers(self, run_id: str) -> list[Document]:
+        run_id = stored_form(run_id)
         return layer_documents(self.attempts_of([run_id]).get(run_id, []), self.layer_rows(run_id))
 
     def layer_rows(self, run_id: str) -> list[tuple[str, str, str]]:
         """The attempt, the model and the body of each history."""
         table = schema.observations
         query = select(table.c.attempt_id, table.c.model, table.c.body).where(
-            table.c.run_id == clean_name(run_id), table.c.subject == schema.LAYERS
+            table.c.run_id == stored_form(run_id), table.c.subject == schema.LAYERS
         )
         with self._reading() as connection:
             return [(row.attempt_id, row.model, row.body) for row in connection.execute(query)]
@@ -233,7 +234,7 @@ class DatabaseQueries(Queries):
             .order_by(table.c.time.desc(), table.c.id.desc())
         )
         if chosen.attempts:
-            query = query.where(table.c.attempt_id.in_(chosen.attempts))
+            query = query.where(table.c.attempt_id.in_(list(map(stored_form, chosen.attempts))))
         if limit is not None:
             query = query.limit(max(1, min(limit, MAX_LIMIT)) + 1)
         if since is not None:

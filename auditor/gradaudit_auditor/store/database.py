@@ -14,8 +14,9 @@ from sqlalchemy import Connection, Engine, create_engine, event, inspect, make_u
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.pool import NullPool, QueuePool
 
-from gradaudit_auditor.errors import AuditorError
+from gradaudit_auditor.errors import AuditorError, BadRequestError
 from gradaudit_auditor.store import schema
+from gradaudit_auditor.store.refusals import refuses_content
 from gradaudit_auditor.store.sqlite_reader import BUSY_SECONDS, open_to_read, uri
 
 # WAL needs memory that every reader shares, which only these filesystems are known to give.
@@ -25,6 +26,7 @@ _POSTGRES_DEFAULTS = {
     "keepalives_idle": "10",
     "tcp_user_timeout": "30000",
     "application_name": "gradaudit",
+    "client_encoding": "utf8",
 }
 # Those above protect the client. Without these, the server keeps the locks of a client that has
 # vanished until its own keepalive notices, after two hours. The URL's `options` outrank them.
@@ -60,12 +62,22 @@ class Database:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Connection]:
-        """Commit on leaving. A reader sees one state of the database throughout."""
+        """Commit on leaving. A reader sees one state of the database throughout.
+
+        Raises `BadRequestError` for a value that the database refuses.
+        """
         try:
             with self.engine.begin() as connection:
                 yield connection
-        except (SQLAlchemyError, sqlite3.Error, OSError) as error:
-            raise AuditorError(self._explain(error)) from None
+        except (
+            SQLAlchemyError,
+            sqlite3.Error,
+            OSError,
+            OverflowError,
+            UnicodeEncodeError,
+        ) as error:
+            kind = BadRequestError if refuses_content(error) else AuditorError
+            raise kind(self._explain(error)) from None
         except (DecodeError, ValueError, TypeError, KeyError) as error:
             raise AuditorError(
                 f"the database {self.name} is damaged: a record cannot be read ({error})"

@@ -4,8 +4,8 @@ import json
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
-from functools import lru_cache
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import chain, islice
 from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, delete, func, select, update
@@ -24,10 +24,12 @@ from gradaudit_auditor.store.records import (
     Summary,
     load_ending,
 )
+from gradaudit_auditor.store.refusals import accepted, all_plain, plain
 
 _RUNS_PER_EXPIRY = 20
 # Older SQLite takes 999 values in a statement.
 _ROWS_PER_INSERT = 128
+_IDS = {schema.runs.c.id, schema.attempts.c.id}
 _BY_RUN = (
     schema.host_faults,
     schema.incidents,
@@ -102,7 +104,7 @@ class Store:
         self._follow_file()
         runs = schema.runs
         with self.database.transaction() as connection:
-            self._add_run(connection, run_id, "", "", now)
+            self._add_run(connection, run_id, now)
             known = load_ending(self._lock_run(connection, run_id).ending)
             text = json.dumps(asdict(ending.merged(known)))
             connection.execute(update(runs).where(runs.c.id == run_id).values(ending=text))
@@ -150,20 +152,15 @@ class Store:
         runs, attempts = schema.runs, schema.attempts
         run = self._lock_run(connection, rows.run_id)
         if run is None:
-            self._add_run(connection, rows.run_id, rows.run_name, change.label, rows.heard)
+            self._add_run(connection, rows.run_id, rows.heard)
             run = self._lock_run(connection, rows.run_id)
         old = self._stored(connection, rows)
         if (old.version if old else 0) != rows.version:
             return None
         version = rows.version if change.heartbeat and old else rows.version + 1
-        connection.execute(
-            update(runs).where(runs.c.id == rows.run_id),
-            {
-                "name": run.name or rows.run_name,
-                "label": run.label or change.label,
-                "updated": max(run.updated, rows.heard),
-            },
-        )
+        names = (run.name or rows.run_name, run.label or change.label)
+        times = (run.started, max(run.updated, rows.heard))
+        self._put(connection, runs, (rows.run_id,), [(*names, *times, run.ending)])
         summary = (version, rows.auditor, rows.heard, rows.settings, rows.summary.dump())
         key = (rows.run_id, rows.attempt_id)
         self._put(connection, attempts, key, [summary])
@@ -240,14 +237,23 @@ class Store:
         """Insert or replace rows, each of which is `key` and the table's remaining columns."""
         rows = iter(rows)
         mark = "?" if self.database.path else "%s"
-        # Each statement costs this thread a wait for the interpreter's lock, so they are few.
-        while chunk := list(islice(rows, _ROWS_PER_INSERT)):
-            values = tuple(value for row in chunk for value in key + row)
+
+        def write(chunk: Sequence[tuple[object, ...]]) -> None:
+            values = tuple(value for row in chunk for value in row)
             connection.exec_driver_sql(_upsert(table, len(chunk), mark), values)
 
-    def _add_run(self, connection: Connection, id: str, name: str, label: str, now: float) -> None:
+        # Each statement costs this thread a wait for the interpreter's lock, so they are few.
+        while chunk := [key + row for row in islice(rows, _ROWS_PER_INSERT)]:
+            if all_plain(chain.from_iterable(chunk)):
+                write(chunk)
+            elif not accepted(connection, partial(write, chunk)):
+                for row in chunk:
+                    if not accepted(connection, partial(write, [row])):
+                        write([_plain_row(table, row)])
+
+    def _add_run(self, connection: Connection, id: str, now: float) -> None:
         insert = self._insert(schema.runs).on_conflict_do_nothing()
-        connection.execute(insert.values(id=id, name=name, label=label, started=now, updated=now))
+        connection.execute(insert.values(id=id, name="", label="", started=now, updated=now))
 
     def _lock_run(self, connection: Connection, run_id: str) -> Any:
         runs = schema.runs
@@ -270,6 +276,14 @@ def delete_runs(connection: Connection, ids: Sequence[str]) -> None:
     for table in _BY_RUN:
         connection.execute(delete(table).where(table.c.run_id.in_(ids)))
     connection.execute(delete(schema.runs).where(schema.runs.c.id.in_(ids)))
+
+
+def _plain_row(table: Table, row: tuple[object, ...]) -> tuple[object, ...]:
+    """The ids of a run and an attempt stay, since rows are found by them."""
+    return tuple(
+        value if column in _IDS or column.name in ("run_id", "attempt_id") else plain(value)
+        for column, value in zip(table.c, row, strict=True)
+    )
 
 
 @lru_cache(maxsize=256)
