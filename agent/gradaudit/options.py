@@ -21,8 +21,9 @@ SILENCEABLE = tuple(name for name, kind in DECLARED.items() if kind.ignore != "n
 _PREFIX = "GRADAUDIT_"
 # What the command and the connection read, beside the fields of `Options`.
 _OTHER_VARIABLES = (
-    "DB DISABLE HOST INSECURE LAUNCH LIMIT LISTEN METRICS ON_INCIDENT READ_TOKEN READ_TOKEN_FILE"
-    " REPORT RETENTION_DAYS TENSORBOARD TLS_CA TLS_CERT TLS_KEY TOKEN TOKEN_FILE UI_URL WEBHOOK"
+    "DB DISABLE FAIL_ON HOST INSECURE LAUNCH LIMIT LISTEN METRICS ON_INCIDENT READ_TOKEN"
+    " READ_TOKEN_FILE REPORT RETENTION_DAYS TENSORBOARD TLS_CA TLS_CERT TLS_KEY TOKEN TOKEN_FILE"
+    " UI_URL WEBHOOK"
 ).split()
 # Kubernetes sets these in every pod, for each service whose name begins with gradaudit.
 _SERVICE_VARIABLE = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_\w+)")
@@ -67,6 +68,10 @@ class Options:
     capsules_total_mb: int = 10_240
     # Comma-separated `KIND` or `KIND:PATTERN`.
     ignore: str = ""
+    # Also run the checks that compute a step again.
+    check: bool = False
+    # `gradaudit check` ends the job after so many updates.
+    steps: int = 0
 
     def __post_init__(self) -> None:
         if self.on_nonfinite not in ACTIONS:
@@ -78,7 +83,14 @@ class Options:
                 f"on-spike must be one of {', '.join(SPIKE_ACTIONS)}, not {self.on_spike!r}"
             )
         sizes = ("capsule_mb", "capsules_total_mb")
-        for name in ("max_skips", "deep_every", *sizes, "diagnose_seconds", "stall_seconds"):
+        for name in (
+            "max_skips",
+            "deep_every",
+            "steps",
+            *sizes,
+            "diagnose_seconds",
+            "stall_seconds",
+        ):
             value = getattr(self, name)
             if not 0 <= value < math.inf:
                 raise OptionError(f"{_flag(name)} must be 0 or more, not {value}")
@@ -199,6 +211,10 @@ def _whole_number(text: str) -> int:
     return int(number)
 
 
+def _switch(text: str) -> bool:
+    return bool(("0", "false", "no", "off", "1", "true", "yes", "on").index(text.lower()) // 4)
+
+
 def _megabytes(text: str) -> int:
     size = _quantity(text, _MEGABYTES_IN, 1)
     if not math.isfinite(size):
@@ -225,6 +241,7 @@ _READERS: dict[object, tuple[Callable[[str], object], str]] = {
     "capsules_total_mb": _SIZE,
     "ignore": (_rules, ""),
     "dir": (parse_path, "a path"),
+    bool: (_switch, "true or false"),
     int: (_whole_number, "a whole number"),
     float: (_number, "a number"),
     str: (str, ""),

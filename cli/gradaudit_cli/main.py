@@ -18,7 +18,7 @@ from gradaudit_cli.commands.doctor import doctor
 from gradaudit_cli.commands.incident import export, keep, replay, show
 from gradaudit_cli.commands.layers import layers
 from gradaudit_cli.commands.lists import hosts, incidents, runs
-from gradaudit_cli.commands.run import exec_, run
+from gradaudit_cli.commands.run import check, exec_, run
 from gradaudit_cli.commands.serve import serve
 from gradaudit_cli.commands.ui import ui
 from gradaudit_cli.errors import Failure
@@ -27,7 +27,7 @@ from gradaudit_cli.render.text import say
 
 @click.group(
     commands=[
-        *(run, exec_, serve, runs, incidents, show, layers, diff, hosts, ui),
+        *(run, exec_, check, serve, runs, incidents, show, layers, diff, hosts, ui),
         *(acknowledge, export, replay, keep, clean, deliver, doctor),
     ],
     invoke_without_command=True,

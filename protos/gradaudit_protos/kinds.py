@@ -18,6 +18,10 @@ class Kind:
     splits_ranks: bool = False
     # What `--ignore` can silence: nothing, the whole kind, or also single parameters and modules.
     ignore: Literal["never", "whole", "by name"] = "by name"
+    # What `gradaudit check` needs before it can say that there is none.
+    needs_peers: bool = False
+    needs_steps: int = 0
+    needs_deep_audit: bool = False
 
 
 DECLARED = {
@@ -26,10 +30,16 @@ DECLARED = {
         Kind("nonfinite", "error", compares_ranks=True, splits_ranks=True, ignore="never"),
         Kind("scaler_overflow", "info", compares_ranks=True, ignore="whole"),
         Kind("version_conflict", "error", "written here", splits_ranks=True, ignore="never"),
-        Kind("silent_mutation", "warning", "written here"),
-        Kind("missing_gradient", "warning", "the gradient is cut here", splits_ranks=True),
+        Kind("silent_mutation", "warning", "written here", needs_deep_audit=True),
+        Kind(
+            "missing_gradient",
+            "warning",
+            "the gradient is cut here",
+            splits_ranks=True,
+            needs_deep_audit=True,
+        ),
         Kind("unregistered_parameter", "warning", "built here"),
-        Kind("replica_drift", "error", compares_ranks=True, splits_ranks=True),
+        Kind("replica_drift", "error", compares_ranks=True, splits_ranks=True, needs_peers=True),
         Kind(
             "gradient_spike",
             "warning",
@@ -37,11 +47,27 @@ DECLARED = {
             compares_ranks=True,
             ignore="whole",
         ),
-        Kind("rank_stall", "error", "the rank is here", compares_ranks=True, ignore="never"),
+        Kind(
+            "rank_stall",
+            "error",
+            "the rank is here",
+            compares_ranks=True,
+            ignore="never",
+            needs_peers=True,
+        ),
         Kind("stuck_parameter", "warning", "the optimizer"),
         Kind("stale_gradient", "warning", "applied again here"),
         Kind("duplicate_data", "warning", "the same order again", ignore="whole"),
-        Kind("collective_mismatch", "error", "called here", compares_ranks=True, ignore="whole"),
+        Kind(
+            "collective_mismatch",
+            "error",
+            "called here",
+            compares_ranks=True,
+            ignore="whole",
+            needs_peers=True,
+        ),
+        Kind("wrong_gradient", "warning", "the gradient goes wrong here"),
+        Kind("untied_parameter", "warning", "untied here"),
     )
 }
 

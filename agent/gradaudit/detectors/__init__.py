@@ -10,9 +10,12 @@ from gradaudit.detectors.nonfinite import NonFinite
 from gradaudit.detectors.silent_mutation import SilentMutation
 from gradaudit.detectors.skipped_backward import SkippedBackward
 from gradaudit.detectors.stale_gradient import StaleGradient
+from gradaudit.detectors.step_limit import StepLimit
 from gradaudit.detectors.stuck_parameter import StuckParameter
 from gradaudit.detectors.unregistered_parameter import UnregisteredParameter
+from gradaudit.detectors.untied_parameter import UntiedParameter
 from gradaudit.detectors.version_conflict import VersionConflict
+from gradaudit.detectors.wrong_gradient import CHECKS
 
 DETECTORS: list[type[Detector]] = [
     # In this order: an onset has its own checkpoint.
@@ -28,4 +31,8 @@ DETECTORS: list[type[Detector]] = [
     StuckParameter,
     StaleGradient,
     DuplicateData,
+    UntiedParameter,
+    *CHECKS,
+    # Last, since it ends the job.
+    StepLimit,
 ]

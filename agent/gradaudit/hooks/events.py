@@ -59,7 +59,7 @@ class Receiver:
     def module_compiled(self, compiled: Any) -> None:
         """`torch.compile` has returned this module."""
 
-    def module_converted(self, args: Any, kwargs: Any) -> Reaction:
+    def module_converted(self, args: Any, kwargs: Any) -> None:
         """A module is moved or cast, which may give its tensors other memory."""
 
     def tensors_swapped(self, args: Any, kwargs: Any) -> Reaction:

@@ -15,8 +15,10 @@ from gradaudit.hooks.events import combined
 from gradaudit.hooks.route import ROUTE
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.calls import Calls
+from gradaudit.loop.clipping import Clips
 from gradaudit.loop.deep_audits import DeepAudits
 from gradaudit.loop.discovery import Discovery
+from gradaudit.loop.ending import end_job
 from gradaudit.loop.forward import Forwards
 from gradaudit.loop.graphs import Graphs
 from gradaudit.loop.parts import Parts
@@ -48,7 +50,8 @@ class Agent:
         self._detectors = detectors = Detectors(DETECTORS, context)
         self._policy = Policy(context)
         self._deep = DeepAudits(context, detectors)
-        context.memory_ran_out = self._deep.put_off
+        context.memory_ran_out, context.audit_soon = self._deep.put_off, self._deep.audit_soon
+        context.end_job = functools.partial(end_job, link, self.close, options.diagnose_seconds)
         self._thread = TrainingThread(self._follow_in_this_thread)
         self.verdicts = Verdicts(context, detectors, self._policy)
         self.discovery = Discovery(context, self._thread, self.verdicts, self.add, self.remove)
@@ -64,7 +67,8 @@ class Agent:
         forwards, backwards = Forwards(parts), Backwards(parts)
         calls = Calls(parts, forwards)
         self._updates = Updates(parts, backwards)
-        self.receiver = combined(forwards, calls, backwards, self._updates, Graphs(parts))
+        others = Clips(parts, backwards), Graphs(parts)
+        self.receiver = combined(forwards, calls, backwards, self._updates, *others)
         ROUTE.want_nothing()
         self._thread.begin(calls.operation)
 

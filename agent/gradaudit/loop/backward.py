@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradaudit.detectors.base.deep import DeepDetector
 from gradaudit.detectors.base.detector import Backward, Detector
 from gradaudit.guard import absorb, guard
 from gradaudit.hooks.captures import in_graph_capture
@@ -25,7 +26,9 @@ _MAX_ACCUMULATED_LOSSES = 64
 class Backwards(Handlers):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._loss_scale: Tensor | None = None
+        # The latest scaler that has scaled a loss, and its scale then.
+        self.scaler: Any = None
+        self.loss_scale: Tensor | None = None
         # Losses that a scaler has scaled and whose backward is still to come.
         self.scaled_losses = 0
 
@@ -38,7 +41,7 @@ class Backwards(Handlers):
         ROUTE.enter(ROUTE.inside | HIDDEN)
 
         def finish(scaled: Any, error: BaseException | None) -> None:
-            self._loss_scale = scale_of(scaler)
+            self.scaler, self.loss_scale = scaler, scale_of(scaler)
             self.scaled_losses += len(nested.find(scaled))
             if error is None and in_step:
                 self._recorder.note_scaled(loss, scaled)
@@ -49,6 +52,9 @@ class Backwards(Handlers):
 
     def backward(self, args: Any, kwargs: Any) -> Reaction:
         if ROUTE.inside & (IN_BACKWARD | IN_OPERATION) or running_backward() != -1:
+            if self._deep.audit is not None and running_backward() != -1:
+                roots = nested.find(args[0] if args else kwargs.get("tensors"))
+                self._detectors.tell(DeepDetector.nested_backward, roots)
             return None
         if in_transform():
             return None
@@ -114,7 +120,7 @@ class Backwards(Handlers):
     ) -> None:
         scale, loss = None, backward.entry.loss if backward.entry else None
         if self.scaled_losses:
-            scale, self.scaled_losses = self._loss_scale, self.scaled_losses - 1
+            scale, self.scaled_losses = self.loss_scale, self.scaled_losses - 1
         if len(reached) > 1:
             reached.sort(key=lambda each: each.backend.sort_key())
         if reached:
@@ -141,7 +147,7 @@ class Backwards(Handlers):
     def step_ended(self, wrapper: Any) -> None:
         if (model := self._models.wrapped_in(wrapper)) is not None:
             try:
-                self._verdicts.measure([model], self._loss_scale)
+                self._verdicts.measure([model], self.loss_scale)
             finally:
                 self.end([model])
 

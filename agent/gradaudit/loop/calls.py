@@ -63,8 +63,9 @@ class Calls(Handlers):
             elif self._discovery.stale or self._may_be_unbegun():
                 self._notice_parameters(facts, args, kwargs)
                 audited = ROUTE.auditing
-        deep = self._deep.operation(facts.name, args, kwargs, list(written)) if audited else None
-        recorded = None
+        deep = recorded = None
+        if audited:
+            deep = self._deep.operation(facts.name, function, args, kwargs, list(written))
         if in_step or in_context or written:
             call = (function, facts, args, kwargs, written)
             recorded = self._recorder.begin_operation(*call, in_step, in_context)

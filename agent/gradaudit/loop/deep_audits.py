@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradaudit import sites, torch_internals
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
+from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation, WholeCall
 from gradaudit.detectors.base.dispatch import Detectors
 from gradaudit.guard import absorb
 from gradaudit.hooks.events import Finish
@@ -52,6 +52,9 @@ class DeepAudits:
             self._tell(DeepDetector.audit_abandoned)
             self.end()
             self._put_off[audit.model] = audit.step + _STEPS_PUT_OFF
+
+    def audit_soon(self, model: AuditedModel) -> None:
+        self._put_off.setdefault(model, model.step)
 
     def forget(self, model: AuditedModel) -> None:
         self._audited.pop(model, None)
@@ -130,12 +133,12 @@ class DeepAudits:
             self._tell(DeepDetector.model_returned)
 
     def operation(
-        self, name: str, args: Any, kwargs: Any, written: list[Tensor]
+        self, name: str, function: Any, args: Any, kwargs: Any, written: list[Tensor]
     ) -> Callable[[Any], None]:
         self._operations += 1
         ROUTE.auditing &= self._operations < _MAX_OPERATIONS
         inputs = nested.in_operation((args, kwargs) if kwargs else args)
-        operation = Operation(name, args, inputs, written)
+        operation = Operation(name, function, args, kwargs, inputs, written)
         self._tell(DeepDetector.before_operation, operation)
 
         def finish(result: Any) -> None:
@@ -150,22 +153,21 @@ class DeepAudits:
         if audit is None or not ROUTE.auditing:
             return None
         owner = getattr(target, "__self__", target)
-        is_function = isinstance(owner, type)
-        inputs = nested.find((args, kwargs))
-        audit.inside_function += is_function
+        call = WholeCall(owner, args, kwargs, nested.find((args, kwargs)))
+        self._tell(DeepDetector.whole_call_began, call)
+        audit.inside_function += call.is_function
 
         def finish(result: Any, _error: BaseException | None) -> None:
-            audit.inside_function -= is_function
-            self._tell(DeepDetector.after_whole_call, owner, inputs, nested.find(result))
+            audit.inside_function -= call.is_function
+            self._tell(DeepDetector.whole_call_ended, call, nested.find(result))
 
         return finish
 
     def saving_hooks(self, hooks: Any) -> Finish | None:
-        audited = self._tell(DeepDetector.saving_hooks, hooks) if ROUTE.auditing else None
-        if audited is None:
+        if not ROUTE.auditing:
             return None
         own = hooks.pack_hook, hooks.unpack_hook
-        hooks.pack_hook, hooks.unpack_hook = audited
+        self._tell(DeepDetector.saving_hooks, hooks)
 
         def finish(_result: Any, _error: BaseException | None) -> None:
             hooks.pack_hook, hooks.unpack_hook = own

@@ -2,9 +2,7 @@
 
 import functools
 import itertools
-import math
 import time
-from numbers import Real
 from threading import get_ident
 from types import FunctionType, MethodType
 from typing import Any
@@ -14,9 +12,9 @@ from torch.optim import Optimizer
 from gradaudit.detectors.base.detector import Detector
 from gradaudit.guard import guard
 from gradaudit.hooks.captures import in_graph_capture
-from gradaudit.hooks.events import Finish, Instead, Reaction
-from gradaudit.hooks.patching import around, hide
-from gradaudit.hooks.route import HIDDEN, IN_BACKWARD, IN_OPERATION, IN_WRAPPER, ROUTE, handle
+from gradaudit.hooks.events import Finish, Reaction
+from gradaudit.hooks.patching import around
+from gradaudit.hooks.route import HIDDEN, IN_BACKWARD, IN_OPERATION, IN_WRAPPER, ROUTE
 from gradaudit.hooks.wrappers import AFTER_HOOKS, BEFORE_LATER_HOOKS
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.other_threads import OtherThreads
@@ -65,35 +63,6 @@ class Updates(Handlers):
                 self._detectors.tell_about((model,), Detector.gradients_cleared, model)
         if ROUTE.on:
             ROUTE.enter(ROUTE.inside | HIDDEN)
-
-    def norm_clipping(self, args: Any, kwargs: Any) -> Reaction:
-        if self._verdicts.pending is None or not ROUTE.is_current():
-            return self.value_clipping(args, kwargs)
-        limit = args[1] if len(args) > 1 else kwargs.get("max_norm")
-        order = args[2] if len(args) > 2 else kwargs.get("norm_type", 2)
-        if isinstance(limit, Real) and not math.isnan(limit) and order == 2:
-            hide()
-            return Instead(self._clip_and_measure)
-        return self.value_clipping(args, kwargs)
-
-    def _clip_and_measure(self, original: Any, args: Any, kwargs: Any) -> Any:
-        """A pass over a large model's gradients costs 1% of a step, and clipping makes it too."""
-        try:
-            with internals.norms_reported(functools.partial(handle, self._verdicts.note_clipping)):
-                return original(*args, **kwargs)
-        finally:
-            handle(self._verdicts.start_measuring)
-
-    def value_clipping(self, args: Any, kwargs: Any) -> Reaction:
-        """It needs a record and a second look only if its limit can spoil finite gradients."""
-        if self._verdicts.pending is not None and ROUTE.is_current():
-            self._verdicts.start_measuring()
-        limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
-        if not isinstance(limit, Real) or math.isnan(limit):
-            return None
-        # Scripts pass infinity to learn the norm. That is NaN if the norm overflows too.
-        harmless = not math.isinf(limit) or all(model.measured_modest for model in self._models)
-        return hide() if harmless else None
 
     def scaler_step(self, args: Any, kwargs: Any) -> Reaction:
         """The optimizer's hooks do not run when the scaler leaves its step out."""

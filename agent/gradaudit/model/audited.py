@@ -64,6 +64,8 @@ class AuditedModel:
         # The gradient norms of the latest healthy steps, and the update before the last of those.
         self.norms: deque[float] = deque(maxlen=_NORM_HISTORY)
         self.last_clean: Update | None = None
+        # The latest norm of the whole gradient, after any reduction.
+        self.reduced_norm = math.nan
         self._has_peers = len(backend.ranks) > 1
         self._fingerprint = Fingerprint({name: network.parameters[name] for name in compared})
         self.progress = describe(self._fingerprint.names)
@@ -209,9 +211,16 @@ class AuditedModel:
         self.measured_healthy = step.healthy
         self.measured_modest = measured.reduced_norm < MODEST_NORM
         progress.loss_scale = scale = measured.loss_scale or 0.0
-        norms = step.norm, measured.reduced_norm / (scale or 1.0)
+        self.reduced_norm = measured.reduced_norm / (scale or 1.0)
         digest = (zlib.crc32(samples) or 1) if samples else 0
-        fields = (self.round, *norms, digest, step.number, self.backend.collectives_made)
+        fields = (
+            self.round,
+            step.norm,
+            self.reduced_norm,
+            digest,
+            step.number,
+            self.backend.collectives_made,
+        )
         progress.add(tuple.__new__(Round, fields))
         if step.healthy:
             self.last_clean, self.healthy_scale = self.updates.last, scale

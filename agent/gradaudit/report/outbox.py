@@ -35,7 +35,8 @@ class Outbox:
         self._waiting: dict[str, _Waiting] = {}
         self._finished: set[str] = set()
         self._spool_failed = False
-        self._made: set[str] = set()
+        # The latest revision of each finding that stands, committed or not.
+        self._made: dict[str, Finding] = {}
 
     def put(self, finding: Finding, hold_seconds: float | None) -> None:
         held_until = None if hold_seconds is None else time.monotonic() + hold_seconds
@@ -48,11 +49,11 @@ class Outbox:
                 return
             self._waiting[finding.id] = _Waiting(copy, held_until)
             self._finished.discard(finding.id)
-            self._made.add(finding.id)
+            self._made[finding.id] = copy
 
     def withdraw(self, finding_id: str) -> None:
         with self._lock:
-            self._made.discard(finding_id)
+            self._made.pop(finding_id, None)
             if self._waiting.pop(finding_id, None):
                 self._finished.add(finding_id)
 
@@ -68,6 +69,11 @@ class Outbox:
     def made(self) -> int:
         """How many findings stand, committed or not."""
         return len(self._made)
+
+    def standing(self) -> list[Finding]:
+        with self._lock:
+            held = {key for key, each in self._waiting.items() if each.held_until is not None}
+            return [each for key, each in self._made.items() if key not in held]
 
     def uncommitted(self) -> list[Finding]:
         return [waiting.finding for waiting in self._snapshot()]

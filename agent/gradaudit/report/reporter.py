@@ -106,6 +106,9 @@ class Reporter:
         self._outbox.withdraw(finding.id)
         self._alarm.ring()
 
+    def all_findings(self) -> list[Batch]:
+        return [self._batch_of(each) for each in self._outbox.standing()]
+
     def hurry(self) -> None:
         """Send what there is now, without waiting for the next report."""
         self._urgent = True
@@ -305,7 +308,7 @@ class Reporter:
             batch = Batch()
 
     def _news(self) -> Batch:
-        """The models, counters and gaps in the audit of which this line has not heard."""
+        """The models, counters and gaps in the audit that this line has not been sent."""
         batch, told = Batch(), self._told
         for key, each in self._models.items():
             if told.models.get(key) != (described := each.model.SerializeToString()):

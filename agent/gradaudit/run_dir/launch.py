@@ -1,5 +1,6 @@
 """What a wrapper and the agents on its node tell each other, through a private local folder."""
 
+import json
 import os
 import sys
 import time
@@ -49,7 +50,8 @@ class Launch:
             os.close(descriptor)
 
     def mark(self, event: str) -> None:
-        """Record that some process got as far as `python` or `torch`, or has `stopped` the job."""
+        """Record that some process got as far as `python` or `torch`, or has `stopped` the job,
+        or has `checked` enough of it."""
         (self.folder / event).touch()
 
     def marked(self, event: str) -> bool:
@@ -76,6 +78,15 @@ class Launch:
 
     def declined(self) -> list[str]:
         return sorted(path.read_text() for path in self.folder.glob("declined/*.txt"))
+
+    def note_check(self, name: str, result: str, detail: str) -> None:
+        """Record how one of the checks of `gradaudit check` went, on some rank."""
+        text = json.dumps([name, result, detail])
+        file = f"{uuid.uuid5(uuid.NAMESPACE_OID, text).hex}.json"
+        write_atomically(self.folder / "checks" / file, text.encode())
+
+    def checks(self) -> list[list[str]]:
+        return sorted(json.loads(path.read_text()) for path in self.folder.glob("checks/*.json"))
 
 
 def default_run_name(script: str = "", env: Mapping[str, str] = os.environ) -> str:

@@ -26,11 +26,24 @@ from gradaudit_protos.connect import Credentials
 
 
 class Handle:
-    """Ends the audit of one model. It is also a context manager."""
+    """The audit of one model. It is also a context manager."""
 
     def __init__(self, model: AuditedModel | None) -> None:
         # The script may drop its model and keep this.
         self._model = None if model is None else weakref.ref(model)
+        self._link = ATTACHMENT.agent.link if model and ATTACHMENT.agent else None
+        self._key = model.key if model else None
+
+    @property
+    def incidents(self) -> list[dict[str, Any]]:
+        """What this process has found in the model so far, as `--json` prints it."""
+        from gradaudit.startup.own_incidents import incidents_of
+
+        if ATTACHMENT.agent is not None and ROUTE.is_current():
+            handle(ATTACHMENT.agent.verdicts.settle)
+        reporter = self._link.opened if self._link else None
+        batches = reporter.all_findings() if reporter else []
+        return incidents_of(each for each in batches if each.findings[0].model == self._key)
 
     def close(self) -> None:
         """Stop auditing and send what is left. Training can go on, unchanged."""

@@ -8,6 +8,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -27,6 +31,7 @@ from gradaudit.hooks.imports import when_imported
 from gradaudit.hooks.loaders import BATCHES
 from gradaudit.hooks.patching import Function, hidden
 from gradaudit.hooks.saves import SAVES
+from gradaudit.hooks.ties import TIES
 from gradaudit.notices import decline
 from gradaudit.ranks import collectives, meetings
 from gradaudit.ranks.collectives import COLLECTIVES
@@ -67,7 +72,7 @@ def _table() -> Iterator[Group]:
             "nn.Module.__call__": wrappers.module_call,
             "nn.Module.__init__": wrappers.module_builder,
             "nn.Module.__setstate__": wrappers.module_builder,
-            "nn.Module._apply": to("module_converted"),
+            "nn.Module._apply": to(TIES.conversion),
             "utils.swap_tensors": to("tensors_swapped"),
             "compile": wrappers.compiler,
             "Tensor.backward": hidden,
@@ -304,14 +309,15 @@ def uninstall() -> None:
 
 def _install() -> None:
     wanted = [True]
-    for undo in (wanted.clear, BATCHES.clear, START_UP.end):
+    for undo in (wanted.clear, BATCHES.clear, START_UP.end, TIES.clear):
         patching.on_uninstall(undo)
-    patching.on_uninstall(
-        register_optimizer_step_pre_hook(wrappers.step_hook("before_update")).remove
-    )
-    patching.on_uninstall(
-        register_optimizer_step_post_hook(wrappers.step_hook("after_update")).remove
-    )
+    for hook in (
+        register_optimizer_step_pre_hook(wrappers.step_hook("before_update")),
+        register_optimizer_step_post_hook(wrappers.step_hook("after_update")),
+        register_module_parameter_registration_hook(TIES.parameter_hook),
+        register_module_module_registration_hook(TIES.module_hook),
+    ):
+        patching.on_uninstall(hook.remove)
     for group in _table():
         if group.feature == DISTRIBUTED and not torch.distributed.is_available():
             continue

@@ -10,7 +10,13 @@ def nodes_behind(
     roots: Iterable[Tensor], through: Callable[[Node], bool] = lambda node: True
 ) -> Iterator[Node]:
     """Each node that backward would reach from `roots`, by nodes for which `through` holds."""
-    pending = [root.grad_fn for root in roots]
+    return nodes_from([root.grad_fn for root in roots], through)
+
+
+def nodes_from(
+    first: Iterable[Node | None], through: Callable[[Node], bool] = lambda node: True
+) -> Iterator[Node]:
+    pending = list(first)
     seen = set()
     while pending:
         node = pending.pop()

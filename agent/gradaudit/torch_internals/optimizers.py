@@ -5,13 +5,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+_GLOBALS = vars(sys.modules[Optimizer.__module__])
 # The hooks that run before the step of every optimizer, and those of one optimizer's own.
-GLOBAL_HOOKS: Sized = vars(sys.modules[Optimizer.__module__])["_global_optimizer_pre_hooks"]
+GLOBAL_HOOKS: Sized = _GLOBALS["_global_optimizer_pre_hooks"]
 hooks_before_step: Callable[[Optimizer], Sized] = operator.attrgetter("_optimizer_step_pre_hooks")
 hooks_after_step: Callable[[Optimizer], Sized] = operator.attrgetter("_optimizer_step_post_hooks")
 
@@ -30,6 +32,19 @@ def put_first_after_step(optimizer: Optimizer, hook: Callable[..., Any]) -> None
     hooks: Any = optimizer._optimizer_step_post_hooks
     if hook not in hooks.values():
         hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
+
+
+def is_in_a_step() -> bool:
+    """As a closure is. Every optimizer's `step` lies in this wrapper of torch's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "wrapper" and frame.f_globals is _GLOBALS):
+        frame = frame.f_back
+    return frame is not None
+
+
+def has_unscaled(scaler: Any) -> bool:
+    """Whether it has, for any optimizer, since its last `update`."""
+    return any(each["stage"].name != "READY" for each in scaler._per_optimizer_states.values())
 
 
 @contextmanager

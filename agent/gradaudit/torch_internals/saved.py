@@ -34,6 +34,11 @@ def show_what_it_unpacks(unpack: F) -> F:
     return unpack
 
 
+def is_of_a_checkpoint(hooks: Any) -> bool:
+    """Whether these saving hooks unpack a tensor by recomputing it."""
+    return type(hooks).__name__ == "_checkpoint_hook"
+
+
 def saved_tensors(node: Node) -> list[SavedTensor]:
     """What the node still holds, stale or not. Tensors that a hook has packed are left out."""
     if not has_raw_saved_tensors():

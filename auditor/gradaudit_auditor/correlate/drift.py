@@ -50,7 +50,9 @@ def _as_compared(facts: Facts, key: str, number: int) -> Model:
 
 def _is_a_fault(drift: Drift, model: Model) -> bool:
     if model.topology.equal_if_shown:
-        return drift.were_equal and not drift.by_design
+        # Beside split parameters, one that starts out equal is a replica, and is saved as one.
+        began_equal = model.topology.HasField("part") and drift.clean_round is not None
+        return (drift.were_equal or began_equal) and not drift.by_design
     return not (model.custom_reduction and drift.reduced_norms_differ)
 
 
@@ -142,6 +144,12 @@ def _describe(drift: Drift, model: Model) -> Finding:
     elif drift.round == 0:
         evidence.why = "DDP copies rank 0's weights as it is built, and they changed after that."
         evidence.fix = "Load or initialise weights before wrapping the model, or on every rank."
+    elif model.topology.HasField("part") and drift.clean_round == 0:
+        evidence.why = (
+            "Each rank holds this parameter whole, and updates it from the share of the gradient"
+            " that its own part of the layer gives."
+        )
+        evidence.fix = "Sum its gradient over the tensor-parallel group before the update."
     else:
         reducer = "Training" if model.HasField("topology") else "DDP"
         evidence.why = (

@@ -1,4 +1,4 @@
-"""`gradaudit run` and `gradaudit exec`."""
+"""`gradaudit run`, `gradaudit exec` and `gradaudit check`."""
 
 import dataclasses
 import os
@@ -18,8 +18,9 @@ from gradaudit_cli.wrapper.job import become, exit_like
 from gradaudit_cli.wrapper.torchrun import ONE_PROCESS, find_script, guess_script, torchrun_command
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+_STEPS = "20"
 
-# The placeholder and the meaning of each field of `Options`.
+# The placeholder and the meaning of each field of `Options` that is a flag.
 _AGENT_HELP = {
     "auditor": (
         "HOST:PORT",
@@ -58,7 +59,7 @@ _AGENT_HELP = {
 
 def _job_options(command: Command) -> Command:
     options: list[Callable[[Any], Any]] = []
-    for field in dataclasses.fields(Options):
+    for field in (each for each in dataclasses.fields(Options) if each.name in _AGENT_HELP):
         metavar, meaning = _AGENT_HELP[field.name]
         default = f"  [default: {field.default}]" if field.default != "" else ""
         flag = f"--{field.name.replace('_', '-')}"
@@ -72,6 +73,13 @@ def _job_options(command: Command) -> Command:
             type=UserPath(dir_okay=False, readable=False),
             help="When the job ends, however it ends, write its incidents there as a JSON array."
             " It is empty only if every rank confirmed that it found nothing.",
+        ),
+        click.option(
+            "--fail-on",
+            envvar="GRADAUDIT_FAIL_ON",
+            type=click.Choice(("error", "warning"), case_sensitive=False),
+            help="Exit with status 87 if the job succeeds, and has an incident of at least this"
+            " severity or an unknown outcome.",
         ),
         click.option(
             "--on-incident",
@@ -152,10 +160,36 @@ def exec_(command: tuple[str, ...], **flags: Any) -> None:
     _wrap(command, guess_script(command), **flags)
 
 
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog="""\b
+Examples:
+  gradaudit check -- python train.py
+  gradaudit check --steps 50 -- torchrun --standalone --nproc-per-node 2 train.py""",
+)
+@click.option("--steps", metavar="N", help=f"End the job after N updates.  [default: {_STEPS}]")
+@_job_options
+@click.argument("command", metavar="-- LAUNCHER [ARGUMENTS]", nargs=-1, type=click.UNPROCESSED)
+def check(command: tuple[str, ...], **flags: Any) -> None:
+    """Run a job's first steps, and test whether its gradients are right.
+
+    It lists each check as passed, failed or not run. The status is 0 if all that ran passed,
+    87 if not, and the job's own if that failed. --deep-every is 3 unless it is given.
+    """
+    if not command:
+        raise Failure("give a launcher and its arguments after --; see --help", USAGE_STATUS)
+    for name, usual in (("steps", _STEPS), ("deep_every", "3"), ("fail_on", "warning")):
+        flags[name] = flags[name] or os.environ.get(f"GRADAUDIT_{name.upper()}") or usual
+    _wrap(command, guess_script(command), check=True, **flags)
+
+
 def _wrap(
     command: Sequence[str],
     script: str,
     *,
+    check: bool = False,
+    steps: str = "0",
+    fail_on: str | None,
     report: Path | None,
     on_incident: str | None,
     webhook: str | None,
@@ -165,14 +199,20 @@ def _wrap(
     ignore: tuple[str, ...],
     **agent_flags: str | None,
 ) -> NoReturn:
+    if disabled() and check:
+        raise Failure("nothing can be checked while GRADAUDIT_DISABLE is set", USAGE_STATUS)
     if disabled():
         become(command)
     from gradaudit_cli.wrapper.supervisor import WrapperConfig, supervise
 
     try:
-        options = Options.from_env(os.environ, ignore=ignore or None, **agent_flags)
+        options = Options.from_env(
+            os.environ, ignore=ignore or None, check=check, steps=steps, **agent_flags
+        )
     except OptionError as error:
         raise Failure(str(error), USAGE_STATUS) from None
+    if check and not options.steps:
+        raise Failure("steps must be 1 or more", USAGE_STATUS)
     name = options.name or default_run_name(script)
     run_id = options.run_id or default_run_id(name, script=script)
     options = dataclasses.replace(options, name=name, run_id=run_id)
@@ -180,6 +220,7 @@ def _wrap(
         check_folder(tensorboard)
     config = WrapperConfig(
         options=options,
+        fail_on=fail_on,
         report=report,
         on_incident=on_incident,
         webhook=webhook,

@@ -132,6 +132,8 @@ def _cause_rows(incident: Document) -> Iterator[Row]:
     saved, current = evidence["saved_version"], evidence["current_version"]
     if saved is not None and current is not None:
         yield "version", [f"{saved} when it was saved, {current} when it was needed"]
+    if (error := evidence["relative_error"]) is not None:
+        yield "error", [f"{error:,.2f} times the size of the right gradient"]
     yield "path", [" -> ".join(evidence["path"])]
     yield "parameters", [listed(evidence["parameters"], evidence["parameter_count"])]
     yield "stack", stack_lines(evidence["stack"])

@@ -19,6 +19,11 @@ class Outcome:
     # Whether a query finds the incidents now.
     stored: bool = False
 
+    def fails_on(self, severity: str) -> bool:
+        """Whether it is unknown, or has an incident of at least this severity."""
+        failing = {"error", severity}
+        return bool(self.unknown) or any(each["severity"] in failing for each in self.incidents)
+
     @classmethod
     def unknown_since(cls, reason: str, summary: str) -> "Outcome":
         return cls(unknown=[{"reason": reason, "summary": summary, "ranks": [], "rank_count": 0}])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gradaudit.options import Options
 from gradaudit.run_dir.launch import Launch
 from gradaudit_auditor import history
 from gradaudit_cli.render.brief import step_name
@@ -29,6 +30,12 @@ def audited(attached: Sequence[Attached]) -> str:
         return counted(len({rank.rank for rank in attached}), "rank")
     processes = len({rank.process_id for rank in attached})
     return "1 process" if processes == 1 else f"{processes:,} processes"
+
+
+def not_checked(options: Options) -> str:
+    """What an all-clear leaves open."""
+    what = "custom backwards and compiled code" if options.deep_every else "finite gradients"
+    return f"not checked: whether {what} are right; `gradaudit check` does that"
 
 
 def sum_up(attached: Sequence[Attached], result: Outcome, source: str) -> list[str]:

@@ -19,13 +19,15 @@ from gradaudit_cli.render.text import say
 from gradaudit_cli.source import Source
 from gradaudit_cli.wrapper.announcer import Announcer
 from gradaudit_cli.wrapper.attached import Attached
+from gradaudit_cli.wrapper.checklist import checklist
 from gradaudit_cli.wrapper.embedded import EmbeddedAuditor
 from gradaudit_cli.wrapper.job import Job, become, is_alive, shell_status
 from gradaudit_cli.wrapper.outcome import NOTHING_AUDITED, UNFINISHED, Outcome
 from gradaudit_cli.wrapper.pager import CommandPager, Pager
 from gradaudit_cli.wrapper.report_file import outdate_report, write_report
-from gradaudit_cli.wrapper.summary import sum_up, why_none_attached
+from gradaudit_cli.wrapper.summary import not_checked, sum_up, why_none_attached
 
+FAILED_STATUS = 87
 _TICK_SECONDS = 1.0
 # Beyond the diagnosis's own deadline: for its finding to arrive, or a stopped rank to exit.
 _GRACE_SECONDS = 10.0
@@ -41,6 +43,7 @@ _COMMIT_SECONDS = 1.0
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WrapperConfig:
     options: Options
+    fail_on: str | None = None
     report: Path | None = None
     on_incident: str | None = None
     webhook: str | None = field(default=None, repr=False)
@@ -61,6 +64,8 @@ def supervise(command: Sequence[str], config: WrapperConfig) -> int:
     except OSError as error:
         say(reason := f"nothing is audited, for lack of a temporary folder: {error.strerror}")
         _report_unknown(config, NOTHING_AUDITED, reason)
+        if config.options.check or config.fail_on:
+            return FAILED_STATUS
         become(command, users_env)
     with folder:
         launch = Launch(Path(folder.name))
@@ -122,7 +127,13 @@ def _see_out(job: Job, launch: Launch, config: WrapperConfig, error: Exception) 
         pass
     with contextlib.suppress(Exception):  # What is broken may be needed for this too.
         _report_unknown(config, UNFINISHED, reason)
-    return STOPPED_STATUS if launch.marked("stopped") else status
+    status = _own_status(launch, status)
+    return status or FAILED_STATUS * bool(config.fail_on)
+
+
+def _own_status(launch: Launch, status: int) -> int:
+    """A launcher's status says nothing once the agent has ended its ranks."""
+    return STOPPED_STATUS if launch.marked("stopped") else 0 if launch.marked("checked") else status
 
 
 def _accompany(
@@ -173,12 +184,13 @@ def _accompany(
             if embedded is not None:
                 embedded.keep_running()
             _announce_start(launch, inbox.attached(), announcer, final=False)
-            if launch.marked("stopped"):
+            if launch.marked("stopped") or launch.marked("checked"):
                 stopper.tick(inbox.attached(), monotonic())
         except OSError as error:
             announcer.once(f"{error}; training goes on", "files")
         status = job.wait(_TICK_SECONDS)
 
+    status = _own_status(launch, status)
     # A launcher that is rank 0 itself, as Lightning's is, ends before the other ranks do.
     node.wait_for_ranks(_LAST_RANK_SECONDS if status == 0 else 0)
     silence = follower.stop()
@@ -186,7 +198,6 @@ def _accompany(
     attached = inbox.attached()
     _announce_start(launch, attached, announcer, final=True)
     stopped = launch.marked("stopped")
-    status = STOPPED_STATUS if stopped else status
     ending = RunEnd(exit_status=shell_status(status), stopped=stopped, interrupted=job.interrupted)
     ending.not_audited.extend(launch.declined())
     if status and not (stopped or job.interrupted):
@@ -194,6 +205,10 @@ def _accompany(
     if attached:
         outcome = Conclusion(options, inbox, link, announcer, ending).reach(silence)
         last_words = sum_up(attached, outcome, source.flags())
+        if options.check:
+            last_words[:0] = checklist(launch, attached, outcome, options)
+        elif not outcome.fails_on("warning"):
+            last_words.insert(0, not_checked(options))
     else:
         last_words = [f"no rank attached, so nothing was audited: {why_none_attached(launch)}"]
         outcome = Outcome.unknown_since(NOTHING_AUDITED, last_words[0])
@@ -205,7 +220,7 @@ def _accompany(
     if stopped:
         say(f"--on-nonfinite {options.on_nonfinite} ended the job, with exit status {status}")
     say(*last_words)
-    return status
+    return status or FAILED_STATUS * bool(config.fail_on and outcome.fails_on(config.fail_on))
 
 
 def _pagers(config: WrapperConfig, source: Source) -> list[Pager]:
@@ -226,7 +241,7 @@ def _announce_start(
 
 
 class _Stopper:
-    """Ends a launcher that would restart, or wait for other nodes, after `stop`."""
+    """Ends a launcher that would restart, or wait for other nodes, after `stop` or a check."""
 
     def __init__(self, job: Job, rank_seconds: float) -> None:
         self._job = job

@@ -1234,6 +1234,7 @@ class Evidence(google.protobuf.message.Message):
     WAITED_SECONDS_FIELD_NUMBER: builtins.int
     COLLECTIVE_FAILED_FIELD_NUMBER: builtins.int
     MICRO_BATCH_FIELD_NUMBER: builtins.int
+    RELATIVE_ERROR_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
     STREAM_POSITIONS_FIELD_NUMBER: builtins.int
     parameter_count: builtins.int
@@ -1267,6 +1268,8 @@ class Evidence(google.protobuf.message.Message):
     collective_failed: builtins.bool
     micro_batch: builtins.int
     """Which backward since the last reduction, from 0, where there were several."""
+    relative_error: builtins.float
+    """For a wrong gradient: the norm of its error over that of the right one."""
     worker: builtins.int
     """For an iterable data set: the loader's worker, and where in its stream the samples to blame
     are, counted from 0.
@@ -1335,11 +1338,12 @@ class Evidence(google.protobuf.message.Message):
         waited_seconds: builtins.float | None = ...,
         collective_failed: builtins.bool = ...,
         micro_batch: builtins.int | None = ...,
+        relative_error: builtins.float | None = ...,
         worker: builtins.int | None = ...,
         stream_positions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_current_version", b"_current_version", "_last_clean_global_step", b"_last_clean_global_step", "_last_clean_step", b"_last_clean_step", "_last_clean_time", b"_last_clean_time", "_local_max", b"_local_max", "_loss_scale", b"_loss_scale", "_micro_batch", b"_micro_batch", "_norm", b"_norm", "_saved_version", b"_saved_version", "_usual_norm", b"_usual_norm", "_waited_seconds", b"_waited_seconds", "_weights_poisoned", b"_weights_poisoned", "_worker", b"_worker", "current_version", b"current_version", "last_clean_global_step", b"last_clean_global_step", "last_clean_step", b"last_clean_step", "last_clean_time", b"last_clean_time", "local_max", b"local_max", "loss_scale", b"loss_scale", "micro_batch", b"micro_batch", "norm", b"norm", "saved_version", b"saved_version", "usual_norm", b"usual_norm", "waited_seconds", b"waited_seconds", "weights_poisoned", b"weights_poisoned", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_current_version", b"_current_version", "_last_clean_global_step", b"_last_clean_global_step", "_last_clean_step", b"_last_clean_step", "_last_clean_time", b"_last_clean_time", "_local_max", b"_local_max", "_loss_scale", b"_loss_scale", "_micro_batch", b"_micro_batch", "_norm", b"_norm", "_saved_version", b"_saved_version", "_usual_norm", b"_usual_norm", "_waited_seconds", b"_waited_seconds", "_weights_poisoned", b"_weights_poisoned", "_worker", b"_worker", "action", b"action", "argument", b"argument", "between", b"between", "capsule", b"capsule", "collective_failed", b"collective_failed", "current_version", b"current_version", "fix", b"fix", "last_clean_global_step", b"last_clean_global_step", "last_clean_step", b"last_clean_step", "last_clean_time", b"last_clean_time", "local_max", b"local_max", "loss_scale", b"loss_scale", "micro_batch", b"micro_batch", "norm", b"norm", "norm_history", b"norm_history", "notes", b"notes", "operands", b"operands", "optimizer_state", b"optimizer_state", "parameter_count", b"parameter_count", "parameters", b"parameters", "path", b"path", "samples", b"samples", "saved_version", b"saved_version", "share_overflows", b"share_overflows", "stack", b"stack", "stream_positions", b"stream_positions", "usual_norm", b"usual_norm", "waited_seconds", b"waited_seconds", "weights_poisoned", b"weights_poisoned", "why", b"why", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_current_version", b"_current_version", "_last_clean_global_step", b"_last_clean_global_step", "_last_clean_step", b"_last_clean_step", "_last_clean_time", b"_last_clean_time", "_local_max", b"_local_max", "_loss_scale", b"_loss_scale", "_micro_batch", b"_micro_batch", "_norm", b"_norm", "_relative_error", b"_relative_error", "_saved_version", b"_saved_version", "_usual_norm", b"_usual_norm", "_waited_seconds", b"_waited_seconds", "_weights_poisoned", b"_weights_poisoned", "_worker", b"_worker", "current_version", b"current_version", "last_clean_global_step", b"last_clean_global_step", "last_clean_step", b"last_clean_step", "last_clean_time", b"last_clean_time", "local_max", b"local_max", "loss_scale", b"loss_scale", "micro_batch", b"micro_batch", "norm", b"norm", "relative_error", b"relative_error", "saved_version", b"saved_version", "usual_norm", b"usual_norm", "waited_seconds", b"waited_seconds", "weights_poisoned", b"weights_poisoned", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_current_version", b"_current_version", "_last_clean_global_step", b"_last_clean_global_step", "_last_clean_step", b"_last_clean_step", "_last_clean_time", b"_last_clean_time", "_local_max", b"_local_max", "_loss_scale", b"_loss_scale", "_micro_batch", b"_micro_batch", "_norm", b"_norm", "_relative_error", b"_relative_error", "_saved_version", b"_saved_version", "_usual_norm", b"_usual_norm", "_waited_seconds", b"_waited_seconds", "_weights_poisoned", b"_weights_poisoned", "_worker", b"_worker", "action", b"action", "argument", b"argument", "between", b"between", "capsule", b"capsule", "collective_failed", b"collective_failed", "current_version", b"current_version", "fix", b"fix", "last_clean_global_step", b"last_clean_global_step", "last_clean_step", b"last_clean_step", "last_clean_time", b"last_clean_time", "local_max", b"local_max", "loss_scale", b"loss_scale", "micro_batch", b"micro_batch", "norm", b"norm", "norm_history", b"norm_history", "notes", b"notes", "operands", b"operands", "optimizer_state", b"optimizer_state", "parameter_count", b"parameter_count", "parameters", b"parameters", "path", b"path", "relative_error", b"relative_error", "samples", b"samples", "saved_version", b"saved_version", "share_overflows", b"share_overflows", "stack", b"stack", "stream_positions", b"stream_positions", "usual_norm", b"usual_norm", "waited_seconds", b"waited_seconds", "weights_poisoned", b"weights_poisoned", "why", b"why", "worker", b"worker"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_current_version", b"_current_version"]) -> typing.Literal["current_version"] | None: ...
     @typing.overload
@@ -1356,6 +1360,8 @@ class Evidence(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_micro_batch", b"_micro_batch"]) -> typing.Literal["micro_batch"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_norm", b"_norm"]) -> typing.Literal["norm"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_relative_error", b"_relative_error"]) -> typing.Literal["relative_error"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_saved_version", b"_saved_version"]) -> typing.Literal["saved_version"] | None: ...
     @typing.overload

@@ -38,6 +38,10 @@ class Context:
     schedule: Schedule = field(init=False)
     # For a detector whose own work has not fitted on the device.
     memory_ran_out: Callable[[], None] = field(init=False)
+    # Have this model's next step audited in depth.
+    audit_soon: Callable[[AuditedModel], None] = field(init=False)
+    # For `gradaudit check`. It does not return.
+    end_job: Callable[[], None] = field(init=False)
     # How many backwards have been measured.
     backwards: int = 0
     # The fault of each capsule that this process has saved, by its finding's id.

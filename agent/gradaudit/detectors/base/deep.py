@@ -1,12 +1,12 @@
 """The further events of a deep audit, in which every operation inside the model is intercepted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from gradaudit.detectors.base.detector import Detector
+from gradaudit.detectors.base.detector import Detector, Event
 from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import Place
 
@@ -26,10 +26,31 @@ class Audit:
 @dataclass(eq=False, slots=True)
 class Operation:
     name: str
+    function: Callable[..., Any]
     args: Any
+    kwargs: Any
     inputs: list[Tensor]
     # The arguments that it changes in place.
     written: list[Tensor]
+
+
+@dataclass(eq=False, slots=True)
+class WholeCall:
+    """The call of a custom Function or of compiled code, whose nodes are seen once it returns."""
+
+    owner: Any
+    args: Any
+    kwargs: Any
+    inputs: list[Tensor]
+
+    @property
+    def is_function(self) -> bool:
+        return isinstance(self.owner, type)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """A reentrant one is a Function that is handed the code to run."""
+        return self.is_function and any(map(callable, self.args))
 
 
 class DeepDetector(Detector):
@@ -38,7 +59,7 @@ class DeepDetector(Detector):
     It gets the ordinary events only while it is busy.
     """
 
-    follows = ()
+    follows: Collection[Event] = ()
 
     def audit_began(self, audit: Audit) -> None:
         """A model is called in a step that is due."""
@@ -61,11 +82,17 @@ class DeepDetector(Detector):
     def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:
         """It is not reported for one that raises."""
 
-    def after_whole_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        """A custom Function or compiled code has returned."""
+    def whole_call_began(self, call: WholeCall) -> None:
+        """Such calls may nest."""
 
-    def saving_hooks(self, hooks: Any) -> tuple[Any, Any] | None:
-        """May return a pack and an unpack hook to use in place of the script's."""
+    def whole_call_ended(self, call: WholeCall, outputs: list[Tensor]) -> None:
+        """One that has raised has no outputs."""
+
+    def nested_backward(self, roots: Sequence[Tensor]) -> None:
+        """A node calls backward, as a reentrant checkpoint does on what it has recomputed."""
+
+    def saving_hooks(self, hooks: Any) -> None:
+        """It may wrap their `pack_hook` and `unpack_hook`, which are put back afterwards."""
 
     def before_buffer_sync(self, model: AuditedModel) -> None:
         """A wrapper is about to overwrite the model's buffers."""

@@ -28,6 +28,17 @@ class Backward(NamedTuple):
     entry: Entry | None
 
 
+class Clip(NamedTuple):
+    limit: float
+    # Both are None where each value is clipped by itself.
+    order: float | None
+    norm: Tensor | None
+    # How many gradients it was given.
+    tensors: int
+    # What they are still multiplied by.
+    loss_scale: Tensor | None
+
+
 @dataclass(frozen=True, slots=True)
 class Fault:
     """What a detector tells the policy about a step that is not finite, or is and spikes."""
@@ -139,6 +150,9 @@ class Detector:
     def gradients_cleared(self, model: AuditedModel) -> None:
         """By `zero_grad` of an optimizer of its, or of the whole model."""
 
+    def gradients_clipped(self, model: AuditedModel, clip: Clip) -> None:
+        """By one of the functions of `torch.nn.utils`."""
+
     def gradients_made_nonfinite(self, model: AuditedModel, names: list[str]) -> Fault | None:
         """They were finite after backward, and the script has made them otherwise."""
 
@@ -173,6 +187,7 @@ EVERY_STEP: frozenset[Event] = frozenset(
         Detector.before_forward,
         Detector.after_forward,
         Detector.gradients_cleared,
+        Detector.gradients_clipped,
         Detector.before_backward,
         Detector.before_measurement,
         Detector.after_backward,

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from gradaudit import sites
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
+from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation, WholeCall
 from gradaudit.detectors.base.detector import Backward
 from gradaudit.detectors.base.findings import name_parameters, set_place
-from gradaudit.detectors.missing_gradient.cuts import Cut, Cuts
+from gradaudit.detectors.missing_gradient.cuts import CHECKPOINT, Cut, Cuts
 from gradaudit.detectors.missing_gradient.unfinished import UnfinishedReductions
 from gradaudit.hooks import live
 from gradaudit.model.audited import AuditedModel
@@ -72,14 +72,16 @@ class MissingGradient(DeepDetector):
     def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:
         if self._audit is not None and self._cuts is not None:
             if self._audit.inside_function:
-                self._cuts.trust(operation.inputs)
+                self._cuts.note_inside_function(operation.inputs)
             self._cuts.note(operation.name, operation.args, operation.inputs, outputs, result)
 
-    def after_whole_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if self._cuts is not None:
-            if isinstance(owner, nn.Module) and is_compiled(owner):
-                self._cuts.trust(owner.parameters())
-            self._cuts.pass_through(inputs, outputs)
+    def whole_call_ended(self, call: WholeCall, outputs: list[Tensor]) -> None:
+        if self._audit is not None and self._cuts is not None:
+            if isinstance(call.owner, nn.Module) and is_compiled(call.owner):
+                self._cuts.trust(call.owner.parameters())
+            if call.is_function and not self._audit.inside_function:
+                self._cuts.function_ended(call.inputs, outputs, call.is_checkpoint)
+            self._cuts.pass_through(call.inputs, outputs)
 
     def before_forward(self, model: AuditedModel) -> None:
         if self._unfinished.confirm(model) and self._cuts is not None:
@@ -162,4 +164,7 @@ class MissingGradient(DeepDetector):
         finding.evidence.fix = (
             "Keep the path differentiable, or freeze these parameters with `requires_grad_(False)`."
         )
+        if cut.op == CHECKPOINT:
+            finding.evidence.why = "No input of it needs a gradient, so backward never enters it."
+            finding.evidence.fix = "Pass `use_reentrant=False`."
         self.findings.publish(finding)

@@ -19,6 +19,7 @@ _FLAT_NODES = tuple(f"{name.title()}Backward" for name in _FLAT)
 # Only their first argument gives values, and for some of them not even that.
 _FIRST_ONLY = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _FROM_PYTHON = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+CHECKPOINT = "a reentrant checkpoint"
 
 
 class Cut(NamedTuple):
@@ -54,7 +55,7 @@ class Cuts:
         self._cuts: list[tuple[str, Place]] = []
         self._escaped: dict[int, int] = {}
         self._at_loss: dict[int, int] = {}
-        self._reached = 0
+        self._reached = self._inside_function = 0
 
     def note(
         self, name: str, args: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], result: Any
@@ -71,7 +72,10 @@ class Cuts:
         if name in READS:
             escaped = self._cut(name, flow)
             self._flows[id(result)] = (lambda: result, escaped)
-            if name in ("numpy", "__array__"):  # `from_numpy` is not heard, so the flow is lost.
+            if name in (
+                "numpy",
+                "__array__",
+            ):  # `from_numpy` is not intercepted, so the flow is lost.
                 self._escaped = dict(_join([Flow(0, self._escaped), escaped]).cuts)
         differentiable = name.rstrip("_") not in _FLAT
         for output in outputs:
@@ -86,6 +90,22 @@ class Cuts:
         """Parameters that are used where the audit cannot see are never blamed."""
         for tensor in tensors:
             self._reached |= self._bit_of(tensor)
+
+    def note_inside_function(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._inside_function |= self._bit_of(tensor) * tensor.requires_grad
+
+    def function_ended(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], is_checkpoint: bool
+    ) -> None:
+        """Its backward may give a gradient to whatever it has used, if it has a backward."""
+        used, self._inside_function = self._inside_function, 0
+        if not (is_checkpoint and torch.is_grad_enabled()) or any(y.requires_grad for y in outputs):
+            self._reached |= used
+        elif used:
+            flow = self._cut(CHECKPOINT, _join([Flow(used, {}), self._joined(inputs)]))
+            for output in outputs:
+                self._set(output, flow)
 
     def pass_through(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if (flow := self._joined(inputs)) is not _NOTHING:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradaudit import sites
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation
+from gradaudit.detectors.base.deep import Audit, DeepDetector, Operation, WholeCall
 from gradaudit.detectors.base.detector import Backward
 from gradaudit.detectors.base.findings import set_place, set_saved_site
 from gradaudit.detectors.base.write_fixes import WRITE_FIXES
@@ -62,16 +62,19 @@ class SilentMutation(DeepDetector):
         self._end_write("user")
         if self._mutations is not None and operation.name in ("numpy", "__array__"):
             self._mutations.note_shared(operation.args[0])
-        self.after_whole_call(None, operation.inputs, outputs)
+        self._note_new_nodes(outputs)
 
-    def after_whole_call(self, owner: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def whole_call_ended(self, call: WholeCall, outputs: list[Tensor]) -> None:
+        self._note_new_nodes(outputs)
+
+    def _note_new_nodes(self, outputs: list[Tensor]) -> None:
         if self._audit and self._mutations and not self._audit.inside_function:
             self._mutations.note_new_nodes(outputs)
 
-    def saving_hooks(self, hooks: Any) -> tuple[Any, Any] | None:
-        if self._mutations is None:
-            return None
-        return self._mutations.wrap_hooks(hooks.pack_hook, hooks.unpack_hook)
+    def saving_hooks(self, hooks: Any) -> None:
+        if self._mutations is not None:
+            wrapped = self._mutations.wrap_hooks(hooks.pack_hook, hooks.unpack_hook)
+            hooks.pack_hook, hooks.unpack_hook = wrapped
 
     def before_buffer_sync(self, model: AuditedModel) -> None:
         buffers = (each for root in model.network.roots for each in root.buffers())

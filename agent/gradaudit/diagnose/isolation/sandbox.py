@@ -52,6 +52,9 @@ class Sandbox:
             keeps_classes=not traced and has_compiled(),
         )
         self.generators = OwnGenerators()
+        # Known only of a replay that is not traced.
+        self.has_drawn_numbers = False
+        self._restored: list[Tensor] | None = None
         for real, own, _ in self.generators.pairs:
             self._copies.remember(real, own)
         # By the id of each module, real or copied: its path.
@@ -98,13 +101,26 @@ class Sandbox:
             stack.enter_context(with_function_modes())
             # Autograd numbers its nodes by thread, and signals reach the main one alone.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self._generators = generators
             yield
+            self._note_draws()
+
+    def _note_draws(self) -> None:
+        if self._restored is not None:
+            self.has_drawn_numbers |= not all(map(torch.equal, self._restored, self._states()))
+
+    def _states(self) -> list[Tensor]:
+        devices = self._generators.devices
+        of_devices = (torch.get_device_module(each).get_rng_state(each) for each in devices)
+        return [torch.default_generator.get_state(), *of_devices]
 
     def restore_random_state(self, state: RandomState) -> None:
+        self._note_draws()
         self.generators.restore(state)
         state.restore_devices(self._device)
         if not self._traced:  # Only a tracer can give an operation another generator.
             torch.default_generator.set_state(state.cpu)
+            self._restored = self._states()
 
     def rewind(self, variables: Iterable[Variable]) -> None:
         for owner, name, value in variables:

@@ -1,10 +1,11 @@
 """The part of the log that a diagnosis replays, and what is known of how it went in training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from gradaudit.deadline import Deadline
 from gradaudit.diagnose.replay.exchange import Exchange
@@ -57,9 +58,11 @@ class Step:
     # Its replay keeps what backward needs on the host.
     offloads: bool = False
 
-    def replay(self, deadline: Deadline, tracer: Tracer | None) -> Replay:
+    def replay(
+        self, deadline: Deadline, tracer: Tracer | None, weights: Mapping[int, Tensor] | None = None
+    ) -> Replay:
         where = self.entries, self.models, self.device
-        replay = Replay(*where, deadline, tracer, for_an_error=self.is_error)
+        replay = Replay(*where, deadline, tracer, for_an_error=self.is_error, weights=weights)
         replay.offloads = self.offloads
         return replay
 

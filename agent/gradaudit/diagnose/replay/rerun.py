@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -53,10 +53,15 @@ class Replay(Receiver):
         *,
         for_an_error: bool,
         made_up_weights: bool = False,
+        weights: Mapping[int, Tensor] | None = None,
     ) -> None:
-        """With `made_up_weights`, a sharded model needs no peer, and computes other values."""
+        """With `made_up_weights`, a sharded model needs no peer, and computes other values.
+
+        `weights` are used in place of the parameters that have these ids.
+        """
         self._tracer = tracer
         earlier = {key: value for each in models for key, value in each.earlier_weights().items()}
+        earlier |= weights or {}
         rewound = (variable for entry in entries for variable in entry.variables)
         self.sandbox = Sandbox(
             earlier, rewound, self._untraced, traced=tracer is not None, for_an_error=for_an_error
@@ -83,6 +88,8 @@ class Replay(Receiver):
         # Called with each result of a model's call that the step still holds, and the replay's.
         self.on_result: Callable[[Tensor, Tensor], None] | None = None
         self.offloads = False
+        # Compiled code runs in eager mode, as it always does under a tracer.
+        self.is_eager = tracer is not None
         self.backwards = 0
         # The roots of the latest backward that began, which may be a checkpoint's.
         self.roots: list[Tensor] = []
@@ -149,6 +156,9 @@ class Replay(Receiver):
     def _traced(self) -> Iterator[None]:
         tracer = self._tracer
         with ExitStack() as stack:
+            if self.is_eager and compiler_loaded():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(no_compiled_autograd())
             if tracer is not None:
                 tracer.own_storages = self.tensors.own_storages
                 tracer.modules = self.sandbox.module_paths
@@ -158,9 +168,6 @@ class Replay(Receiver):
                         stand_in = self.tensors.of(tensor)
                         self._names[id(tensor)] = self._names[id(stand_in)] = name
                         tracer.note_source(stand_in, name=name)
-                if compiler_loaded():
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))
-                    stack.enter_context(no_compiled_autograd())
                 tracer.written_gradients = self.tensors.written_gradients
                 stack.enter_context(tracer.seeing_kernels())
                 stack.enter_context(tracer)
@@ -342,7 +349,7 @@ class Replay(Receiver):
         elif entry.kind == MODEL:
             if entry.contains_backward:
                 raise ReplayStopped("the model's forward runs its own backward")
-            function = None if self._tracer else self._copy_of(entry.target.compiled_wrapper())
+            function = None if self.is_eager else self._copy_of(entry.target.compiled_wrapper())
             if function is None:
                 function, args, kwargs = (
                     entry.target.call_locally,

@@ -25,7 +25,7 @@ from gradaudit_cli.ui.visit import Page, Visit
 _SECTIONS = {
     "advice": ("seen to", "why", "fix", "note"),
     "way": (
-        *("rows", "batch", "cause", "operands", "version", "path", "parameters"),
+        *("rows", "batch", "cause", "operands", "version", "error", "path", "parameters"),
         *("ranks", "position", "waited"),
     ),
     "next": ("verdict", "weights", "onset", "checkpoint", "restarts", "replay"),

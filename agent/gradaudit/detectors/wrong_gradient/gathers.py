@@ -1,0 +1,165 @@
+"""Features that are gathered from all ranks, whose gradient never goes back to the other ranks.
+
+That is right, but for a common factor, if every rank computes the same loss from them.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.deep import Operation, WholeCall
+from gradaudit.detectors.base.detector import Backward
+from gradaudit.detectors.wrong_gradient.check import Check, Flaw
+from gradaudit.detectors.wrong_gradient.peers import MOST_RANKS, Notes
+from gradaudit.hooks.route import handle
+from gradaudit.model.audited import AuditedModel
+from gradaudit.sites import Place
+from gradaudit.torch_internals.collectives import collectives_in_all_groups
+from gradaudit.torch_internals.tensors import node_of
+
+_GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_single")
+_SAME = 1e-3
+
+
+@dataclass(eq=False)
+class _Gather:
+    model: AuditedModel
+    step: int
+    place: Place
+    ranks: Sequence[int]
+    parameters: list[str] = field(default_factory=list)
+    # The custom Function that it lies in, whose backward has not sent anything back.
+    function: str = ""
+    notes: Notes | None = None
+    # The first operation that has used the gathered values with gradients on, and the norm of the
+    # gradient that its result has got. It is the same on all ranks if their loss is.
+    signature: float | None = None
+
+
+class Gathers(Check):
+    name = "gathers"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # By the id of each tensor that holds gathered values, or that is computed from such.
+        self._carriers: dict[int, tuple[weakref.ref[Tensor], _Gather]] = {}
+        self._inside_function: _Gather | None = None
+        self._waiting: list[_Gather] = []
+        self._count = 0
+
+    def audit_ended(self) -> None:
+        super().audit_ended()
+        self._carriers, self._count = {}, 0
+        self._judge()
+
+    before_exit = audit_ended
+
+    def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:
+        if self.audit is None:
+            return
+        if operation.name in _GATHERS and len(operation.inputs) > 1:
+            self._note_gather(operation)
+        elif self._carriers and torch.is_grad_enabled() and operation.name != "detach":
+            known = (self._carriers.get(id(each)) for each in operation.inputs)
+            gather = next((each[1] for each in known if each and each[0]() is not None), None)
+            for output in outputs if gather else ():
+                self._follow(output, gather)  # type: ignore[arg-type]
+
+    def _note_gather(self, operation: Operation) -> None:
+        assert self.audit is not None
+        own, given = operation.inputs[-1], (*operation.args, *operation.kwargs.values())
+        group = next((each for each in given if isinstance(each, dist.ProcessGroup)), None)
+        ranks = dist.get_process_group_ranks(group)
+        if len(ranks) == 1:
+            return
+        gather = _Gather(self.audit.model, self.audit.step, self.audit.place(), ranks)
+        if self.audit.inside_function:
+            self._inside_function = gather
+        elif own.requires_grad and torch.is_grad_enabled():
+            gather.parameters = self.names_behind(node_of(own))
+            for each in operation.written:
+                self._follow(each, gather)
+
+    def _follow(self, tensor: Tensor, gather: _Gather) -> None:
+        """Until a result has a gradient, which is then watched."""
+        if not tensor.is_floating_point():
+            return
+        if tensor.requires_grad:
+            tensor.register_hook(self._hook(self._note_gradient, gather))
+        else:
+            self._carriers[id(tensor)] = weakref.ref(tensor), gather
+
+    def whole_call_ended(self, call: WholeCall, outputs: list[Tensor]) -> None:
+        gather, self._inside_function = self._inside_function, None
+        node = node_of(outputs[0]) if outputs else None
+        if gather is None or node is None or not call.is_function or call.is_checkpoint:
+            return
+        gather.function, gather.parameters = call.owner.__name__, self.names_behind(node)
+        gather.place, before = self.audit.place() if self.audit else gather.place, [0]
+
+        def began(_gradients: Any) -> None:
+            before[0] = collectives_in_all_groups()
+
+        def ended(_produced: Any, received: Sequence[Tensor | None]) -> None:
+            if collectives_in_all_groups() > before[0]:
+                self.passed()
+            else:
+                self._note_gradient(gather, *(each for each in received if each is not None))
+
+        node.register_prehook(self._hook(began))
+        node.register_hook(self._hook(ended))
+
+    def _hook(self, function: Any, *args: Any) -> Any:
+        return functools.partial(handle, self.guarded, function, *args)
+
+    def _note_gradient(self, gather: _Gather, *gradients: Tensor) -> None:
+        if gather.signature is None and gradients and gather.parameters:
+            gather.signature = math.hypot(
+                *(float(each.detach().float().norm()) for each in gradients)
+            )
+            subject = f"gather/{gather.model.key}/{gather.step}/{self._count}"
+            gather.notes, self._count = Notes.of(self.context, subject), self._count + 1
+            if gather.notes and gather.notes.rank in gather.ranks[:MOST_RANKS]:
+                gather.notes.leave(gather.signature)
+                self._waiting = [*self._waiting[-15:], gather]
+
+    def before_backward(self, backward: Backward) -> None:
+        self._carriers.clear()
+
+    def _judge(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for gather in waiting:
+            norms = gather.notes and gather.notes.read(gather.ranks[:MOST_RANKS])
+            if not norms:
+                self._waiting.append(gather)
+            elif max(norms) - min(norms) <= _SAME * max(norms) or not math.isfinite(sum(norms)):
+                self.passed()
+            else:
+                self._report(gather)
+
+    def _report(self, gather: _Gather) -> None:
+        others = len(gather.ranks) - 1
+        self.report(
+            Flaw(
+                model=gather.model,
+                step=gather.step,
+                place=gather.place,
+                summary="a gather drops the gradient from the other ranks' losses",
+                why=f"Each rank has a loss of its own, and these features take part in all"
+                f" {others + 1} of them. The gradient of {others} never comes back.",
+                fix="Gather with `torch.distributed.nn.all_gather`, whose backward sums over the"
+                " ranks. To stop the gradient on purpose, gather `features.detach()`.",
+                size=others / (others + 1),
+                op=gather.function,
+                parameters=gather.parameters,
+                notes=["The size is the share of the terms that are lost, and was not measured."],
+            )
+        )

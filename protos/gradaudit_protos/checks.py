@@ -1,0 +1,28 @@
+"""The checks behind the kind `wrong_gradient`, as `gradaudit check` lists them."""
+
+from typing import NamedTuple
+
+PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+# Under this name a rank says why some checks cannot see into a model.
+DEEP_AUDIT = "deep audit"
+
+
+class Check(NamedTuple):
+    name: str
+    # What holds if it passes.
+    claim: str
+    # Why it has not run, if no rank has said otherwise.
+    idle: str
+
+
+CHECKS = (
+    Check("functions", "custom backwards match their forwards", "no custom Function was seen"),
+    Check("compiled", "compiled code matches its loss and eager mode", "nothing is compiled"),
+    Check("recomputation", "checkpoints recompute the same values", "no checkpoint was seen"),
+    Check("gathers", "gathers pass their gradient back", "no gather with a gradient was seen"),
+    Check("token_means", "all tokens weigh the same", "no cross entropy is split into parts"),
+    Check("accumulation", "every micro-batch reaches the update", "no step has several"),
+    Check("clipping", "clipping uses the true norm", "no clipping was seen"),
+    Check("underflow", "float16 gradients do not underflow", "no float16 runs without a scaler"),
+    Check("current_weights", "the forward uses the updated weights", "no second step was seen"),
+)
