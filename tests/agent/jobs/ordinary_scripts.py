@@ -1,6 +1,7 @@
 """Healthy scripts that touch what the agent patches or holds. Each prints its result."""
 
 import gc
+import importlib
 import mmap
 import resource
 import sys
@@ -27,6 +28,10 @@ def step(model, optimizer, x):
 
 
 def profiled_with_stacks():
+    # torch's tracer reads freed memory for a module that is first imported under it, with or
+    # without the agent. So torch makes its own late imports first.
+    with torch.profiler.profile():
+        importlib.import_module("torch._dynamo")
     with torch.profiler.profile(with_stack=True, with_modules=True) as profile:
         model, optimizer = build()
         losses = [step(model, optimizer, torch.randn(4, 8)) for _ in range(3)]
