@@ -40,7 +40,7 @@ class ServerConfig:
     read_token: str = field(default="", repr=False)
     # Allow listening off loopback without TLS and both tokens.
     insecure: bool = False
-    # Runs are deleted this long after they were last heard. 0 keeps them for ever.
+    # Runs are deleted this long after their last report. 0 keeps them for ever.
     retention_days: float = 30
     # Where people reach `gradaudit ui`, ending in a slash. Alerts then link to its pages.
     ui_url: str = ""

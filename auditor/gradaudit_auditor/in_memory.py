@@ -39,7 +39,7 @@ class InMemory:
         link(self.incidents, self)
 
     def unknown(self) -> list[Document]:
-        """As a run's `unknown`, for the ranks that were heard."""
+        """As a run's `unknown`, for the ranks that have reported."""
         return [
             entry | {"attempt": attempt.facts.attempt_id}
             for attempt in self._attempts.values()

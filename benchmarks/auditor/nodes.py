@@ -65,7 +65,7 @@ class Node:
         for rank in self._ranks:
             names = PARAMETERS if rank == self._ranks[0] else []
             model = Model(key=MODEL, class_name="Net", parameter_names=names)
-            self._sources[rank] = Source(self.uplink.queue, self._hear, is_rank=True)
+            self._sources[rank] = Source(self.uplink.queue, self._take_receipt, is_rank=True)
             self._send(rank, Batch(rank=identity(rank, self._job.world_size), models=[model]))
         self._report_regularly()
         await self.uplink.run()
@@ -77,7 +77,7 @@ class Node:
     def _send(self, rank: int, batch: Batch) -> None:
         self._sources[rank].add(Bundle(batches=[batch]), time.monotonic())
 
-    def _hear(self, receipt: Receipt) -> None:
+    def _take_receipt(self, receipt: Receipt) -> None:
         """As an agent does, its ranks report as soon as the auditor is back."""
         if self._auditor_away and not receipt.auditor_away:
             asyncio.get_running_loop().call_soon(self._report)

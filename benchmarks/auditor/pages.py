@@ -90,7 +90,7 @@ def _cpu_seconds() -> dict[int, float]:
 
 
 def _keep_running(path: Path) -> None:
-    """As if another auditor had just heard the run. Ours would withdraw the made-up warnings."""
+    """As if another auditor just had the run's report. Ours would withdraw the made-up warnings."""
     with contextlib.closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE attempts SET auditor = 'another'")
         database.execute("UPDATE attempts SET heard = ? WHERE run_id = 'bench'", [time.time()])

@@ -149,17 +149,17 @@ def test_a_checkpoint_that_ends_in_time_leaves_no_incident():
 
 
 def test_a_silent_rank_is_blamed_only_by_elimination():
-    def heard_long_ago(story):
+    def last_reported_long_ago(story):
         for rank in range(3):
             story.send(rank, idle(6, 0))
         return story.wait(10)
 
-    story = waiting(heard_long_ago(Story()), ranks=[0])
+    story = waiting(last_reported_long_ago(Story()), ranks=[0])
     assert story.blames() == [("rank_stall", 6, [])]
     assert waiting(story, ranks=[2]).blames() == [("rank_stall", 6, [1])]
     on_another_node = waiting(Story(node_only=True).wait(10), seconds=30)
     assert on_another_node.blames() == [("rank_stall", 6, [])]
-    on_this_node = waiting(heard_long_ago(Story(node_only=True)), seconds=30)
+    on_this_node = waiting(last_reported_long_ago(Story(node_only=True)), seconds=30)
     assert on_this_node.blames() == [("rank_stall", 6, [1])]
 
 

@@ -165,9 +165,9 @@ def play(tmp_path: Path, mishaps: Collection[str], seed: int, *, faulty: bool = 
         if shared:
             address, server = stack.enter_context(auditor(tmp_path))
         elif "absent" in mishaps:
-            unheard = stack.enter_context(socket.socket())
-            unheard.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{unheard.getsockname()[1]}"
+            refusing = stack.enter_context(socket.socket())
+            refusing.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{refusing.getsockname()[1]}"
         if remote := shared or "absent" in mishaps:
             source += ["--auditor", address]
 
@@ -219,7 +219,7 @@ def play(tmp_path: Path, mishaps: Collection[str], seed: int, *, faulty: bool = 
                 server.process.kill()
                 server.process.wait()
             else:
-                unheard.close()
+                refusing.close()
             stack.enter_context(auditor(tmp_path, "--listen", address))
         on_disk = bool(spooled_files(folder))
         was_printed = SUMMARY in said

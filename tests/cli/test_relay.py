@@ -27,8 +27,8 @@ class Node:
         self.receipts: dict[int, Receipt] = {}
         self.sources = {}
         for rank in ranks:
-            hear = lambda receipt, rank=rank: self.receipts.update({rank: receipt})  # noqa: E731
-            self.sources[rank] = Source(self.queue, hear, is_rank=True)
+            note = lambda receipt, rank=rank: self.receipts.update({rank: receipt})  # noqa: E731
+            self.sources[rank] = Source(self.queue, note, is_rank=True)
             self.sources[rank].add(Bundle(batches=[job.batch(rank)]), self.now)
 
     def send(self, rank: int, number: int = 0, may_wait: bool = False, **fields) -> None:
@@ -102,7 +102,7 @@ def test_a_new_stream_gets_what_the_last_did_not_commit_and_a_rank_learns_of_eac
     node.send(0, 5, findings=[origin(3)])
     (first,) = node.take()
     assert node.receipts[0] == Receipt(auditor_away=True)
-    node.queue.hear(Receipt(committed=first.number))
+    node.queue.take_receipt(Receipt(committed=first.number))
     node.send(1, 7, findings=[undiagnosed(9)], agent_errors=2)
     node.take()
     node.queue.lose_stream(node.now)
@@ -114,13 +114,13 @@ def test_a_new_stream_gets_what_the_last_did_not_commit_and_a_rank_learns_of_eac
         (1, 1, 2),
     ]
     assert [pair for each in again.folds for pair in unfold(each)] == [(1, origin(9))]
-    node.queue.hear(Receipt(committed=again.number))
+    node.queue.take_receipt(Receipt(committed=again.number))
     assert node.receipts[1] == Receipt(committed=8)
 
 
 def test_ranks_keep_their_progress_while_the_stream_does_not_move():
     node = Node(Job(1), range(1))
-    node.queue.hear(Receipt())
+    node.queue.take_receipt(Receipt())
     while not node.receipts[0].auditor_away:
         node.send(0, progress=[progress([0])])
     assert len(node.take()[0].batches) < 10

@@ -117,9 +117,9 @@ def test_a_frozen_auditor_leaves_a_full_report_and_a_spool_to_deliver_later(tmp_
 
 
 def test_with_no_auditor_to_ask_the_run_does_not_look_healthy(tmp_path):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}"
         result = gradaudit(tmp_path, *wrapped("StandIn(agent_errors=2)", "--auditor", address))
     assert result.returncode == 0
     assert f"cannot reach the auditor at {address}" in result.stderr
@@ -129,9 +129,9 @@ def test_with_no_auditor_to_ask_the_run_does_not_look_healthy(tmp_path):
 
 def test_two_nodes_page_once_and_use_the_auditor_of_the_adopted_run(tmp_path):
     tokens = {"GRADAUDIT_TOKEN": "report", "GRADAUDIT_READ_TOKEN": "read"}
-    with auditor(tmp_path, **tokens) as (address, _), socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        addresses = f"{address},127.0.0.1:{unheard.getsockname()[1]}"
+    with auditor(tmp_path, **tokens) as (address, _), socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        addresses = f"{address},127.0.0.1:{refusing.getsockname()[1]}"
         run_id = next(name for name in "abcdefgh" if auditor_for(addresses, name) == address)
 
         def node(rank: int, action: str) -> list[object]:

@@ -71,9 +71,9 @@ def record_two_nodes(output: Path) -> None:
 
 def record_spool(output: Path) -> None:
     """Every fault on two ranks whose auditor is away, and what `deliver` makes of them."""
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        flags = ("--auditor", f"127.0.0.1:{unheard.getsockname()[1]}", "--dir", "undelivered")
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        flags = ("--auditor", f"127.0.0.1:{refusing.getsockname()[1]}", "--dir", "undelivered")
         for fault in FAULTS:
             launch(
                 fault, *flags, "--capsule-mb", "0", "--standalone", "--nproc-per-node", "2"

@@ -113,8 +113,8 @@ def test_fork_support_is_off_before_grpc_reads_the_setting(tmp_path):
         import torch.distributed as dist
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-        (unheard := socket.socket()).bind(("127.0.0.1", 0))
-        gradaudit.attach(model, auditor="%s:%d" % unheard.getsockname())
+        (refusing := socket.socket()).bind(("127.0.0.1", 0))
+        gradaudit.attach(model, auditor="%s:%d" % refusing.getsockname())
         model(torch.ones(1)).backward()
         from grpc._cython import cygrpc
         print(cygrpc.is_fork_support_enabled())

@@ -45,9 +45,9 @@ def test_a_folder_with_no_store_and_an_empty_store_say_so(read, tmp_path):
 
 
 def test_an_auditor_that_is_away_and_a_damaged_store_are_no_all_clear(tmp_path):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}"
         for page in ("", "run", "layer", "incidents", "incidents/7f3a9c21"):
             text = Reader(tmp_path, auditor=address)(page, 503).text
             assert f"Cannot reach the auditor at {address}" in text

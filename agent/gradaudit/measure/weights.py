@@ -35,12 +35,12 @@ class _Plan:
 
 
 class Finiteness:
-    """Scans weights after any update that could spoil them, so that a NaN is tied to its update."""
+    """Scans weights after any update that could poison them, to tie a NaN to its update."""
 
     def __init__(self, parameters: Mapping[str, Tensor], part: Callable[[Tensor], Tensor]) -> None:
         """`part` gives the values that this rank has of a parameter."""
         self._part = part
-        # The latest update could not have spoilt the weights unless its optimizer's state was bad.
+        # The latest update cannot have poisoned the weights unless the optimizer's state was bad.
         self.update_was_harmless = False
         self._parameters = parameters
         # Parameters that began with -inf, as the forbidden transitions of a CRF do.

@@ -49,7 +49,7 @@ class Link:
         return self.opened
 
     def follow(self, progress: ModelProgress, device: torch.device) -> None:
-        """From now on the auditor hears of this model. Call it from the thread that trains."""
+        """From now on this model is reported. Call it from the thread that trains."""
         reporter = self.opened or self._open(device)
         reporter.training_thread = threading.get_ident()
         if self._followed.get(progress.model.key) is not progress:

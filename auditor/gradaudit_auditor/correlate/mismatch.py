@@ -22,7 +22,7 @@ class Side(NamedTuple):
 class Mismatch(NamedTuple):
     # The ranks that made the same call, the most first.
     camps: list[list[Side]]
-    # How many ranks are concerned, heard or not.
+    # How many ranks are concerned, whether they have reported or not.
     size: int
 
     @property

@@ -71,8 +71,8 @@ class PeerNorms:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Culprit:
     rank: int
-    # `busy` or `exited`; `stopped` if its wrapper does not hear it, and `silent` if nothing of it
-    # or its wrapper is heard.
+    # `busy` or `exited`; `stopped` if it has stopped reporting to its wrapper, and `silent` if
+    # neither it nor its wrapper reports.
     state: str
     # `Site`s as documents, innermost first.
     stack: list[dict[str, Any]] = field(default_factory=list)
@@ -87,7 +87,7 @@ class Blame:
     culprits: list[Culprit] = field(default_factory=list)
     # Ranks that may be culprits or may be waiting too.
     unheard: list[int] = field(default_factory=list)
-    # Those of them whose wrapper is heard, and does not hear them.
+    # Those of them whose wrapper reports that they have gone silent.
     stopped: list[int] = field(default_factory=list)
     # The wait is still within what a checkpoint or a compilation is allowed.
     excused: bool = False
@@ -132,7 +132,7 @@ class Batches:
 
     # Each is a rank, its digest, and its gradient's norm unless chance had a part in that.
     digests: list[tuple[int, int, float | None]]
-    # All ranks were heard, and those whose digest no other has are left out.
+    # All ranks have reported, and those whose digest no other has are left out.
     complete: bool
     time: float
     step: int

@@ -228,10 +228,10 @@ def _explain_unknown(
     finding, evidence = incident.finding, incident.finding.evidence
     finding.summary = "ranks wait in a collective, and it is not known for whom"
     if facts.others_elsewhere:
-        evidence.why = "No rank on this node holds the others up, and this auditor hears no other."
+        evidence.why = "No rank on this node holds the others up, and no other node reports here."
         evidence.fix = "Report to one auditor from all nodes with --auditor."
     elif unheard:
-        evidence.why = f"Nothing recent was heard from {name_ranks(unheard)}."
+        evidence.why = f"Nothing recent has come from {name_ranks(unheard)}."
         evidence.fix = _STOPPED if len(stopped) == len(unheard) else _SILENT
         if stopped:
             evidence.notes.append(f"The node of {name_ranks(stopped)} still reports.")

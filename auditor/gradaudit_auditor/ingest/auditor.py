@@ -31,7 +31,7 @@ TICK_SECONDS = 0.25
 # While nothing waits to be stored or decided. An embedded auditor shares its cores with the job.
 _IDLE_TICK_SECONDS = 1.0
 _LAG_SECONDS = 0.5
-# A run stays in memory and in metrics this long after it was last heard.
+# A run stays in memory and in metrics this long after its last report.
 LINGER_SECONDS = 900
 SUPERSEDED_SECONDS = 60
 UPKEEP_SECONDS = 30

@@ -30,7 +30,7 @@ def find_blame(
 ) -> Blame | None:
     """Add to what is known of an unresolved stall. None means that it is too early to say.
 
-    `silent` are the ranks whose own wrapper says that it does not hear them.
+    `silent` are the ranks whose own wrapper says that they have stopped reporting.
     """
     known = facts.observations.blames.get((episode.model, episode.round))
     positions = ledgers[episode.model].positions if episode.model in ledgers else {}

@@ -50,7 +50,7 @@ class Selection(NamedTuple):
     name: str | None = None
     name_pattern: str | None = None
     run_id: str | None = None
-    # Only runs that were heard since then.
+    # Only runs that have reported since then.
     heard_since: float | None = None
     # Of their incidents, only those of these attempts.
     attempts: Collection[str] = ()

@@ -1,4 +1,4 @@
-"""Answers from the files of several nodes, each of which heard only its own ranks."""
+"""Answers from the files of several nodes, each of which has only its own ranks' reports."""
 
 import contextlib
 import heapq

@@ -152,7 +152,7 @@ class StoredRun:
     attempts: dict[str, tuple[float, Summary]]
     # Of its incidents, by attempt id.
     outlines: dict[str, list[Outline]] = field(default_factory=dict)
-    # When each attempt was last heard.
+    # When each attempt last reported.
     heard: dict[str, float] = field(default_factory=dict)
     # By incident id.
     acknowledgements: dict[str, Acknowledgement] = field(default_factory=dict)

@@ -49,7 +49,7 @@ runs = Table(
     "runs",
     metadata,
     _key("id"),
-    # Empty while only its end has been heard.
+    # Empty while only its end has been reported.
     _required("name"),
     # Its `run` label in metrics.
     _required("label"),

@@ -100,7 +100,7 @@ class Store:
         return True
 
     def end_run(self, run_id: str, ending: Ending, now: float) -> list[str]:
-        """Note the end for attempts not heard yet. Returns the attempts that it may concern."""
+        """Note the end for attempts yet to report. Returns the attempts that it may concern."""
         self._follow_file()
         runs = schema.runs
         with self.database.transaction() as connection:
@@ -116,7 +116,7 @@ class Store:
         return earlier + [id for id, _ in attempts[-1:]]
 
     def expire(self, before: float) -> list[str]:
-        """Delete some of the runs last heard before a time, and return their ids."""
+        """Delete some of the runs that last reported before a time, and return their ids."""
         runs = schema.runs
         query = select(runs.c.id).where(runs.c.updated < before).limit(_RUNS_PER_EXPIRY)
         with self.database.transaction() as connection:

@@ -31,7 +31,7 @@ class Plan:
 def plan_for(
     inventory: Inventory, chosen: Sequence[StoredRun], before: float, *, capsules_only: bool
 ) -> Plan:
-    """Take the chosen runs that were last heard `before`, or only their capsules of that age."""
+    """Take the chosen runs that last reported `before`, or only their capsules of that age."""
     plan = Plan()
     live = {file for run in inventory.runs.values() if run.running for file in run.databases}
     for run in chosen:

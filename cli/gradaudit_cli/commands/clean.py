@@ -39,7 +39,7 @@ Examples:
 @click.option(
     "--older-than",
     metavar="WHEN",
-    help="Free the runs that were last heard before this age or time, such as 7d.",
+    help="Free the runs that last reported before this age or time, such as 7d.",
 )
 @click.option("--all", "everything", is_flag=True, help="Free every run.")
 @click.option("--capsules", is_flag=True, help="Free only capsules, and leave the incidents.")

@@ -77,7 +77,7 @@ Examples:
     metavar="DAYS",
     type=str,
     default=_DEFAULTS.retention_days,
-    help="Delete a run this long after it was last heard. 0 keeps runs for ever.",
+    help="Delete a run this long after its last report. 0 keeps runs for ever.",
 )
 @_setting(
     "--limit",

@@ -22,8 +22,8 @@ def checkpoint_lines(incident: Document) -> list[str]:
     later, poisoned = incident["later_checkpoints"], incident["poisoned"]
     if poisoned and poisoned["step"] is not None and not incident["resolved"]:
         # One with a later step can hold no update from before the poison.
-        if spoilt := [each for each in later if each["step"] > poisoned["step"]]:
-            lines.append(f"spoilt weights are in {', '.join(each['path'] for each in spoilt)}")
+        if bad := [each for each in later if each["step"] > poisoned["step"]]:
+            lines.append(f"poisoned weights are in {', '.join(each['path'] for each in bad)}")
     elif later and incident["kind"] == "gradient_spike" and not incident["skipped_steps"]:
         lines.append(f"{_name(incident, later[0])} and those after it hold the spike's update")
     return lines

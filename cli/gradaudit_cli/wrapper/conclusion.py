@@ -131,7 +131,7 @@ class Conclusion:
     def _outcome(self, unknown: list[Document], notes: list[str], *, stored: bool) -> Outcome:
         for line in notes:
             self._announcer.once(line)
-        # A store has these only if it has heard the ranks.
+        # A store has these only if the ranks' reports have reached it.
         reasons = {entry["reason"] for entry in unknown}
         errors = sum(rank.agent_errors for rank in self._attached)
         if errors and unknowns.AGENT_ERRORS not in reasons:
@@ -161,7 +161,7 @@ class Conclusion:
         return run["attempts"] >= len(attempts) and (latest_is_ours or attempts <= delivered)
 
     def _across_nodes(self, answer: Answer, unknown: list[Document]) -> list[Document]:
-        """Ranks that this node's auditor never heard may have confirmed in another node's file."""
+        """Ranks that never reported here may have confirmed in another node's file."""
         absent = [each for each in unknown if self._is_about_peers(each, unknowns.NEVER_REPORTED)]
         if not absent:
             return unknown

@@ -1,6 +1,6 @@
 """What the other files of the embedded store know about this node's incidents.
 
-A requeued job may land on another node, whose auditor has never heard of the earlier attempts.
+A requeued job may land on another node, whose auditor knows nothing of the earlier attempts.
 """
 
 import contextlib

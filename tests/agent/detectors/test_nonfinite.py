@@ -502,7 +502,7 @@ def test_a_buffer_that_was_loaded_bad(solo):
     assert (cause.phase, cause.tensor) == ("weights", "middle.mean")
 
 
-def test_a_buffer_that_an_earlier_step_spoilt_is_not_blamed_on_the_checkpoint(solo):
+def test_a_buffer_that_an_earlier_step_poisoned_is_not_blamed_on_the_checkpoint(solo):
     class Centre(nn.Module):
         def __init__(self):
             super().__init__()

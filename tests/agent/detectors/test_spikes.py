@@ -29,11 +29,11 @@ def data(step, size=32):
     return torch.rand(size, 4, generator=generator) + 0.5, torch.rand(size, 1) * 0 + 3
 
 
-def train(model, spoil=lambda step, x, y, optimizer: None, steps=AT + 3, left_out=(), size=None):
+def train(model, plant=lambda step, x, y, optimizer: None, steps=AT + 3, left_out=(), size=None):
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
     for step in range(steps):
         x, y = data(step, size(step) if size else 32)
-        weight = spoil(step, x, y, optimizer) or 1
+        weight = plant(step, x, y, optimizer) or 1
         optimizer.zero_grad()
         (weight * ((model(x) - y).square() / y).sum()).backward()  # The loss.
         if step not in left_out:
@@ -65,11 +65,11 @@ def test_five_times_a_steady_norm_is_a_spike_although_the_run_began_higher():
 
 
 def test_a_sentinel_is_blamed_on_its_input_and_its_capsule_replays(either):
-    def spoil(step, x, y, optimizer):
+    def plant(step, x, y, optimizer):
         if step == AT:
             x[3] = 1e8
 
-    train(either.wrap(Net()), spoil)
+    train(either.wrap(Net()), plant)
     finding = either.only_finding()
     assert (finding.step, finding.cause.phase, finding.cause.op) == (AT, "input", "")
     assert finding.evidence.argument == "x of the model"
@@ -81,12 +81,12 @@ def test_a_sentinel_is_blamed_on_its_input_and_its_capsule_replays(either):
     [(0, "backward", "SqrtBackward0", "torch.sqrt"), (1, "forward", "div", "The loss")],
 )
 def test_an_operation_that_amplifies_is_named(either, index, phase, op, line):
-    def spoil(step, x, y, optimizer):
+    def plant(step, x, y, optimizer):
         if step == AT:
             (x, y)[index][3] = (1e-11 + 1e-9 * abs(net.offset).max().item()) * 10**index
 
     net = Net()
-    train(either.wrap(net), spoil, steps=AT + 1)
+    train(either.wrap(net), plant, steps=AT + 1)
     finding = either.only_finding()
     assert (finding.cause.phase, finding.cause.op) == (phase, op)
     assert line in source_of(finding.cause.site)
@@ -98,7 +98,7 @@ def test_an_update_is_named_with_what_changed(either, what, request):
     if what == "second moment":  # By a late verdict, the spike itself has raised it.
         request.getfixturevalue("verdict_at_once")
 
-    def spoil(step, x, y, optimizer):
+    def plant(step, x, y, optimizer):
         if step == AT and what == "learning rate":
             optimizer.param_groups[0]["lr"] = 3.0
         elif step == AT and what == "times as far":
@@ -109,7 +109,7 @@ def test_an_update_is_named_with_what_changed(either, what, request):
 
     net = Net()
     net.offset.requires_grad_(False)
-    train(either.wrap(net), spoil, steps=AT + 2)
+    train(either.wrap(net), plant, steps=AT + 2)
     finding = either.only_finding()
     assert (finding.step, finding.cause.phase) == (AT + 1, "optimizer")
     assert "The update" in source_of(finding.cause.site)
@@ -117,12 +117,12 @@ def test_an_update_is_named_with_what_changed(either, what, request):
 
 
 def test_weights_that_the_script_wrote_are_not_blamed_on_an_update(either):
-    def spoil(step, x, y, optimizer):
+    def plant(step, x, y, optimizer):
         if step == AT:
             net.body[2].bias.data += 1e4
 
     net = Net()
-    train(either.wrap(net), spoil, steps=AT + 1)
+    train(either.wrap(net), plant, steps=AT + 1)
     finding = either.only_finding()
     assert not finding.cause.HasField("phase")
     assert "not this step's batch" in finding.evidence.why
@@ -238,7 +238,7 @@ def test_a_rare_task_is_taken_back_once_it_recurs(alone):
 
 
 def test_skip_ends_as_a_script_that_leaves_those_steps_out(either):
-    def spoil(step, x, y, optimizer):
+    def plant(step, x, y, optimizer):
         if step in (AT, AT + 4):
             x[3] = 1e8
 
@@ -247,7 +247,7 @@ def test_skip_ends_as_a_script_that_leaves_those_steps_out(either):
         torch.manual_seed(0)
         net = Net()
         model = either.wrap(net, on_spike="skip") if audited else either.unaudited(net)
-        optimizer = train(model, spoil, AT + 8, left_out=() if audited else (AT, AT + 4))
+        optimizer = train(model, plant, AT + 8, left_out=() if audited else (AT, AT + 4))
         results.append((net.state_dict(), optimizer.state_dict()["state"]))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert [each.evidence.action for each in either.findings()] == ["skip", "skip"]

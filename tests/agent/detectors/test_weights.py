@@ -48,12 +48,12 @@ def hook_after_step(optimizer, net):
     optimizer.register_step_post_hook(lambda *_: net.last.bias.data.div_(0))
 
 
-@pytest.mark.parametrize("spoil", [set_rate, write_state, reload_state, hook_after_step])
-def test_an_update_that_spoils_the_weights_is_named(either, spoil, request):
-    if spoil is write_state:  # By a late verdict, the next gradient has reached the state too.
+@pytest.mark.parametrize("plant", [set_rate, write_state, reload_state, hook_after_step])
+def test_an_update_that_poisons_the_weights_is_named(either, plant, request):
+    if plant is write_state:  # By a late verdict, the next gradient has reached the state too.
         request.getfixturevalue("verdict_at_once")
     optimizer, go_on = settled(either, net := Around())
-    spoil(optimizer, net)
+    plant(optimizer, net)
     go_on(3)
     finding = either.only_finding()
     assert (finding.step, finding.cause.phase) == (LATE, "optimizer")

@@ -136,7 +136,7 @@ def test_what_a_loader_delivered_or_a_constant_put_there_is_an_input(either):
     assert found == [(2, "input", False)] * 2
 
 
-def test_of_two_births_the_one_that_is_discarded_is_not_named(either):
+def test_of_two_origins_the_one_that_is_discarded_is_not_named(either):
     def prepare(x):
         return torch.stack([(x - 9).sqrt(), normalised(x)])[torch.tensor(1)[None]][0]
 
@@ -144,7 +144,7 @@ def test_of_two_births_the_one_that_is_discarded_is_not_named(either):
     blames(either.only_finding(), "forward", "div")
 
 
-def test_of_two_births_that_both_matter_the_first_is_named(either):
+def test_of_two_origins_that_both_matter_the_first_is_named(either):
     def sinkhorn(step):
         shares = ((batch(9) - 0.9) * (1e4 if step == 2 else 1)).exp()  # fault
         shares[:, 0] *= step != 2
@@ -156,7 +156,7 @@ def test_of_two_births_that_both_matter_the_first_is_named(either):
     blames(either.only_finding(), "forward", "exp")
 
 
-def test_two_births_in_one_tensor_of_which_a_part_is_used_are_not_guessed_between(either):
+def test_two_origins_in_one_tensor_of_which_a_part_is_used_are_not_guessed_between(either):
     def prepare(x):
         return torch.stack([(x - 9).sqrt(), normalised(x)])[1]
 
@@ -173,7 +173,7 @@ def simulate(operations):
     return torch._C._len_torch_function_stack()
 
 
-def test_a_simulator_is_left_alone_and_a_birth_behind_it_is_named_when_it_recurs(either):
+def test_a_simulator_is_left_alone_and_an_origin_behind_it_is_named_when_it_recurs(either):
     modes = []
 
     def batches(step):

@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 NAN = float("nan")
 
 
-def table(spoilt, size=320, varied=False):
+def table(planted, size=320, varied=False):
     generator = torch.Generator().manual_seed(0)
     lengths = [5 + index % 4 * varied for index in range(size)]
     samples = [{"x": torch.rand(each, 4, generator=generator), "y": 3.0} for each in lengths]
-    for index, value in spoilt.items():
+    for index, value in planted.items():
         samples[index]["x"][1] = value
     return samples
 
@@ -92,8 +92,8 @@ PREPARATIONS = {
 }
 
 
-def short(spoilt=NAN):
-    return table({21: spoilt}, size=24)
+def short(planted=NAN):
+    return table({21: planted}, size=24)
 
 
 @pytest.mark.parametrize("how", PREPARATIONS)

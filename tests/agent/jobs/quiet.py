@@ -47,11 +47,11 @@ def one_value_drifts():
         def forward(self, x):
             return self.head(self.rows((x[:, 0].abs() * 10).long()))
 
-    def spoil(step):
+    def plant(step):
         if (dist.get_rank(), step) == (2, 20):
             net.rows.weight.data[7777, 3] += 1e-3
 
-    train(1020, spoil, net := Table())
+    train(1020, plant, net := Table())
 
 
 def late_three_times():

@@ -34,9 +34,9 @@ def after_up(job, change):
     job.blocks["2"].up.register_forward_hook(lambda _module, _args, h: change(h))
 
 
-def train_with_a_spike(job, spoil, **options):
+def train_with_a_spike(job, plant, **options):
     def batch(step, rank, ordinary=stacks.batch):
-        return spoil(ordinary(step, rank)) if (step, rank) == (SPIKE, 1) else ordinary(step, rank)
+        return plant(ordinary(step, rank)) if (step, rank) == (SPIKE, 1) else ordinary(step, rank)
 
     with mock.patch.object(stacks, "batch", batch):
         train(job, SPIKE + 2, **options)

@@ -201,8 +201,8 @@ dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
 before = {name.partition(".")[0] for name in sys.modules} | set(sys.stdlib_module_names)
 import socket
-(unheard := socket.socket()).bind(("127.0.0.1", 0))
-gradaudit.attach(model, auditor="%s:%d" % unheard.getsockname()).close()
+(refusing := socket.socket()).bind(("127.0.0.1", 0))
+gradaudit.attach(model, auditor="%s:%d" % refusing.getsockname()).close()
 print(*sorted({name.partition(".")[0] for name in sys.modules} - before))
 """
     result = subprocess.run(

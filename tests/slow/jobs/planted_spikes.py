@@ -40,7 +40,7 @@ class Net(nn.Module):
         return self.rest(self.operation(self.first(x), side))
 
 
-def spoil_update(optimizer, model, how, rate):
+def plant_bad_update(optimizer, model, how, rate):
     if how == "rate":
         optimizer.param_groups[0]["lr"] = rate
     elif how == "new":
@@ -80,7 +80,7 @@ def plant(rng, folder):
             criterion(model(*batch[:2]), batch[2]).backward()
         if last and step < at:
             if kind == "update" and step == at - 1:
-                optimizer = spoil_update(optimizer, model, how, rate)
+                optimizer = plant_bad_update(optimizer, model, how, rate)
             optimizer.step()
             optimizer.zero_grad()
     handle.close()

@@ -46,7 +46,7 @@ class Sharded(NormSharingBackend, WrapperBackend):
 
     @staticmethod
     def besides(models: Sequence[Backend]) -> list[Backend]:
-        """The other sharded models. A replay that ran their hooks would spoil their state."""
+        """The other sharded models. A replay that ran their hooks would corrupt their state."""
         others: list[Backend] = []
         sharded = (each for each in models if isinstance(each, Sharded) or each.sharded_weights())
         covered = {module for each in sharded for module in each.network.modules()}

@@ -49,7 +49,7 @@ class Recurrence:
         return in_a_row or (len(ago) == _FREQUENT and ago[0] <= _LATELY)
 
     def new_level(self, step: int, norm: float) -> Spike | None:
-        """Hear each step's norm. Return a spike that has turned out to be only the first step at a
+        """Take each step's norm. Return a spike that has turned out to be only the first step at a
         new level, to which the script's own change led."""
         recent = (each for each in self.spikes if 0 <= step - each.step < _STAYS)
         if (first := next(recent, None)) is None:

@@ -43,7 +43,7 @@ class Saved:
     version: int
     stack: Stack
     node_number: int
-    # Its memory is shared with NumPy or the like, where no write can be heard.
+    # Its memory is shared with NumPy or the like, where no write can be intercepted.
     shared: bool
     used: bool = False
     write: Write | None = None
@@ -141,7 +141,7 @@ class Mutations:
             self._last_stack = sites.current_stack()
 
     def look_outside(self) -> None:
-        """Narrow an unheard write down to the lines on either side of it."""
+        """Narrow an unseen write down to the lines on either side of it."""
         if not self._outside:
             return
         stack, watched = sites.current_stack(), []

@@ -13,7 +13,7 @@ from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.steps import can_replay_alone, why_no_replay
 from gradaudit.detectors.version_conflict.write_tracer import Writer, WriteTracer
 from gradaudit.diagnose.replay.rerun import Replay
-from gradaudit.diagnose.replay.tracer import Birth
+from gradaudit.diagnose.replay.tracer import Creation
 from gradaudit.hooks.live import parameters_of
 from gradaudit.model.audited import AuditedModel
 from gradaudit.record.entries import BACKWARD, MODEL, OP, Entry
@@ -92,7 +92,7 @@ def ask_replay(
         if stale is not None and entry is None and answer.writer is None:
             # An earlier step saved it, so any write of this step comes after.
             storage = replay.tensors.storage_for.get(storage_key(stale.tensor))
-            answer.late_writer = tracer.writer_after(storage or 0, Birth(Place(), 0))
+            answer.late_writer = tracer.writer_after(storage or 0, Creation(Place(), 0))
 
     replay.run(kept, look)
     if replay.failure and answer.saved is None:
@@ -163,27 +163,27 @@ def _counterparts(
 
 
 def _stale_storage(node: Node, tracer: WriteTracer) -> int:
-    birth = tracer.births.get(node_number(node), Birth(Place(), 0))
+    creation = tracer.creations.get(node_number(node), Creation(Place(), 0))
     for saved in saved_tensors(node):
         storage = storage_key(saved.tensor)
         stale = CONFLICT in unpack_error(node, saved.name)
-        if stale and tracer.writer_after(storage, birth):
+        if stale and tracer.writer_after(storage, creation):
             return storage
     # The node of a write to a view shows nothing, but what it saved is what that op wrote.
-    return tracer.written_by.get(birth.operation, 0) if "CopySlices" in node.name() else 0
+    return tracer.written_by.get(creation.operation, 0) if "CopySlices" in node.name() else 0
 
 
 def _conclude(answer: Answer, matches: list[tuple[Node, int]], tracer: WriteTracer) -> None:
     """Name a line only if every candidate leads to it."""
-    births = [
-        (birth, storage)
+    creations = [
+        (creation, storage)
         for node, storage in matches
-        if (birth := tracer.births.get(node_number(node)))
+        if (creation := tracer.creations.get(node_number(node)))
     ]
-    if len({sites.user_line(birth.place.stack) for birth, _ in births}) == 1:
-        answer.saved = births[0][0].place
-    writers = [tracer.writer_after(storage, birth) for birth, storage in births]
+    if len({sites.user_line(creation.place.stack) for creation, _ in creations}) == 1:
+        answer.saved = creations[0][0].place
+    writers = [tracer.writer_after(storage, creation) for creation, storage in creations]
     if writers and len({each and sites.user_line(each.place.stack) for each in writers}) == 1:
         answer.writer = writers[0]
-    if len(names := {tracer.names.get(storage) for _, storage in births}) == 1:
+    if len(names := {tracer.names.get(storage) for _, storage in creations}) == 1:
         answer.tensor = names.pop()

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradaudit.deadline import Deadline
-from gradaudit.diagnose.replay.tracer import Birth, Operation, Tracer
+from gradaudit.diagnose.replay.tracer import Creation, Operation, Tracer
 from gradaudit.sites import Place
 from gradaudit.torch_internals.engine import running_node
 from gradaudit.torch_internals.tensors import reserve_storage_key, storage_key
@@ -49,6 +49,6 @@ class WriteTracer(Tracer):
                 self._reserved.append(reserve_storage_key(tensor))
         return super().run(operation)
 
-    def writer_after(self, storage: int, birth: Birth) -> Writer | None:
+    def writer_after(self, storage: int, creation: Creation) -> Writer | None:
         writes = self.writes.get(storage, [])
-        return next((writer for at, writer in writes if at > birth.operation), None)
+        return next((writer for at, writer in writes if at > creation.operation), None)

@@ -104,7 +104,7 @@ class Walk:
     def _first_that_matters(
         self, taint: Taint, records: list[Entry], storage: int, values: int
     ) -> Origin | None:
-        """The earliest that still spoils the result when the values of the others are finite."""
+        """The earliest that leaves the result non-finite when the others are made finite."""
         made = sorted((o for o in taint if not o.deliberate), key=lambda o: (o.moment, o.order))
         for origin in made[:_MAX_CANDIDATES]:
             own = self._signatures[origin]

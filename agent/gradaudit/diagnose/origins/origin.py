@@ -41,7 +41,7 @@ class Origin:
     masks: "list[Origin]" = field(default_factory=list)
     # Where an operand got far out of range, if one was.
     far: FarValue | None = None
-    # For an origin outside the step: the step of its birth, by model.
+    # For an origin outside the step: the step in which it was made, by model.
     steps: Mapping[str, int] = field(default_factory=dict)
     order: int = 0
     operands: list[Operand] = field(default_factory=list)

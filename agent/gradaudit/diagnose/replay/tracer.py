@@ -60,7 +60,9 @@ class Position(NamedTuple):
     inside: Stack = ()
 
 
-class Birth(NamedTuple):
+class Creation(NamedTuple):
+    """Where in a replay an autograd node was made."""
+
     place: Place
     operation: int
     op: str = ""
@@ -96,12 +98,12 @@ class Tracer(TorchDispatchMode):
         # What the running entry has computed.
         self.made: list[weakref.ref[Tensor]] = []
         # Where each autograd node was made, by its number.
-        self.births: dict[int, Birth] = {}
+        self.creations: dict[int, Creation] = {}
         self.own_storages: set[int] = set()
         # Gives the tensors that kernels add gradients into.
         self.written_gradients: Callable[[], Iterable[Tensor]] = tuple
         self._numbered = next_node_number()
-        self._last_birth = Birth(Place(), 0)
+        self._last_creation = Creation(Place(), 0)
         self._writes = CopyOnWrite()
 
     @classmethod
@@ -172,7 +174,9 @@ class Tracer(TorchDispatchMode):
         """The next autograd node is made by no operation that the tracer sees."""
         number = next_node_number()
         self.number_nodes()
-        self._last_birth = self.births[number] = Birth(self.position().place, self.operations)
+        self._last_creation = self.creations[number] = Creation(
+            self.position().place, self.operations
+        )
 
     def end_function(self, outputs: list[Tensor]) -> None:
         with self.pausing():
@@ -282,20 +286,20 @@ class Tracer(TorchDispatchMode):
         numbers = range(self._numbered, end)
         self._numbered = end
         if operation is not None:
-            birth = Birth(self.position().place, self.operations, operation.facts.name)
+            creation = Creation(self.position().place, self.operations, operation.facts.name)
             differentiable = any(tensor.requires_grad for _, tensor in operation.inputs)
             if numbers and differentiable and torch.is_grad_enabled():
-                self.births.setdefault(end - 1, birth)
+                self.creations.setdefault(end - 1, creation)
         for number in numbers:
-            self.births.setdefault(number, self._last_birth)
+            self.creations.setdefault(number, self._last_creation)
         if operation is not None:
-            self._last_birth = birth
+            self._last_creation = creation
 
     def name_of(self, node: Node) -> str:
         """A write to a view has a node that names neither the op nor its derivative."""
-        birth = self.births.get(node_number(node))
-        if "CopySlices" in node.name() and birth and birth.op:
-            return f"{birth.op.title().replace('_', '')}Backward"
+        creation = self.creations.get(node_number(node))
+        if "CopySlices" in node.name() and creation and creation.op:
+            return f"{creation.op.title().replace('_', '')}Backward"
         return node.name()
 
     def position(self) -> Position:
@@ -319,8 +323,8 @@ class Tracer(TorchDispatchMode):
         self, lines: Stack, module: str | None, recomputing: bool
     ) -> Position:
         node = running_node()
-        birth = self.births.get(node_number(node)) if node else None
-        outer = birth.place if birth else Place()
+        creation = self.creations.get(node_number(node)) if node else None
+        outer = creation.place if creation else Place()
         if recomputing or (torch.is_grad_enabled() and not self.creating_graph):
             return Position(Place(lines + outer.stack, outer.module if module is None else module))
         return Position(outer, node, lines)

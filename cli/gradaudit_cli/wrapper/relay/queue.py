@@ -69,11 +69,11 @@ class ReportQueue:
         # Who has news that should leave soon, and since when there has been any.
         self._hurried: set[int] = set()
         self._hurried_since = math.inf
-        self._heard_auditor = False
+        self._auditor_answers = False
 
     @property
     def auditor_away(self) -> bool:
-        return not self._heard_auditor or len(self._progress) > _MOST_WAITING * len(self._senders)
+        return not self._auditor_answers or len(self._progress) > _MOST_WAITING * len(self._senders)
 
     @property
     def all_committed(self) -> bool:
@@ -127,9 +127,9 @@ class ReportQueue:
             self._tell_sources()
         return bundles
 
-    def hear(self, receipt: Receipt) -> None:
+    def take_receipt(self, receipt: Receipt) -> None:
         """Take an answer from the present stream."""
-        self._heard_auditor = not receipt.auditor_away
+        self._auditor_answers = not receipt.auditor_away
         if receipt.committed > self.committed:
             self.committed = done = receipt.committed
             for sender in list(self._senders.values()):
@@ -143,7 +143,7 @@ class ReportQueue:
 
     def lose_stream(self, now: float) -> None:
         """The next stream will be told all that this one has not committed."""
-        self._sent, self._heard_auditor = self.committed, False
+        self._sent, self._auditor_answers = self.committed, False
         for sender in self._senders.values():
             sender.introduced = False
             self.hurry(sender, now)

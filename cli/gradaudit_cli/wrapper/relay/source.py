@@ -31,16 +31,16 @@ class Source:
 
     def add(self, bundle: Bundle, now: float) -> Ticket:
         """Take a bundle, and perhaps change it. Raises `KeyError` for an unknown sender."""
-        queue, heard = self._queue, []
+        queue, reported = self._queue, []
         for batch in bundle.batches:
             if batch.HasField("rank"):
                 self._senders[batch.sender] = queue.join(batch.rank)
-            heard.append(self._senders[batch.sender])
-            queue.add(heard[-1], batch)
+            reported.append(self._senders[batch.sender])
+            queue.add(reported[-1], batch)
         for number, finding in itertools.chain.from_iterable(map(unfold, bundle.folds)):
-            heard.append(self._senders[number])
-            queue.add_finding(heard[-1], finding)
-        for sender in heard:
+            reported.append(self._senders[number])
+            queue.add_finding(reported[-1], finding)
+        for sender in reported:
             if self._is_rank:
                 sender.silent_at = now + 2 * sender.rank.report_seconds + 1
             if not bundle.note.may_wait:

@@ -86,7 +86,7 @@ class Uplink:
     async def _listen(self, line: "_Stream | ThroughHolder") -> None:
         while (receipt := await line.receive()) is not None:
             self.refusal = ""
-            self.queue.hear(receipt)
+            self.queue.take_receipt(receipt)
 
 
 class _Stream:
