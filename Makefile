@@ -8,7 +8,7 @@ DEMO := "$(BIN)/gradaudit" exec -- "$(BIN)/python" examples/one_device.py
 BENCH := "$(BIN)/python" benchmarks/overhead/run.py
 
 .PHONY: demo test test-slow test-gpu lint bench bench-quick bench-gpu bench-auditor bench-pages
-.PHONY: picture reference dashboard bytecode
+.PHONY: picture reference dashboard bytecode style types
 
 demo: $(VENV)/.with-torch
 	$(DEMO)
@@ -16,7 +16,8 @@ demo: $(VENV)/.with-torch
 
 # A file's tests stay on one worker, so that a job that they share is launched once.
 test: bytecode
-	"$(BIN)/pytest" -n 2 --dist loadfile --no-loadscope-reorder
+	PYTHONPATH="$(CURDIR)/tests/quick_start" \
+		"$(BIN)/pytest" -n 2 --dist loadfile --no-loadscope-reorder
 
 test-slow: bytecode
 	$(INSTALL) trl peft scikit-learn gymnasium skorch stable-baselines3
@@ -32,10 +33,14 @@ test-gpu: bytecode
 		tests/agent/diagnose/test_kernels.py
 	"$(BIN)/gradaudit" doctor
 
-lint: $(VENV)/.with-dev
+lint: style types
+
+types: $(VENV)/.with-dev
+	"$(BIN)/mypy"
+
+style: $(VENV)/.with-dev
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
-	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 	scripts/check_stubs.sh
 

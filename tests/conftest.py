@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Two workers share two cores, and torch's threads spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -68,7 +68,7 @@ def test_a_fault_at_a_random_rank_step_and_op_is_always_named(torchrun, tmp_path
 
 
 @pytest.mark.timeout(0)
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_fault_in_any_part_of_the_step_is_named(tmp_path, ranks):
     count = int(os.environ.get("PLANTINGS", 6))
     launcher = ["-m", "torch.distributed.run", *TWO_RANKS] if ranks > 1 else []

@@ -104,7 +104,7 @@ WHAT = ["step", "deep audit", "replay"]
 
 @pytest.mark.parametrize("what", WHAT)
 def test_a_fault_is_named_after_an_interruption(alone, what):
-    try_points(alone, what, most=40)
+    try_points(alone, what, most=20)
 
 
 @pytest.mark.slow

@@ -86,11 +86,19 @@ def added(either, work, layers, steps, **options):
     return {name: counts[name] / steps - plain[name] / 2 for name in counts}
 
 
-@pytest.mark.parametrize("clipped", [False, True])
-def test_no_healthy_step_of_2000_leaves_the_device_idle_or_reads_it(either, device, clipped):
+# Periodic checks come at least every 512 steps.
+@pytest.mark.parametrize(
+    ("clipped", "steps"),
+    [
+        (False, 110),
+        (True, 520),
+        *(pytest.param(clipped, 2000, marks=pytest.mark.slow) for clipped in (False, True)),
+    ],
+)
+def test_no_healthy_step_leaves_the_device_idle_or_reads_it(either, device, clipped, steps):
     run(step := trainer(either.wrap, 3, clipped=clipped), 3)
     device.idle_waits = 0
-    assert python_work(step, 2000)["reads"] == 0
+    assert python_work(step, steps)["reads"] == 0
     assert (device.idle_waits, either.findings()) == (0, [])
 
 
