@@ -1,6 +1,7 @@
 """Ends the job of `gradaudit check` once a model has had its updates."""
 
 from gradaudit.detectors.base.detector import Detector
+from gradaudit.hooks import live
 from gradaudit.model.audited import AuditedModel
 from gradaudit.model.registry import AuditedOptimizer
 
@@ -13,10 +14,11 @@ class StepLimit(Detector):
 
     def before_forward(self, model: AuditedModel) -> None:
         """Weights that are moved by hand show a step only by the next one."""
-        limit = self.context.options.steps
+        limit, updates = self.context.options.steps, model.updates.count + model.updates.left_out
+        done = updates if live.count_optimizers() else model.step
         if not (limit and self.context.link.launch):
             self.rest(model)
-        elif model.step >= limit or model.rounds >= limit * _BACKWARDS:
+        elif done >= limit or model.rounds >= limit * _BACKWARDS:
             self.context.end_job()
 
     def after_update(self, update: AuditedOptimizer) -> None:

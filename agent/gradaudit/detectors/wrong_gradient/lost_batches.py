@@ -14,6 +14,9 @@ from gradaudit.sites import Place, Stack
 from gradaudit.torch_internals.optimizers import is_in_a_step
 from gradaudit.torch_internals.tensors import storage_key
 
+# A script that makes no update within so many backwards is left until the next deep audit.
+_MOST_BACKWARDS = 64
+
 
 @dataclass(slots=True)
 class _Backward:
@@ -33,11 +36,23 @@ class LostBatches(Check):
         self._suspected: set[AuditedModel] = set()
 
     def audit_began(self, audit: Audit) -> None:
-        super().audit_began(audit)
+        if self.audit is None or self.audit.model is not audit.model:
+            self._stop()
+            super().audit_began(audit)
+
+    def audit_ended(self) -> None:
+        """Under DDP each synced backward ends an audit, so it goes on until the update."""
+        if self.audit is not None and not self.audit.model.backend.wrapper_name:
+            self._stop()
+
+    def _stop(self) -> None:
         self._backwards = []
+        super().audit_ended()
 
     def before_backward(self, backward: Backward) -> None:
-        if self.audit is not None and not is_in_a_step():
+        if len(self._backwards) >= _MOST_BACKWARDS:
+            self._stop()
+        elif self.audit is not None and not is_in_a_step():
             moment = self.context.recorder.log.next_number
             self._backwards.append(_Backward(sites.current_stack(), moment))
 
@@ -46,7 +61,7 @@ class LostBatches(Check):
         if self.audit is None or model is not self.audit.model or not kept:
             return
         if self._were_used(model, kept[0].moment):
-            self._backwards.clear()
+            self._stop()
         for each in kept:
             each.cleared_at = sites.current_stack()
 
@@ -61,8 +76,9 @@ class LostBatches(Check):
         return unseen or touched or read or not model.measured_healthy
 
     def before_update(self, update: AuditedOptimizer) -> None:
-        backwards, self._backwards = self._backwards, []
-        if self.audit is None or (model := self.audit.model) not in update.models:
+        audit, backwards = self.audit, self._backwards
+        self._stop()
+        if audit is None or (model := audit.model) not in update.models:
             return
         lines = {each.stack for each in backwards if not each.cleared_at}
         lost = [each for each in backwards if each.cleared_at and each.stack in lines]
@@ -78,7 +94,7 @@ class LostBatches(Check):
             self.report(
                 Flaw(
                     model=model,
-                    step=self.audit.step,
+                    step=audit.step,
                     place=Place(lost[0].cleared_at),
                     summary=f"the gradients of {len(lost)} in {total} micro-batches are cleared"
                     " before the update",
@@ -90,4 +106,5 @@ class LostBatches(Check):
             )
 
     def model_removed(self, model: AuditedModel) -> None:
+        self._stop()
         self._suspected.discard(model)
