@@ -5,6 +5,8 @@ from typing import NamedTuple
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
 # Under this name a rank says why some checks cannot see into a model.
 DEEP_AUDIT = "deep audit"
+# One such reason. It holds for the kinds that follow parameters, and for none of `CHECKS`.
+SPLIT_MODEL = "a rank holds only a part of the model; check once without splitting it"
 
 
 class Check(NamedTuple):

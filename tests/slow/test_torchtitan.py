@@ -2,13 +2,18 @@
 
 import importlib.util
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
 from agent.conftest import torchrun  # noqa: F401
+from cli.harness import TWO_RANKS, gradaudit
 
-pytestmark = pytest.mark.timeout(0)  # Each job has a limit of its own.
+pytestmark = [
+    pytest.mark.timeout(0),  # Each job has a limit of its own.
+    pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="needs torchtitan"),
+]
 SCRIPT = Path(__file__).parent / "jobs/torchtitan_on_cpus.py"
 # The ranks, and the ways other than FSDP2, which takes those that are left.
 MESHES = {"tensor": (2, ["tensor"]), "all three": (8, ["tensor", "pipeline"])}
@@ -16,8 +21,6 @@ MESHES = {"tensor": (2, ["tensor"]), "all three": (8, ["tensor", "pipeline"])}
 
 @pytest.mark.parametrize("mesh", MESHES)
 def test_a_planted_fault_is_named_and_skipped(request, tmp_path, mesh):
-    if importlib.util.find_spec("torchtitan") is None:
-        pytest.skip("needs torchtitan")
     ranks, ways = MESHES[mesh]
     request.getfixturevalue("torchrun")(
         SCRIPT,
@@ -35,3 +38,12 @@ def test_a_planted_fault_is_named_and_skipped(request, tmp_path, mesh):
     assert SCRIPT.read_text().splitlines()[cause["site"]["line"] - 1].endswith("# fault")
     weights = [(tmp_path / f"weights-{rank}.json").read_text() for rank in range(ranks)]
     assert "NaN" not in "".join(weights)
+
+
+@pytest.mark.parametrize("parts", [1, 2], ids=["fsdp2", "tensor"])
+def test_check_raises_no_alarm(tmp_path, parts):
+    command = (sys.executable, "-m", "torch.distributed.run", *TWO_RANKS, SCRIPT)
+    option = f"--parallelism.tensor_parallel_degree={parts}"
+    env = {"HEALTHY": "1", "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    result = gradaudit(tmp_path, "check", "--", *command, option, **env)
+    assert (result.returncode, "internal error" in result.stderr) == (0, False), result.stderr

@@ -61,3 +61,13 @@ def test_the_models_line_is_shown_and_the_step_replays(model, tmp_path, launch, 
     assert "Only the op" not in replayed.stdout
     mended = gradaudit(tmp_path, "replay", "fault.zip", "--set", "*.embed_tokens.weight=0.01")
     assert mended.returncode == 3, mended.stdout + mended.stderr
+
+
+@pytest.mark.parametrize("trainer", ["sft", "dpo", "grpo", "lightning"])
+def test_check_raises_no_alarm_and_ends_the_job_before_its_checkpoint(model, tmp_path, trainer):
+    command = (sys.executable, JOBS / "healthy_trainers.py", trainer, model)
+    result = gradaudit(tmp_path, "check", "--", *command, HF_HUB_OFFLINE="1")
+    assert result.returncode == 0, result.stderr
+    assert "internal error" not in result.stderr
+    assert "passed   clipping uses the true norm" in result.stderr
+    assert not [*tmp_path.glob("out/checkpoint-*"), *tmp_path.glob("**/*.ckpt")]

@@ -14,11 +14,12 @@ class StepLimit(Detector):
 
     def before_forward(self, model: AuditedModel) -> None:
         """Weights that are moved by hand show a step only by the next one."""
-        limit, updates = self.context.options.steps, model.updates.count + model.updates.left_out
-        done = updates if live.count_optimizers() else model.step
+        limit = self.context.options.steps
         if not (limit and self.context.link.launch):
             self.rest(model)
-        elif done >= limit or model.rounds >= limit * _BACKWARDS:
+        elif (
+            model.step >= limit and _updates(model) >= limit
+        ) or model.rounds >= limit * _BACKWARDS:
             self.context.end_job()
 
     def after_update(self, update: AuditedOptimizer) -> None:
@@ -26,3 +27,10 @@ class StepLimit(Detector):
             self.before_forward(model)
 
     update_left_out = after_update
+
+
+def _updates(model: AuditedModel) -> int:
+    """Under DDP each synced backward is a step. An engine with its own optimizer counts updates."""
+    if live.optimized_ids().isdisjoint(map(id, model.all_parameters)):
+        return model.step
+    return model.updates.count + model.updates.left_out

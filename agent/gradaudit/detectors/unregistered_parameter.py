@@ -36,6 +36,8 @@ class UnregisteredParameter(DeepDetector):
         self._judged: dict[int, Tensor] = {}
 
     def audit_began(self, audit: Audit) -> None:
+        if not audit.model.backend.audits_deeply():
+            return
         self._audit = audit
         self.set_busy(True)
 

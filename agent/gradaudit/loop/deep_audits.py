@@ -100,16 +100,20 @@ class DeepAudits:
             self._awaiting_backward.update(models)
             ROUTE.auditing = True
         compiled = compiled or any(is_compiler_frame(each.f_code) for each in sites.frames())
-        intercepted = not compiled and model.backend.audits_deeply()
+        intercepted = not compiled and self._can_audit(model)
         for each in models:
             self._tell(DeepDetector.model_entered, each, intercepted)
         return not intercepted
+
+    def _can_audit(self, model: AuditedModel) -> bool:
+        """The checks of a gradient need operations, and no way back to the script's parameters."""
+        return model.backend.audits_deeply() or self._context.options.check
 
     def _is_due(self, model: AuditedModel) -> bool:
         every = self._context.options.deep_every
         if not every or self._audited.get(model) == model.step:
             return False
-        if not model.backend.audits_deeply() or not torch_internals.has(torch_internals.DEEP):
+        if not self._can_audit(model) or not torch_internals.has(torch_internals.DEEP):
             return False
         if model in self._put_off:
             return model.step >= self._put_off[model]

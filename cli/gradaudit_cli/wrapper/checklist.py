@@ -6,7 +6,7 @@ from gradaudit.options import Options
 from gradaudit.run_dir.launch import Launch
 from gradaudit_cli.wrapper.attached import Attached
 from gradaudit_cli.wrapper.outcome import Outcome
-from gradaudit_protos.checks import CHECKS, DEEP_AUDIT, FAILED, NOT_RUN, PASSED
+from gradaudit_protos.checks import CHECKS, DEEP_AUDIT, FAILED, NOT_RUN, PASSED, SPLIT_MODEL
 from gradaudit_protos.kinds import DECLARED, Kind
 
 _WIDTH = len(NOT_RUN)
@@ -17,6 +17,7 @@ def checklist(
 ) -> list[str]:
     noted, rows = launch.checks(), []
     unseen = [detail for name, _, detail in noted if name == DEEP_AUDIT]
+    hidden = [each for each in unseen if each != SPLIT_MODEL]
     for check in CHECKS:
         results = {result for name, result, _ in noted if name == check.name}
         reasons = [detail for name, _, detail in noted if name == check.name and detail]
@@ -24,7 +25,7 @@ def checklist(
         if options.ignores("wrong_gradient"):
             reasons = ["it is ignored"]
         elif result == NOT_RUN and not reasons:
-            reasons = (check.name not in ("compiled", "clipping") and unseen) or [check.idle]
+            reasons = (check.name not in ("compiled", "clipping") and hidden) or [check.idle]
         elif result == PASSED and reasons:
             reasons = [f"in part: {reasons[0]}", *reasons[1:]]
         rows.append((result, check.claim, "; ".join(reasons[:3])))

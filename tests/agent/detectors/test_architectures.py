@@ -1,4 +1,4 @@
-"""Real architectures raise no false alarm under deep audits."""
+"""Real architectures raise no false alarm under deep audits, with every check on."""
 
 import os
 
@@ -120,6 +120,6 @@ def test_no_false_alarm_and_the_same_weights(solo, name, checkpointing):
 
     plain = run(lambda model: model)
     torch.testing.assert_close(
-        run(lambda model: solo.attach(model, deep_every=1)), plain, rtol=0, atol=0
+        run(lambda model: solo.attach(model, deep_every=1, check=True)), plain, rtol=0, atol=0
     )
     assert solo.findings() == []

@@ -1,7 +1,7 @@
 """torchtitan's own trainer and debug model. Usage: torchtitan_on_cpus.py TORCHTITAN'S OPTIONS...
 
 It looks for an accelerator, so it is given the CPU as one. In its third step, the last rank takes
-the logarithm of a negative number in its last feed-forward layer.
+the logarithm of a negative number in its last feed-forward layer, unless HEALTHY is set.
 """
 
 import json
@@ -16,6 +16,7 @@ import tokenizers
 import torch
 import torch.distributed as dist
 
+HEALTHY = bool(os.environ.get("HEALTHY"))
 FOR_ITS_METRICS = {
     "empty_cache": lambda: None,
     "reset_peak_memory_stats": lambda: None,
@@ -43,7 +44,8 @@ def write_assets(folder):
 assets = Path(f"assets-{os.environ['RANK']}").absolute()
 sys.argv += write_assets(assets)
 sys.argv += "--model.name=llama3 --model.flavor=debugmodel --debug.seed=0".split()
-sys.argv += "--training.steps=4 --training.seq_len=16 --training.local_batch_size=4".split()
+sys.argv += "--training.seq_len=16 --training.local_batch_size=4".split()
+sys.argv += [f"--training.steps={25 if HEALTHY else 4}"]
 sys.argv += ["--training.mixed_precision_param=float32"]
 # They need Triton, and the debug model has no experts.
 sys.modules["torchtitan.models.moe.kernels"] = SimpleNamespace(generate_permute_indices=None)
@@ -62,7 +64,7 @@ class Trainer(train.Trainer):
         Path(f"weights-{dist.get_rank()}.json").write_text(json.dumps(sums))
 
     def plant(self, _module, _args, h):
-        due = (self.step, dist.get_rank()) == (3, dist.get_world_size() - 1)
+        due = (self.step, dist.get_rank()) == (3, dist.get_world_size() - 1) and not HEALTHY
         shift = -200 if due else 200
         return h + torch.log(h + shift) * 0  # fault
 

@@ -71,7 +71,7 @@ class DeepDetector(Detector):
         """It has missed some operations, so nothing may be concluded. `audit_ended` comes next."""
 
     def model_entered(self, model: AuditedModel, intercepted: bool) -> None:
-        """The operations of compiled and of sharded models are not `intercepted`."""
+        """The operations of compiled models, and of most split ones, are not `intercepted`."""
 
     def model_returned(self) -> None:
         """The innermost call of a model has ended."""

@@ -37,6 +37,8 @@ class MissingGradient(DeepDetector):
         self._unfinished = UnfinishedReductions(context, self._audited_cuts)
 
     def audit_began(self, audit: Audit) -> None:
+        if not audit.model.backend.audits_deeply():
+            return
         self.set_busy(True)
         # Of a sweep's many models, only the latest take part in one step.
         models = self.context.models

@@ -32,6 +32,8 @@ class SilentMutation(DeepDetector):
         self._after_write: dict[str, Callable[[], None] | None] = {}
 
     def audit_began(self, audit: Audit) -> None:
+        if not audit.model.backend.audits_deeply():
+            return
         report = functools.partial(self._report, audit.model)
         self._audit = audit
         self.set_busy(True)

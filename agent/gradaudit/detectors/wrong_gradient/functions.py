@@ -30,6 +30,8 @@ from gradaudit.torch_internals.tensors import node_of
 # Each place is tested in so many steps, and a step keeps copies of this size at most.
 _TESTS, _KEPT_BYTES = 2, 256 << 20
 _LEAST_ERROR, _NOISES, _MOST_NOISE = 0.04, 3, 0.1
+# Their Functions may gather weights or count calls, and must not be called again.
+_FRAMEWORKS = ("torch.", "deepspeed.runtime.")
 _ESTIMATORS = re.compile(r"STE|Ste\b|Straight|Surrogate|Revers|PassThrough|FakeQuant|Approx")
 
 
@@ -68,7 +70,7 @@ class CustomFunctions(Check):
 
     def whole_call_began(self, call: WholeCall) -> None:
         if call.is_function:
-            ours = not call.owner.__module__.startswith("torch.")
+            ours = not call.owner.__module__.startswith(_FRAMEWORKS)
             self._open.append(
                 self._keep(call.owner.__name__, call.owner.apply, call) if ours else None
             )

@@ -3,7 +3,7 @@
 from gradaudit.detectors.base.detector import Detector
 from gradaudit.detectors.wrong_gradient.check import Check
 from gradaudit.model.audited import AuditedModel, MeasuredStep
-from gradaudit_protos.checks import DEEP_AUDIT
+from gradaudit_protos.checks import DEEP_AUDIT, SPLIT_MODEL
 
 
 class Unseen(Check):
@@ -14,7 +14,7 @@ class Unseen(Check):
         return False
 
     def model_entered(self, model: AuditedModel, intercepted: bool) -> None:
-        if not intercepted and model.backend.audits_deeply():
+        if not intercepted:
             self.not_run("compiled code hides its operations; check once without compiling")
 
     def after_backward(self, step: MeasuredStep) -> None:
@@ -22,4 +22,4 @@ class Unseen(Check):
         if not self.context.options.deep_every:
             self.not_run("--deep-every is 0")
         elif not step.model.backend.audits_deeply():
-            self.not_run("a rank holds only a part of the model; check once without splitting it")
+            self.not_run(SPLIT_MODEL)
