@@ -46,6 +46,7 @@ DECLARED = {
             "the spike comes from here",
             compares_ranks=True,
             ignore="whole",
+            needs_steps=10,
         ),
         Kind(
             "rank_stall",
@@ -55,7 +56,7 @@ DECLARED = {
             ignore="never",
             needs_peers=True,
         ),
-        Kind("stuck_parameter", "warning", "the optimizer"),
+        Kind("stuck_parameter", "warning", "the optimizer", needs_steps=10),
         Kind("stale_gradient", "warning", "applied again here"),
         Kind("duplicate_data", "warning", "the same order again", ignore="whole"),
         Kind(

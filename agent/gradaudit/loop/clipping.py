@@ -73,8 +73,8 @@ class Clips(Handlers):
         self, parameters: list[Tensor], limit: float, order: Any, norm: Tensor | None
     ) -> None:
         scaler, scale = self._backwards.scaler, self._backwards.loss_scale
-        count = sum(each.grad is not None for each in parameters)
-        for model in self._models.by_parameter.get(id(parameters[0]), ())[:1] if count else ():
+        clipped = [each for each in parameters if each.grad is not None]
+        for model in self._models.by_parameter.get(id(clipped[0]), ())[:1] if clipped else ():
             scaled = model.progress.loss_scale and scaler is not None and not has_unscaled(scaler)
-            clip = Clip(limit, order, norm, count, scale if scaled else None)
+            clip = Clip(limit, order, norm, len(clipped), scale if scaled else None)
             self._detectors.tell_about((model,), Detector.gradients_clipped, model, clip)

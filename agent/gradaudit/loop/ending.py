@@ -26,6 +26,7 @@ def end_job(link: Link, close_agent: Callable[[], None], patience: float) -> NoR
         guard(link.launch.mark, "checked")
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.write("\n" * (stream is sys.stderr and rank.rank == 0))  # Ends a progress bar.
             stream.flush()
     for worker in multiprocessing.active_children():
         worker.kill()

@@ -140,7 +140,9 @@ def test_micro_batches_that_are_cleared_before_the_update(either):
 
 @pytest.mark.parametrize("unscaled", [False, True])
 def test_clipping_before_the_scale_is_taken_out(either, unscaled):
-    model, scaler = either.wrap(Around()), torch.amp.GradScaler("cpu")
+    net = Around()
+    net.first.weight.requires_grad_(False)  # As under LoRA.
+    model, scaler = either.wrap(net), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(4):
         optimizer.zero_grad()

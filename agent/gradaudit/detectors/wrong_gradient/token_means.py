@@ -137,7 +137,9 @@ class TokenMeans(Check):
         step, self._step = self._step, None
         while self._handles:
             self._handles.pop().remove()
-        if step is not None and step.parts and not step.unclear:
+        if step is not None and step.unclear:
+            self.not_run("the loss has several terms, or weighs its tokens by itself")
+        elif step is not None and step.parts:
             self._share(step)
         waiting, self._waiting = self._waiting, []
         for each in waiting:
