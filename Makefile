@@ -8,7 +8,7 @@ DEMO := "$(BIN)/gradaudit" exec -- "$(BIN)/python" examples/one_device.py
 BENCH := "$(BIN)/python" benchmarks/overhead/run.py
 
 .PHONY: demo test test-slow test-gpu lint bench bench-quick bench-gpu bench-auditor bench-pages
-.PHONY: picture reference dashboard bytecode style types
+.PHONY: bench-check test-library picture reference dashboard bytecode style types
 
 demo: $(VENV)/.with-torch
 	$(DEMO)
@@ -55,6 +55,9 @@ bench-quick: bytecode
 bench-gpu: bytecode
 	$(INSTALL) peft
 	"$(BIN)/python" benchmarks/gpu/run.py
+
+bench-check: bytecode
+	"$(BIN)/python" benchmarks/check/run.py
 
 bench-auditor: $(VENV)/.with-dev
 	"$(BIN)/python" benchmarks/auditor/run.py

@@ -1,5 +1,6 @@
 """The list that `gradaudit check` prints: each check as passed, failed, or not run and why."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from gradaudit.options import Options
@@ -30,11 +31,13 @@ def checklist(
             reasons = [f"in part: {reasons[0]}", *reasons[1:]]
         rows.append((result, check.claim, "; ".join(reasons[:3])))
     alarms = {each["kind"] for each in outcome.incidents if each["severity"] != "info"}
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
     for kind in DECLARED.values():
         if kind.severity != "info" and kind.name != "wrong_gradient":
             reason = _why_not_run(kind, attached, options, unseen)
             result = FAILED if kind.name in alarms else NOT_RUN if reason else PASSED
-            rows.append((result, f"no {kind.name}", reason * (result == NOT_RUN)))
+            alike[result, reason * (result == NOT_RUN)].append(kind.name)
+    rows += [(result, f"no {', '.join(names)}", why) for (result, why), names in alike.items()]
     rows.sort(key=lambda row: (PASSED, NOT_RUN, FAILED).index(row[0]))
     return [f"{result:{_WIDTH}}  {claim}" + f": {why}" * bool(why) for result, claim, why in rows]
 

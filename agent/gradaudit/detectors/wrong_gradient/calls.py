@@ -26,8 +26,9 @@ class KeptCall:
         self._generators = Generators(each.device for each in nested.find(args))
         self._random, self.autocast = self._generators.capture(), autocast_now()
 
-    def inputs(self, dtype: torch.dtype | None) -> list[Tensor]:
-        return [copy_of(self._args[at], dtype or self._args[at].dtype) for at in self.places]
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self._args[at] for at in self.places]
 
     def of_inputs(self, produced: Sequence[Tensor | None]) -> list[Tensor | None]:
         """A node has one result for each tensor among the arguments."""
@@ -36,9 +37,9 @@ class KeptCall:
         return [None if (x := by_place.get(at)) is None else x.detach() for at in self.places]
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """It is given copies, since it may write them."""
+        """It may write them."""
         with torch.no_grad():
-            return self._run([copy_of(each, each.dtype) for each in inputs])
+            return self._run(inputs)
 
     def gradients(
         self, inputs: Sequence[Tensor], upstream: Sequence[Tensor | None]
@@ -76,9 +77,12 @@ class KeptCall:
             yield
 
 
-def copy_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With the same strides, since a kernel may wrongly assume others."""
-    if tensor.is_contiguous():
+def copy_of(tensor: Tensor, dtype: torch.dtype, *, overlapping: bool = True) -> Tensor:
+    """With the same strides, since a kernel may wrongly assume others.
+
+    Unless it may be `overlapping`, each value of an expanded tensor gets a place of its own.
+    """
+    if tensor.is_contiguous() or (0 in tensor.stride() and not overlapping):
         return tensor.to(dtype, copy=True)
     span = 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)

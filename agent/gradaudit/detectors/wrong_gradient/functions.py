@@ -27,8 +27,10 @@ from gradaudit.torch_internals.collectives import collectives_in_all_groups
 from gradaudit.torch_internals.engine import is_custom, running_node
 from gradaudit.torch_internals.tensors import node_of
 
-# Each place is tested in so many steps, and a step keeps copies of this size at most.
-_TESTS, _KEPT_BYTES = 2, 256 << 20
+# Each place is tested in so many steps.
+_TESTS = 2
+# A step keeps copies of this share of the weights' size, or of so many bytes if that is more.
+_KEPT_SHARE, _KEPT_BYTES = 1 / 8, 16 << 20
 _LEAST_ERROR, _NOISES, _MOST_NOISE = 0.04, 3, 0.1
 # Their Functions may gather weights or count calls, and must not be called again.
 _FRAMEWORKS = ("torch.", "deepspeed.runtime.")
@@ -54,13 +56,23 @@ class CustomFunctions(Check):
         super().__init__(context)
         self._tests: Counter[Any] = Counter()
         self._in_this_step: set[Any] = set()
-        self._bytes = 0
+        self._bytes = self._allowance = 0
         self._open: list[_Call | None] = []
         self._operator: _Call | None = None
         self._roots: list[Tensor] = []
 
     def is_wanted(self) -> bool:
         return self.context.options.check and super().is_wanted()
+
+    def audit_began(self, audit: Audit) -> None:
+        super().audit_began(audit)
+        if self.audit is not None:
+            weights = sum(each.numel() * each.itemsize for each in audit.model.all_parameters)
+            self._allowance = max(_KEPT_BYTES, int(weights * _KEPT_SHARE))
+
+    def before_exit(self) -> None:
+        if untested := sum(not count for count in self._tests.values()):
+            self.not_run(f"{untested} calls were too large to test within these --steps")
 
     def audit_ended(self) -> None:
         super().audit_ended()
@@ -106,7 +118,9 @@ class CustomFunctions(Check):
         key, size = (name, place.stack[:1], place.module), sum(each.nbytes for each in tensors)
         if self._tests[key] >= _TESTS or key in self._in_this_step:
             return None
-        if self._bytes and self._bytes + size > _KEPT_BYTES:
+        is_new = not any(count and each[:2] == key[:2] for each, count in self._tests.items())
+        if self._bytes and self._bytes + size > self._allowance and not is_new:
+            self._tests[key] += 0
             self.context.audit_soon(audit.model)
             return None
         self._tests[key] += 1
@@ -174,7 +188,7 @@ class CustomFunctions(Check):
         """In the widest dtype that it accepts."""
         for dtype in (torch.float64, torch.float32, None):
             try:
-                probe = Probe(call.kept.forward, call.kept.inputs(dtype), call.upstream)
+                probe = Probe(call.kept.forward, call.kept.inputs, dtype, call.upstream)
                 pairs = zip(map(sketch, probe.outputs), call.results, strict=True)
                 if not any(difference(again, first) > 0.1 for again, first in pairs):
                     return probe
@@ -185,12 +199,14 @@ class CustomFunctions(Check):
     def _compare(self, call: _Call, probe: Probe, claimed: list[Tensor | None] | None) -> None:
         learns = call.kept.learns
         if claimed is None:
-            claimed = call.kept.gradients(call.kept.inputs(None), call.upstream)
+            claimed = call.kept.gradients(call.kept.inputs, call.upstream)
             learns = [each is not None for each in claimed]
         found: dict[int, Slopes | None] = {}
         for at, (x, gradient) in enumerate(zip(probe.inputs, claimed, strict=True)):
             if learns[at] and x.numel() and (gradient is None or is_finite(gradient)):
-                found[at] = probe.slopes(at, torch.zeros_like(x) if gradient is None else gradient)
+                found[at] = probe.slopes(
+                    at, x.new_zeros(()).expand_as(x) if gradient is None else gradient
+                )
         wrong = {at: each for at, each in found.items() if each is None or _is_wrong(each)}
         if wrong and (meant := _why_meant(call, probe, found)):
             summary = f"{call.name} has a gradient of its own, as {meant} has"
@@ -206,7 +222,7 @@ class CustomFunctions(Check):
         self, call: _Call, claimed: list[Tensor | None], wrong: dict[int, Any]
     ) -> tuple[int, Slopes] | None:
         """The worst input, unless rounding in the step's own dtype accounts for its error."""
-        native = call.kept.inputs(None)
+        native = call.kept.inputs
         for at, slopes in sorted(wrong.items(), key=lambda each: -each[1].error):
             gradient = claimed[at]
             if gradient is None or (native[at].itemsize > 2 and not call.kept.autocast):

@@ -1,13 +1,15 @@
 """Holding a function's backward to the slopes of its own forward, by central differences."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# Given the differentiable inputs, it returns the outputs.
+from gradaudit.detectors.wrong_gradient.calls import copy_of
+
+# Given the differentiable inputs, which it may overwrite, it returns the outputs.
 Forward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 _DIRECTIONS = 8
@@ -17,6 +19,7 @@ _LAST_STEP = (5e-2,)
 _QUIET = 0.01
 # A function that bends this much within a small move, relative to its slope, has jumps.
 _JUMPS = 0.35
+_VALUES_AT_ONCE = 1 << 18
 
 
 class Slopes(NamedTuple):
@@ -30,21 +33,28 @@ class Slopes(NamedTuple):
 
 
 class Probe:
+    """It copies the inputs once at a time, since logits may fill much of a device."""
+
     def __init__(
-        self, forward: Forward, inputs: Sequence[Tensor], upstream: Sequence[Tensor | None]
+        self,
+        forward: Forward,
+        inputs: Sequence[Tensor],
+        dtype: torch.dtype | None,
+        upstream: Sequence[Tensor | None],
     ) -> None:
-        self._forward, self.inputs, self._upstream = forward, inputs, upstream
-        self._generator = torch.Generator().manual_seed(0)
-        self.outputs = forward(inputs)
+        self._forward, self.inputs, self._dtype, self._upstream = forward, inputs, dtype, upstream
+        self._directions = 0
+        self.outputs = forward(self._copies())
 
     def slopes(self, at: int, claimed: Tensor) -> Slopes | None:
         """None if the outputs do not move with this input, which has a gradient all the same."""
         best, x = None, self.inputs[at]
-        for step in _STEPS.get(x.dtype, _LAST_STEP):
+        by_claim = math.hypot(*(_norm(c.double() * _finite(v)) for c, v in _pieces(claimed, x)))
+        for step in _STEPS.get(self._dtype or x.dtype, _LAST_STEP):
             first = self._along(at, claimed, step)
             if first[1] == 0 and first[0] != 0:
                 continue
-            quiet = first[2] < _QUIET * self._size(at, claimed, [first])
+            quiet = first[2] < _QUIET * _size(by_claim, [first])
             if quiet or best is None or first[2] < best[1][2]:
                 best = step, first
             if quiet:
@@ -52,60 +62,85 @@ class Probe:
         if best is None:
             return None
         trials = [best[1], *(self._along(at, claimed, best[0]) for _ in range(_DIRECTIONS - 1))]
-        size = self._size(at, claimed, trials) or 1.0
+        size = _size(by_claim, trials) or 1.0
         claims, measured, noises = torch.tensor(trials, dtype=torch.float64, device="cpu").T
         factor = float(claims @ measured / (measured @ measured)) if measured.any() else 1.0
         error, residual = (_rms(claims - each * measured) / size for each in (1, factor))
         return Slopes(error, _rms(noises) / size, factor, residual)
 
-    def _size(self, at: int, claimed: Tensor, trials: Sequence[tuple[float, ...]]) -> float:
-        """How large a slope along a random direction is. The claim gives it most exactly."""
-        by_claim = float((claimed.double() * _finite(self.inputs[at]).double()).norm())
-        measured = math.sqrt(sum(each[1] ** 2 for each in trials) / len(trials))
-        return by_claim if by_claim / 3 < measured < 3 * by_claim else measured or by_claim
-
     def _along(self, at: int, claimed: Tensor, step: float) -> tuple[float, float, float]:
         """The claimed slope along a random direction, the measured one, and that one's noise."""
-        x = self.inputs[at]
-        move = _finite(x) * self._signs(x) * step
-        above, below = x + move, x - move
-        direction = _finite(above.double() - below.double()) / (2 * step)
-        slope, bend, _ = self._differences(at, above, below)
-        return float((claimed.double() * direction).sum()), slope / (2 * step), bend / (2 * step)
+        claim, slope, bend, _ = self._differences(at, step, 0.0, claimed)
+        return claim / (2 * step), slope / (2 * step), bend / (2 * step)
 
     def has_jumps(self, at: int) -> bool:
         """As rounding has, and all else that an estimator of the gradient stands in for."""
         x = self.inputs[at]
-        share = 0.02 if x.itemsize > 2 else 0.06
-        size = (_finite(x).abs() + _finite(x).abs().mean()) * share
-        move = size * self._signs(x)
-        _, bend, change = self._differences(at, x + move, x - move)
+        share = 0.02 if (self._dtype or x.dtype).itemsize > 2 else 0.06
+        mean = sum(float(_finite(each).double().abs().sum()) for (each,) in _pieces(x)) / x.numel()
+        *_, bend, change = self._differences(at, share, mean, x)
         return change == 0 or bend > _JUMPS * change
 
-    def _differences(self, at: int, above: Tensor, below: Tensor) -> tuple[float, float, float]:
-        """Weighted by the upstream gradient: the outputs' change, their bend, and its norm."""
-        ends = [
-            self._forward([*self.inputs[:at], x, *self.inputs[at + 1 :]]) for x in (above, below)
-        ]
-        slope, bend, change = 0.0, 0.0, 0.0
-        for weight, high, low, middle in zip(self._upstream, *ends, self.outputs, strict=True):
-            if weight is not None:
-                high, low, weight = high.double(), low.double(), weight.double()
-                rise = _finite((high - low) * weight)
-                slope, change = slope + float(rise.sum()), math.hypot(change, float(rise.norm()))
-                curve = _finite((high + low - 2 * middle.double()) * weight)
-                bend = math.hypot(bend, float(curve.norm()))
-        return slope, bend, change
+    def _differences(
+        self, at: int, share: float, floor: float, claimed: Tensor
+    ) -> tuple[float, float, float, float]:
+        """Move each value both ways, by a share of its size plus `floor`.
 
-    def _signs(self, like: Tensor) -> Tensor:
-        signs = torch.randint(
-            2, like.shape, generator=self._generator, dtype=torch.int8, device="cpu"
-        )
-        return signs.to(like.device).to(like.dtype) * 2 - 1
+        Return the change that the gradient claims and, weighted by the upstream gradient, the
+        outputs' change, their bend, and the change's norm.
+        """
+        self._directions += 1
+        ends, claim = [], 0.0
+        for sign in (1, -1):
+            inputs = self._copies()
+            claim += sign * self._move(inputs[at], self.inputs[at], sign * share, floor, claimed)
+            ends.append(self._forward(inputs))
+            del inputs
+        slope, bend, change = 0.0, 0.0, 0.0
+        for upstream, *outputs in zip(self._upstream, *ends, self.outputs, strict=True):
+            for pieces in _pieces(upstream, *outputs) if upstream is not None else ():
+                weight, high, low, middle = (each.double() for each in pieces)
+                rise = _finite((high - low) * weight)
+                slope, change = slope + float(rise.sum()), math.hypot(change, _norm(rise))
+                bend = math.hypot(bend, _norm(_finite((high + low - 2 * middle) * weight)))
+        return claim, slope, bend, change
+
+    def _move(self, copy: Tensor, x: Tensor, share: float, floor: float, claimed: Tensor) -> float:
+        """Return the change that the gradient claims for the move, as it has been rounded."""
+        generator, claim = torch.Generator(x.device).manual_seed(self._directions), 0.0
+        for moved, piece, gradient in _pieces(copy, x, claimed):
+            old = piece.to(moved.dtype)
+            signs = torch.randint(2, old.shape, generator=generator, device=x.device) * 2 - 1
+            moved.copy_(old + (_finite(old).abs() + floor) * signs * share)
+            claim += float((_finite(moved.double() - old.double()) * gradient).sum())
+        return claim
+
+    def _copies(self) -> list[Tensor]:
+        return [copy_of(x, self._dtype or x.dtype, overlapping=False) for x in self.inputs]
+
+
+def _pieces(*alike: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Matching views of tensors of one shape, each small enough to compute with."""
+    if (first := alike[0]).numel() <= _VALUES_AT_ONCE:
+        yield alike
+    else:
+        longest = max(range(first.ndim), key=first.size)
+        for half in zip(*(each.chunk(2, longest) for each in alike), strict=True):
+            yield from _pieces(*half)
+
+
+def _size(by_claim: float, trials: Sequence[tuple[float, ...]]) -> float:
+    """How large a slope along a random direction is. The claim gives it most exactly."""
+    measured = math.sqrt(sum(each[1] ** 2 for each in trials) / len(trials))
+    return by_claim if by_claim / 3 < measured < 3 * by_claim else measured or by_claim
 
 
 def _finite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(tensor.norm())
 
 
 def _rms(values: Tensor) -> float:
