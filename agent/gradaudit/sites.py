@@ -14,6 +14,8 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
+from gradaudit.notebook import cell_name
+
 if TYPE_CHECKING:
     from gradaudit_protos.v1.ingest_pb2 import Site
 
@@ -164,7 +166,9 @@ def from_its_package(file: str) -> str:
 
 
 def short(line: Line | None) -> str:
-    return f"{os.path.basename(line.file)}:{line.number}" if line else "an unknown line"
+    if line is None:
+        return "an unknown line"
+    return f"{cell_name(line.file) or os.path.basename(line.file)}:{line.number}"
 
 
 def to_site(line: Line | None, context: int = _CONTEXT_LINES) -> "Site | None":
@@ -176,7 +180,7 @@ def to_site(line: Line | None, context: int = _CONTEXT_LINES) -> "Site | None":
     first = max(1, line.number - context)
     source = linecache.getlines(line.file)[first - 1 : line.number + context]
     return Site(
-        file=printable(line.file),
+        file=printable(cell_name(line.file) or line.file),
         line=line.number,
         function=line.function,
         library=line.library,

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
+from gradaudit.notebook import is_a_notebooks
 from gradaudit.options import Options
 from gradaudit_auditor.errors import NotFoundError
 from gradaudit_auditor.queries import (
@@ -18,6 +19,7 @@ from gradaudit_auditor.queries import (
 )
 from gradaudit_cli.client import credentials_from_env
 from gradaudit_cli.errors import NoStoreError
+from gradaudit_cli.notebooks import notebooks_database
 from gradaudit_cli.render.text import counted, say
 from gradaudit_cli.run_names import LATEST, select_runs
 from gradaudit_cli.store import StoreFiles, checked_files, store_folder
@@ -46,7 +48,7 @@ class Source:
                 f"there is no store in {folder}: run a job here first, or give --dir, --db or"
                 " --auditor"
             )
-        return open_files(self._files.sound)
+        return open_files([*self._files.sound, *notebooks_database(folder)])
 
     @cached_property
     def _files(self) -> StoreFiles:
@@ -86,7 +88,8 @@ class Source:
         return lines
 
     def _undelivered(self, folder: Path) -> int:
-        """How many findings wait. Those of a run that reports here are only passing through."""
+        """How many findings wait. Those of a run that reports here are only passing through,
+        and those of a notebook are listed."""
         from gradaudit.report.spool import SpoolError, read_spooled, spooled_files
 
         with open_files(self._files.sound) as queries:
@@ -94,7 +97,8 @@ class Source:
 
         def arrives(path: Path) -> bool:
             try:
-                return read_spooled(path).rank.run_id in running
+                rank = read_spooled(path).rank
+                return rank.run_id in running or is_a_notebooks(rank.job["script"])
             except (SpoolError, OSError) as error:
                 return isinstance(error, FileNotFoundError)
 

@@ -29,6 +29,7 @@ from gradaudit.model.audited import AuditedModel
 from gradaudit.model.backend import Backend
 from gradaudit.model.keys import ModelKeys
 from gradaudit.model.registry import Models
+from gradaudit.notebook import is_notebook
 from gradaudit.options import Options
 from gradaudit.policy import Policy
 from gradaudit.record.phases import BEFORE_MODEL
@@ -74,6 +75,8 @@ class Agent:
 
     def add(self, backend: Backend) -> AuditedModel:
         self.discovery.remove_dropped()
+        if is_notebook():
+            self.start_afresh()
         names = backend.compared_parameters()
         compared = [n for n in names if not self._context.options.ignores("replica_drift", n)]
         model = AuditedModel(backend, functools.partial(self._keys.describe, backend), compared)

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import socket
-import sys
 import time
 import uuid
 from importlib import metadata
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradaudit.notebook import script_name
 from gradaudit.options import Options
 from gradaudit.run_dir.launch import default_run_id, default_run_name
 from gradaudit.sites import printable
@@ -114,7 +114,7 @@ def _device_name(device: torch.device) -> str:
 def _job() -> dict[str, str]:
     # The script's arguments are left out: they can hold secrets.
     job = {
-        "script": printable(sys.argv[0]),
+        "script": printable(script_name()),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "backend": str(dist.get_backend()) if has_process_group() else "none",

@@ -1,4 +1,4 @@
-"""How a job was started, for `export`. It stays under `--dir`, since masking can miss a secret."""
+"""How a job was started. It stays under `--dir`, since masking can miss a secret."""
 
 import contextlib
 import json
@@ -6,10 +6,13 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+from gradaudit import notebook
 from gradaudit.run_dir.files import write_atomically
 from gradaudit.run_dir.gitignore import make_ignored_folder
+from gradaudit.run_dir.launch import Launch
 from gradaudit.run_dir.masking import mask_arguments
 
 _GIT_SECONDS = 10
@@ -32,7 +35,9 @@ def write_job_record(folder: Path, run_id: str, run_name: str, attempt_id: str) 
     """It may wait for git, so give it a thread. Without a record, an export only says less."""
     path = record_path(folder, attempt_id)
     record = {"run_id": run_id, "run": run_name}
-    record["arguments"] = shlex.join(mask_arguments(list(map(str, sys.argv[1:]))))
+    arguments = [] if notebook.is_notebook() else sys.argv[1:]
+    record["arguments"] = shlex.join(mask_arguments(list(map(str, arguments))))
+    record["command"] = _command()
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         make_ignored_folder(path.parent)
         write_atomically(path, json.dumps(record).encode())
@@ -46,7 +51,30 @@ def read_job_record(path: Path) -> dict[str, str]:
         record = {name: str(value) for name, value in json.loads(path.read_bytes()).items()}
     except (OSError, ValueError, AttributeError):
         return {}
-    return record if record.keys() - {"commit"} == {"run_id", "run", "arguments"} else {}
+    return record if record.keys() - {"commit", "command"} == {"run_id", "run", "arguments"} else {}
+
+
+def command_line(command: Sequence[str]) -> str:
+    """As the user would type it, with secrets masked."""
+    words = mask_arguments(list(map(str, command)))
+    if len(words) > 1 and os.path.basename(words[1]) == "torchrun":
+        words = ["torchrun", *words[2:]]
+    return shlex.join(words)
+
+
+def _command() -> str:
+    """What starts this job again."""
+    if notebook.is_notebook():
+        return shlex.join(["jupyter", "execute", notebook.notebook_file() or "NOTEBOOK.ipynb"])
+    with contextlib.suppress(OSError):
+        if launch := Launch.from_env():
+            return launch.command_file.read_text()
+    launcher, arguments = ["python"], sys.orig_argv[1:]
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "1")
+        launcher = ["torchrun", "--standalone", "--nproc-per-node", ranks]
+        arguments = arguments[arguments[:1] == ["-u"] :]
+    return command_line([*launcher, *arguments])
 
 
 def _commit() -> str:

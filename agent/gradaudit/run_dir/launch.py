@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradaudit.notebook import script_name
 from gradaudit.run_dir.files import write_atomically
 from gradaudit.stopping import STOPPED_STATUS as STOPPED_STATUS
 
@@ -35,6 +36,16 @@ class Launch:
     def address_file(self) -> Path:
         """Holds the embedded auditor's HOST:PORT once it listens."""
         return self.folder / "auditor"
+
+    @property
+    def replay_request(self) -> Path:
+        """It exists if the job is the command of `gradaudit replay`."""
+        return self.folder / "replay.json"
+
+    @property
+    def command_file(self) -> Path:
+        """Holds the command that the wrapper has started, with its secrets masked."""
+        return self.folder / "command"
 
     @contextmanager
     def socket_address(self) -> Iterator[str]:
@@ -95,7 +106,7 @@ def default_run_name(script: str = "", env: Mapping[str, str] = os.environ) -> s
         return f"{env.get('SLURM_JOB_NAME') or 'slurm'}-{job}"
     if "KUBERNETES_SERVICE_HOST" in env and env.get("JOB_NAME"):
         return env["JOB_NAME"]
-    stem = Path(script or sys.argv[0]).stem.lstrip("-") or "run"
+    stem = Path(script or script_name()).stem.lstrip("-") or "run"
     return f"{stem}-{time.strftime('%Y%m%d-%H%M', time.gmtime())}"
 
 

@@ -55,6 +55,12 @@ class Attachment:
         if self.agent is None:
             ROUTE.receiver = until_awake()
 
+    def set_automatic(self, automatic: bool) -> None:
+        """Whether the agent that is running also audits the models that are not attached."""
+        if self.agent is not None:
+            self.automatic = automatic
+            self.agent.discovery.set_automatic(automatic)
+
     def reset(self) -> None:
         self.close()
         self.automatic = self.has_wrapper = False

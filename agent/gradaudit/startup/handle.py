@@ -16,6 +16,7 @@ from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.model.audited import AuditedModel
 from gradaudit.model.network import Network
 from gradaudit.model.roots import unwrapped
+from gradaudit.notebook import is_notebook
 from gradaudit.notices import mention
 from gradaudit.options import disabled, misspelt_variables
 from gradaudit.run_dir.launch import Launch
@@ -28,7 +29,8 @@ from gradaudit_protos.connect import Credentials
 class Handle:
     """The audit of one model. It is also a context manager."""
 
-    def __init__(self, model: AuditedModel | None) -> None:
+    def __init__(self, model: AuditedModel | None, *, ends_all: bool = False) -> None:
+        self._ends_all = ends_all
         # The script may drop its model and keep this.
         self._model = None if model is None else weakref.ref(model)
         self._link = ATTACHMENT.agent.link if model and ATTACHMENT.agent else None
@@ -49,6 +51,8 @@ class Handle:
         """Stop auditing and send what is left. Training can go on, unchanged."""
         model, self._model = self._model, None
         if model is not None:
+            if self._ends_all:
+                handle(ATTACHMENT.set_automatic, False)
             handle(ATTACHMENT.release, model())
 
     def __enter__(self) -> "Handle":
@@ -85,7 +89,11 @@ def attach(model: nn.Module, overrides: Mapping[str, Any]) -> Handle:
         return Handle(None)
     audited = handle(ATTACHMENT.audit if wrapped else _audit_plain, inner)
     handle(ROUTE.receiver.module_compiled, model)
-    return Handle(audited)
+    # In a notebook, the cell that builds the model may be run again without this call.
+    follows = is_notebook() and not (ATTACHMENT.has_wrapper or Launch.from_env())
+    if follows and audited is not None:
+        handle(ATTACHMENT.set_automatic, True)
+    return Handle(audited, ends_all=follows)
 
 
 def _audit_plain(module: nn.Module) -> AuditedModel | None:

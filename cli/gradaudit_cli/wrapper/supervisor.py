@@ -11,6 +11,7 @@ from pathlib import Path
 from time import monotonic
 
 from gradaudit.options import Options
+from gradaudit.run_dir.job_record import command_line
 from gradaudit.run_dir.launch import STOPPED_STATUS, Launch
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.client import credentials_from_env, quieten_grpc
@@ -69,6 +70,8 @@ def supervise(command: Sequence[str], config: WrapperConfig) -> int:
         become(command, users_env)
     with folder:
         launch = Launch(Path(folder.name))
+        with contextlib.suppress(OSError, UnicodeError):
+            launch.command_file.write_text(command_line(command))
         env = users_env | config.options.to_env() | launch.to_env()
         embedded = None
         if not config.options.auditor:
