@@ -16,7 +16,6 @@ from torch.overrides import resolve_name
 
 from gradaudit import sites
 from gradaudit.capsule.code.closures import place_of
-from gradaudit.capsule.frozen import can_be_shared
 from gradaudit.record.entries import ExternalTensor, Slot
 from gradaudit.run_dir.masking import mask_setting
 from gradaudit.torch_internals.compiler import compiled_inside
@@ -68,16 +67,10 @@ class Encoder:
 
     def __init__(self, whole_weights: Mapping[int, Tensor]) -> None:
         self.tensors: list[Tensor] = []
-        # The numbers of those that are weights which training leaves alone.
-        self.frozen: list[int] = []
         self.objects: list[Any] = []
         self.slots: list[Any] = []
         self._whole_weights = whole_weights
         self._numbers: dict[int, tuple[int, object]] = {}
-
-    @property
-    def tensor_bytes(self) -> int:
-        return sum(each.numel() * each.element_size() for each in self.tensors)
 
     def has(self, value: Any) -> bool:
         return id(_unwrapped(value)) in self._numbers
@@ -160,14 +153,9 @@ class Encoder:
     def _tensor(self, tensor: Tensor) -> Any:
         if id(tensor) not in self._numbers:
             value = self._whole_weights.get(id(tensor), tensor).detach()
-            if type(value) is not Tensor:
+            if type(value) is not Tensor or value.is_meta:
                 return _missing(tensor)
-            # A batch may be a slice of the whole dataset, all of which would be saved.
-            if value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes:
-                value = value.clone()
             self._numbers[id(tensor)] = (len(self.tensors), tensor)
-            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
-                self.frozen += [len(self.tensors)] * can_be_shared(value)
             self.tensors.append(value)
         trained = tensor.requires_grad and not has_history(tensor)
         kind = "parameter" if isinstance(tensor, nn.Parameter) or trained else "tensor"

@@ -1,4 +1,6 @@
-"""Why a capsule gives no verdict."""
+"""The statuses of a replay, and why a capsule gives no verdict."""
+
+REPRODUCED, GONE, CANNOT_REPLAY = 0, 3, 4
 
 # Marks such a lack in the text of an error that has passed through the user's code.
 CANNOT_HOLD = "the capsule cannot hold"

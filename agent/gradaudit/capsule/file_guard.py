@@ -52,7 +52,7 @@ class FileGuard:
         )
         self._undo = contextlib.ExitStack()
         self._active = False
-        # The files that this process has opened only to read them.
+        # The files that this process has opened only to read them, outside the caches.
         self.read: set[str] = set()
 
     def begin(self) -> None:
@@ -180,7 +180,8 @@ class FileGuard:
             return file
         if self._has(path := os.path.realpath(os.fsdecode(file)), "copy"):
             return self._marker(path, "copy")
-        self.read.add(path)
+        if not path.startswith(self._unguarded):
+            self.read.add(path)
         return file
 
     def _to_write(self, file: Any, keeps_contents: bool, *, exclusive: bool = False) -> Any:

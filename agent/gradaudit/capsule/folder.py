@@ -1,7 +1,8 @@
 """The capsules under `--dir`, and what is known of each without opening it. It needs no torch.
 
 `capsules/NAME.capsule` is described by `capsule-labels/NAME.json`, which outlives it to say why it
-went. Beside a label, the empty files `NAME.kept` and `NAME.replayed` record what the user did.
+went. Beside a label, the empty files `NAME.kept` and `NAME.replayed` record what the user did, and
+`NAME.shown` what replays have shown. A large sharded model has a `.shard` file from each rank.
 """
 
 import contextlib
@@ -10,13 +11,14 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradaudit.run_dir.files import write_atomically
 from gradaudit.run_dir.gitignore import make_ignored_folder
 
-SUFFIX = ".capsule"
+SUFFIX, SHARD_SUFFIX = ".capsule", ".shard"
 _REMEMBERED_REMOVALS = 1000
 # A capsule is named after its finding: the process's id, and a count.
 _FINDING_ID = re.compile(r"[0-9a-f]{32}-\d+")
@@ -34,9 +36,12 @@ class Label:
     global_step: int | None = None
     # Equal for the recurrences of one fault. Empty when its cause is unknown.
     fault: str = ""
-    # The digest of its frozen weights, and the capsule that holds them if it does not.
-    frozen: str = ""
+    # The capsule that holds its frozen weights, if an earlier release has saved it without them.
     borrows_from: str = ""
+    # It can be replayed without the user's command.
+    has_its_step: bool = True
+    # The name of the files in which the ranks have saved their pieces of the weights.
+    shards: str = ""
     # The inode of the folder that it was written to, which a copy of that folder does not share.
     written_in: int = 0
     removed_at: float = 0.0
@@ -74,6 +79,9 @@ class CapsuleFolder:
     def path(self, name: str) -> Path:
         return self.capsules / f"{name}{SUFFIX}"
 
+    def shard_path(self, name: str, rank: int) -> Path:
+        return self.capsules / f"{name}.{rank}{SHARD_SUFFIX}"
+
     def make(self) -> None:
         make_ignored_folder(self.capsules)
         make_ignored_folder(self.labels)
@@ -91,7 +99,7 @@ class CapsuleFolder:
                         name=path.stem,
                         path=path,
                         label=label,
-                        size=status.st_size,
+                        size=status.st_size + _size(shards_in(self.capsules, label.shards)),
                         written_at=status.st_mtime,
                         replayed_at=_modified(self._marker(path.stem, "replayed")),
                         kept=self.is_kept(path.stem),
@@ -126,13 +134,30 @@ class CapsuleFolder:
         with contextlib.suppress(OSError):  # The folder may be somebody else's.
             self._marker(name, "replayed").touch()
 
+    def shown(self, name: str) -> list[str]:
+        """What the replays that reproduced its fault have shown to be harmless, or to arrive."""
+        try:
+            return self._marker(name, "shown").read_text().splitlines()
+        except (OSError, ValueError):
+            return []
+
+    def note_shown(self, name: str, keys: Iterable[str]) -> None:
+        text = "\n".join(sorted({*self.shown(name), *keys}))
+        with contextlib.suppress(OSError):
+            make_ignored_folder(self.labels)
+            write_atomically(self._marker(name, "shown"), text.encode())
+
     def remove(self, name: str, reason: str) -> None:
         """`reason` completes "it was removed", as in `by gradaudit clean`."""
         label = self.label(name)
         # The file goes first, since a full disk has no room for the label before that.
         self.path(name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            self._marker(name, "replayed").unlink(missing_ok=True)
+            if label.shards and all(each.label.shards != label.shards for each in self.stored()):
+                for shard in shards_in(self.capsules, label.shards):
+                    shard.unlink(missing_ok=True)
+            for kind in ("replayed", "shown"):
+                self._marker(name, kind).unlink(missing_ok=True)
             self.write_label(
                 name, dataclasses.replace(label, removed_at=time.time(), removed_because=reason)
             )
@@ -145,6 +170,14 @@ class CapsuleFolder:
 
     def _marker(self, name: str, kind: str) -> Path:
         return self.labels / f"{name}.{kind}"
+
+
+def shards_in(folder: Path, name: str) -> list[Path]:
+    return sorted(folder.glob(f"{name}.*{SHARD_SUFFIX}")) if name.isalnum() else []
+
+
+def _size(paths: Iterable[Path]) -> int:
+    return sum(each.stat().st_size for each in paths)
 
 
 def is_own(capsule: Path) -> bool:

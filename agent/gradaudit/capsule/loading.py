@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from gradaudit import sites
-from gradaudit.capsule import frozen
 from gradaudit.capsule.code.checkout import Checkout
 from gradaudit.capsule.code.edits import Edits
 from gradaudit.capsule.code.outline import Part
 from gradaudit.capsule.code.record import checksum_of
 from gradaudit.capsule.code.scripts import Scripts
 from gradaudit.capsule.decoding import Decoder, Missing
-from gradaudit.capsule.errors import CapsuleError, NotInCapsule
+from gradaudit.capsule.errors import NotInCapsule
 from gradaudit.capsule.folder import SUFFIX, is_own
-from gradaudit.capsule.integrity import damage_in
-from gradaudit.capsule.saving import BORROWING_FORMAT, FORMAT
+from gradaudit.capsule.reading import read_capsule
 from gradaudit.diagnose.origins.step import Step
 from gradaudit.model.backend import Backend, CopyOf
 from gradaudit.model.network import Network, trainable
@@ -31,8 +28,6 @@ from gradaudit.record.module_state import ListedState
 from gradaudit.record.random_state import RandomState
 from gradaudit.record.scalars import Attribute
 from gradaudit.tensors import nested
-
-_KEYS = {"torch", "script", "device", "step_number", "summary", "step", "operation"}
 
 
 class RebuiltModel(Backend):
@@ -77,20 +72,11 @@ class Capsule:
         self._path = path
 
     def _read(self, path: Path) -> dict[str, Any]:
-        try:
-            if damage := damage_in(path):
-                raise CapsuleError(f"{path} is damaged, or is not a capsule: {damage}")
-            contents = torch.load(path, self._place, weights_only=True)
-        except OSError as error:
-            raise CapsuleError(f"cannot read {path}: {error.strerror or error}") from None
-        except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError):
-            raise CapsuleError(f"{path} is damaged, or is not a capsule") from None
-        if not isinstance(contents, dict) or "format" not in contents:
-            raise CapsuleError(f"{path} is not a capsule")
-        if contents["format"] != (BORROWING_FORMAT if "borrows_from" in contents else FORMAT):
-            raise CapsuleError(f"{path} has format {contents['format']}: upgrade gradaudit")
-        if not contents.keys() >= _KEYS:
-            raise CapsuleError(f"{path} is not a capsule")
+        contents = read_capsule(path, self._place)
+        for part in filter(None, map(contents.get, ("step", "operation", "variables"))):
+            for number in part.get("on_device", ()):
+                tensor = part["tensors"][number]
+                part["tensors"][number] = tensor if tensor is None else tensor.to(self.device)
         return contents
 
     def _borrow_weights(self) -> None:
@@ -100,7 +86,9 @@ class Capsule:
         holder = self._read(path)
         if holder.get("frozen_digest") != self.contents["frozen_digest"] or not holder["step"]:
             raise NotInCapsule(f"{path} does not hold its frozen weights")
-        frozen.fill_in(self.contents["step"], holder["step"])
+        ours, theirs = self.contents["step"], holder["step"]
+        for number, source in zip(ours["frozen"], theirs["frozen"], strict=True):
+            ours["tensors"][number] = theirs["tensors"][source]
 
     def _place(self, storage: Any, location: str) -> Any:
         return storage if location == "cpu" else storage.to(device=self.device)
@@ -117,8 +105,9 @@ class Capsule:
 
     def step(self) -> Step:
         part = self.contents["step"]
-        if part is None or part["models"] is None:
-            raise NotInCapsule("the weights exceed the capsule's size limit (--capsule-mb)")
+        if part is None or not (part.get("networks") or part.get("models")):
+            too_large = "the weights exceed the capsule's size limit (--capsule-mb)"
+            raise NotInCapsule(self.contents.get("no_step") or too_large)
         if "borrows_from" in self.contents:
             self._borrow_weights()
         if saved := self.contents.get("variables"):

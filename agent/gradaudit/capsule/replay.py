@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +15,20 @@ from gradaudit.capsule import debugger
 from gradaudit.capsule.code.edits import Coverage, Edit
 from gradaudit.capsule.code.importing import CallLog, importing_from
 from gradaudit.capsule.code.outline import DEFAULT
-from gradaudit.capsule.errors import CANNOT_HOLD, CapsuleError, NotInCapsule
+from gradaudit.capsule.errors import (
+    CANNOT_HOLD,
+    CANNOT_REPLAY,
+    GONE,
+    REPRODUCED,
+    CapsuleError,
+    NotInCapsule,
+)
 from gradaudit.capsule.file_guard import files_guarded
 from gradaudit.capsule.folder import CapsuleFolder
 from gradaudit.capsule.loading import Capsule
 from gradaudit.capsule.overrides import apply_overrides, name_of
 from gradaudit.capsule.peers import absent_peers
+from gradaudit.capsule.wording import is_calm, listed, step_name
 from gradaudit.deadline import Deadline
 from gradaudit.diagnose.origins import hints, search
 from gradaudit.diagnose.origins.search import Diagnosis
@@ -31,9 +39,6 @@ from gradaudit.startup import patches
 from gradaudit.tensors import nested
 from gradaudit.tensors.values import is_finite
 
-REPRODUCED, GONE, CANNOT_REPLAY = 0, 3, 4
-
-_LISTED = 8
 _FAILS_TO_LOAD = re.compile("cannot be loaded|ImportError|ModuleNotFoundError|SyntaxError")
 _NO_ORIGIN_IN_THE_JOB = {
     "not_reproduced": "the fault did not recur in the job's own replay either",
@@ -58,12 +63,13 @@ def replay_capsule(
     debug: bool,
     code: Path | None = None,
     overrides: Mapping[str, str] | None = None,
+    other_form: Callable[[], str] = lambda: "gradaudit replay ID -- COMMAND",
 ) -> ReplayResult:
     """It imports the script that the capsule names, and runs the model's code.
 
     That is the code under `code`; else of the current folder, if the script is there; else, for
     the user's own job, where that had it. `overrides` gives attributes other values, as in
-    `{"pool.eps": "1e-6"}`.
+    `{"pool.eps": "1e-6"}`. `other_form` gives the command to offer where this one falls short.
     """
     try:
         capsule = Capsule(path, code)
@@ -75,7 +81,14 @@ def replay_capsule(
     modules = capsule.record["modules"] if capsule.record else ()
     place = capsule.contents.get("place_in_the_world")
     with absent_peers(place), files_guarded(), importing_from(capsule.checkout, modules):
-        return _Trial(capsule, overrides or {}, debug).judge()
+        trial = _Trial(capsule, overrides or {}, debug)
+        result = trial.judge()
+    partial = result.status == CANNOT_REPLAY or trial.ran_the_op_alone
+    if partial and capsule.contents.get("start"):
+        return result._replace(
+            message=f"{result.message}\nTo have your script run it: {other_form()}"
+        )
+    return result
 
 
 class _Trial:
@@ -86,12 +99,10 @@ class _Trial:
         self._overrides = overrides
         self._debug = debug
         self._calls = CallLog()
-        self._overridden = False
+        self._overridden = self.ran_the_op_alone = False
         # Why finite gradients would not mean that the step works.
         self._hollow = ""
-        contents = capsule.contents
-        number = contents.get("global_step")
-        self._step_name = f"step {contents['step_number'] if number is None else number}"
+        self._step_name = step_name(capsule.contents)
 
     def judge(self) -> ReplayResult:
         capsule = self._capsule
@@ -123,7 +134,7 @@ class _Trial:
     # The verdicts
 
     def _judge_spike(self, step: Step, spiked: Spiked) -> ReplayResult:
-        capsule, then, usual = self._capsule, spiked.value, spiked.usual
+        capsule, usual = self._capsule, spiked.usual
         step.spiked = spiked
         with self._calls:
             norm = gradient_norm(step, Deadline(math.inf))
@@ -132,7 +143,7 @@ class _Trial:
         )
         untested = [each for each in coverage.untested if not self._stands_in(each)]
         facts = f"{spiked.what} in {self._step_name} is {norm:.3g}, and usually {usual:.3g}"
-        if norm < min(math.sqrt(then * usual), 10 * usual):
+        if is_calm(spiked, norm):
             if capsule.edits.known and not coverage.tested and not self._overridden:
                 return self._result(CANNOT_REPLAY, f"cannot judge: {facts}, with no code changed")
             return self._result(GONE, f"gone: {facts}")
@@ -200,7 +211,7 @@ class _Trial:
         return self._result(CANNOT_REPLAY, *lines)
 
     def _operation_alone(self, reason: str) -> ReplayResult:
-        capsule = self._capsule
+        capsule, self.ran_the_op_alone = self._capsule, True
         if capsule.edits.all or self._overrides:
             what = f"the edit of {self._list(capsule.edits.all)}" if capsule.edits.all else "--set"
             return self._result(
@@ -279,19 +290,19 @@ class _Trial:
         capsule, notes = self._capsule, []
         checkout, files = capsule.checkout, capsule.record["files"] if capsule.record else {}
         if ran := self._ran():
-            notes.append(f"Ran {_listed(list(map(checkout.show, ran)))} in {checkout.root}.")
+            notes.append(f"Ran {listed(list(map(checkout.show, ran)))} in {checkout.root}.")
         elif status != CANNOT_REPLAY and checkout.script.is_file():
             script = checkout.show(checkout.script)
             notes.append(f"Ran the recorded operations of {script} in {checkout.root}.")
         if packages := sorted(
             {checkout.show(x).partition("/")[0] for x in self._calls.libraries} - {""}
         ):
-            notes.append(f"Ran the installed {_listed(packages)}.")
+            notes.append(f"Ran the installed {listed(packages)}.")
         late = [
             checkout.locate(file) for file, facts in files.items() if facts["written_meanwhile"]
         ]
         if late and status != GONE:
-            saved = _listed([checkout.show(file) for file in late])
+            saved = listed([checkout.show(file) for file in late])
             notes.append(f"The job may have run an earlier {saved}, which was saved while it ran.")
         if capsule.lost_hooks:
             notes.append(f"A hook or a wrapper was left out: {capsule.lost_hooks[0]}.")
@@ -326,10 +337,10 @@ class _Trial:
                 if name := name_of(step, part.owner.owner.name, part.name):
                     value = shlex.quote(f"{name}={ast.unparse(part.node)}")
                     return f"To try the new value, add --set {value}"
-        return "Run the job to judge it. For another value of an attribute, add --set NAME=VALUE."
+        return "For another value of an attribute, add --set NAME=VALUE."
 
     def _list(self, edits: list[Edit]) -> str:
-        return _listed([self._capsule.edits.describe(each) for each in edits])
+        return listed([self._capsule.edits.describe(each) for each in edits])
 
 
 def _verdict_in_the_job(contents: Mapping[str, Any]) -> str:
@@ -339,8 +350,3 @@ def _verdict_in_the_job(contents: Mapping[str, Any]) -> str:
     return next(
         (v for words, v in _OLD_SUMMARIES.items() if words in contents["summary"]), "reproduced"
     )
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _LISTED
-    return ", ".join(names[:_LISTED]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,41 +1,50 @@
-"""Writing a capsule. `docs/confirming.md` describes the format."""
+"""Saving a faulty step as a capsule. `docs/confirming.md` describes the format."""
 
 import contextlib
+import functools
 import linecache
+import math
 import sys
-import threading
-import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradaudit import sites
-from gradaudit.capsule import frozen
+from gradaudit import notebook, sites
+from gradaudit.capsule import writing
 from gradaudit.capsule.code.record import checksum_of, describe_code
 from gradaudit.capsule.code.variables import plain_variables, script_variables
 from gradaudit.capsule.encoding import Encoder
 from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
 from gradaudit.capsule.peers import place_in_the_world
-from gradaudit.capsule.retention import choose_removals
-from gradaudit.deadline import Deadline, ReplayStopped
+from gradaudit.capsule.start.contents import Start
+from gradaudit.capsule.start.describing import describe_start, leave_out_weights, shards_name
+from gradaudit.capsule.start.pieces import named_modules, tensors_of
+from gradaudit.deadline import Deadline, ReplayStopped, diagnosing
 from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.steps import step_behind_gradient, step_of
 from gradaudit.diagnose.origins.search import Diagnosis
 from gradaudit.diagnose.origins.step import Step
 from gradaudit.guard import guard
+from gradaudit.model.audited import AuditedModel
 from gradaudit.model.backend import Backend
 from gradaudit.model.shards import fit_whole
-from gradaudit.record.entries import MODEL, Entry
-from gradaudit.run_dir.files import atomic_file
+from gradaudit.ranks.barrier import StoreBarrier
+from gradaudit.record.entries import MODEL, Entry, needed_for
+from gradaudit.record.phases import AFTER_BACKWARD, OPTIMIZER
 from gradaudit.run_dir.job_record import main_script
-from gradaudit_protos.v1.ingest_pb2 import Finding, Rank
+from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, Finding, Rank
 
-FORMAT = 1
-# That of a capsule whose frozen weights lie in another, which release 0.1 would misread.
-BORROWING_FORMAT = 2
+# So many origins of one fault save it.
+CAPSULES_PER_FAULT = 2
 # A process that has saved this many saves only the first of a new fault, up to the second bound.
 _MAX_RECURRING, _MAX_IN_ALL = 4, 16
+# A script loads larger frozen weights faster than a capsule is written.
+_MAX_FROZEN_BYTES = 32 << 20
+# The kinds that a replay can judge with no script around the step.
+_OF_A_STEP_ALONE = ("nonfinite", "gradient_spike")
 
 
 def publish_with_capsule(
@@ -45,37 +54,137 @@ def publish_with_capsule(
     diagnosis: Diagnosis,
     deadline: Deadline,
     hold_seconds: float | None = None,
-) -> None:
-    """The cause goes out first, since the weights can take seconds to write."""
+    *,
+    peers_save: bool = False,
+    no_step: str = "",
+    check: str = "",
+) -> bool:
+    """Publish a finding of any kind, and then save its step, before the update.
+
+    With `peers_save`, every rank of the model calls `save_shard` if this returns True.
+    `no_step` says why only the user's script can run these entries.
+    `check` names the check that has found a `wrong_gradient`.
+    """
     context.findings.annotate(finding)
     context.reporter.publish(finding, hold_seconds=hold_seconds)
-    folder = CapsuleFolder(context.options.dir)
-    limit = min(context.options.capsule_mb, context.options.capsules_total_mb) << 20
-    label, room = _label(context.reporter.rank, finding), context.options.capsules_total_mb << 20
+    options, label = context.options, _label(context.reporter.rank, finding)
+    folder, limit = CapsuleFolder(options.dir), min(options.capsule_mb, options.capsules_total_mb)
     recurs = not label.fault or label.fault in context.capsules.values()
     if not limit or len(context.capsules) >= (_MAX_RECURRING if recurs else _MAX_IN_ALL):
-        return
-    contents = guard(_contents, finding, step, diagnosis, limit)
+        return False
+    describe = functools.partial(describe_start, peers_save=peers_save, check=check)
+    start = guard(describe, context, finding, step, diagnosis, deadline)
+    start = start and _within(start, limit << 20, options.capsules_total_mb << 20, step.model)
+    notes = _lacks(start, finding)
+    contents = guard(_contents, finding, step, diagnosis, start, limit << 20, no_step)
     if contents is None:
-        return
+        return False
     context.capsules[finding.id] = label.fault
-    if problem := _write(folder, finding.id, contents, label, room, deadline):
-        finding.evidence.notes.append(sites.printable(f"No capsule was saved: {problem}."))
+    shards = start["models"][0]["shards"] if start else ""
+    label = replace(label, shards=shards, has_its_step=bool(contents["step"] or not start))
+    write = (folder, finding.id, contents, label, options.capsules_total_mb << 20)
+    problem = writing.write_by(deadline, functools.partial(writing.write_capsule, *write))
+    if problem is None:
+        notes.append("Its capsule was still being written when training went on.")
+    if problem:
+        notes = [f"No capsule was saved: {problem}."]
     else:
         finding.evidence.capsule = sites.printable(str(folder.path(finding.id)))
+    finding.evidence.notes.extend(map(sites.printable, notes))
     context.reporter.publish(finding, hold_seconds=hold_seconds)
+    return bool(label.shards) and not problem
+
+
+def publish_with_check(context: Context, finding: Finding, model: AuditedModel, check: str) -> None:
+    """Save the backward that has just ended, for a `wrong_gradient`. Most ranks have the same."""
+    rank = context.reporter.rank
+    turn = StoreBarrier(f"{rank.attempt_id}/{model.key}/{finding.step}/{check}", 1).add("capsules")
+    if turn > CAPSULES_PER_FAULT - 1 and rank.rank != min(model.backend.ranks):
+        return
+    if isinstance(step := step_behind_gradient(context, model, follows_a_fault=False), Step):
+        deadline = Deadline(context.options.diagnose_seconds)
+        with diagnosing():
+            publish_with_capsule(context, finding, step, Diagnosis(), deadline, check=check)
+
+
+def publish_if_born_late(context: Context, finding: Finding, model: AuditedModel) -> None:
+    """Publish and save a value that was born after a finite backward. Leave any other alone."""
+    log, late = context.recorder.log, (AFTER_BACKWARD, OPTIMIZER)
+    if finding.cause.phase not in late or finding.role != ROLE_ORIGIN:
+        return
+    key = f"{context.reporter.rank.attempt_id}/{model.key}/{finding.round}/late"
+    if StoreBarrier(key, 1).add("capsules") > CAPSULES_PER_FAULT:
+        return
+    recent = (each for each in log.context if each.number >= model.reduced_at)
+    entries = [each for each in recent if each.phase and each.phase.name in late]
+    _publish_outside_a_step(context, finding, model, entries, Diagnosis())
+
+
+def hold_with_capsule(
+    context: Context, finding: Finding, model: AuditedModel, diagnosis: Diagnosis
+) -> None:
+    """For a NaN that has raised, as in a rollout: save the calls from the model's latest on."""
+    log, modules = context.recorder.log, set(model.network.modules())
+    calls = sorted({*log.entries, *log.context}, key=lambda each: each.number)
+    if starts := [at for at, each in enumerate(calls) if each.module in modules]:
+        entries = needed_for(calls, calls[starts[-1] :])
+        _publish_outside_a_step(context, finding, model, entries, diagnosis, math.inf)
+
+
+def _publish_outside_a_step(
+    context: Context,
+    finding: Finding,
+    model: AuditedModel,
+    entries: Sequence[Entry],
+    diagnosis: Diagnosis,
+    hold_seconds: float | None = None,
+) -> None:
+    step, deadline = step_of(context, model, entries), Deadline(context.options.diagnose_seconds)
+    reason = "the value was born outside the forward and backward that a capsule runs by itself"
+    publish_with_capsule(context, finding, step, diagnosis, deadline, hold_seconds, no_step=reason)
+
+
+def save_shard(context: Context, model: AuditedModel, deadline: Deadline) -> None:
+    """Save this rank's pieces of the trained weights, before the round is finished."""
+    if model.backend.topology.replica:
+        return
+    held = tensors_of(named_modules(model.network.roots), model.backend)
+    trained = {name: x.piece for name, x in held.items() if x.tensor.requires_grad}
+    pieces = writing.on_the_host({n: tuple(x) for n, x in trained.items() if x.values.numel()})
+    where = (CapsuleFolder(context.options.dir), shards_name(context, model))
+    write = functools.partial(writing.write_shard, *where, context.reporter.rank.rank, pieces)
+    writing.write_by(deadline, write)
+
+
+def _within(start: Start, limit: int, room: int, backend: Backend) -> Start | None:
+    """Without the trained weights, if they exceed what a rank or what all of them may save."""
+    held = tensors_of(named_modules(backend.network.roots), backend).values()
+    pieces = [each.piece for each in held if each.tensor.requires_grad]
+    size = writing.size_of(start)
+    if start["models"][0]["shards"]:
+        size += sum(each.values.nbytes for each in pieces)
+    if size > limit:
+        leave_out_weights(start, f"they need {size >> 20:,} MB, which exceeds --capsule-mb")
+    elif (size := sum(each.whole_bytes for each in pieces)) > room:
+        leave_out_weights(start, f"they need {size >> 20:,} MB, which exceeds --capsules-total-mb")
+    return start if writing.size_of(start) <= limit else None
+
+
+def _lacks(start: Start | None, finding: Finding) -> list[str]:
+    if start is None or not (reason := start["models"][0]["lacks"]):
+        return []
+    way = "The job wrote no checkpoint that a replay could start from."
+    if finding.HasField("checkpoint"):
+        way = f"Replay it with a command that starts from {finding.checkpoint.path}."
+    start["models"][0]["lacks"] += f". {way.rstrip('.')}"
+    return [f"The capsule has the batch and not the weights: {reason}. {way}"]
 
 
 def discard(context: Context, finding: Finding) -> None:
     if finding.evidence.capsule:
         context.capsules.pop(finding.id, None)
-        folder = CapsuleFolder(context.options.dir)
         with contextlib.suppress(OSError):
-            lent = folder.label(finding.id).frozen and any(
-                each.label.borrows_from == finding.id for each in folder.stored()
-            )
-            if not lent:
-                folder.remove(finding.id, "since the value did not matter")
+            CapsuleFolder(context.options.dir).remove(finding.id, "since the value did not matter")
 
 
 def _label(rank: Rank, finding: Finding) -> Label:
@@ -92,22 +201,31 @@ def _label(rank: Rank, finding: Finding) -> Label:
 
 
 def _contents(
-    finding: Finding, step: Step, diagnosis: Diagnosis, limit: int
-) -> dict[str, Any] | None:
+    finding: Finding,
+    step: Step,
+    diagnosis: Diagnosis,
+    start: Start | None,
+    limit: int,
+    no_step: str,
+) -> Any:
+    """On the host, and within `limit` bytes. None if nothing fits."""
     origin = diagnosis.origin
     operation = whole = None
     if origin is not None and origin.call is not None:
         encoder = Encoder({})
         op, args, kwargs = origin.call
         operation = _part(encoder, op=op.name(), arguments=encoder.encode((args, kwargs)))
-        limit -= encoder.tensor_bytes
-        if limit < 0:
-            return None
-    whole = _encode_step(step, limit) if step.model.fits_in_a_capsule else None
-    if whole is None and operation is None:
+        operation = operation if writing.size_of((start, operation)) <= limit else None
+    no_step = no_step or _why_no_step(finding, step)
+    if not no_step and (whole := _encode_step(step)) is None:
+        no_step = "the weights are sharded"
+    if whole is not None and writing.size_of((start, operation, whole)) > limit:
+        whole, no_step = None, "the weights exceed the capsule's size limit (--capsule-mb)"
+    if start is None and whole is None and operation is None:
         return None
-    return {
-        "format": FORMAT,
+    stack = origin.place.stack if origin else ()
+    contents = {
+        "format": writing.FORMAT,
         "torch": str(torch.__version__),
         "script": main_script(),
         "device": step.device.type,
@@ -116,12 +234,35 @@ def _contents(
         "summary": finding.summary,
         "place_in_the_world": place_in_the_world(),
         "verdict": finding.verdict,
-        "code": guard(describe_code, origin.place.stack if origin else (), _files_of(step)),
-        "variables": guard(_encode_variables, step),
+        "code": guard(describe_code, stack, _files_of(step)),
+        "variables": whole and guard(_encode_variables, step),
         "spike": tuple(step.spiked) if step.spiked else None,
         "step": whole,
+        "no_step": no_step,
         "operation": operation,
+        "start": start,
     }
+    return writing.on_the_host(contents)
+
+
+def _why_no_step(finding: Finding, step: Step) -> str:
+    """Why the step cannot be rebuilt without the script, or an empty string."""
+    weights = (x for model in _models_in(step) for x in model.network.named_tensors().values())
+    frozen = (each for each in weights if isinstance(each, nn.Parameter) and not each.requires_grad)
+    if finding.kind not in _OF_A_STEP_ALONE:
+        return f"a {finding.kind} is judged by the script's whole step"
+    if notebook.is_notebook():
+        return "the model is defined in a notebook"
+    if not step.model.fits_in_a_capsule:
+        return "the model cannot be rebuilt without its wrapper"
+    if sum(each.numel() * each.element_size() for each in frozen) > _MAX_FROZEN_BYTES:
+        return "the frozen weights are not stored, since the script loads them"
+    return ""
+
+
+def _models_in(step: Step) -> list[Backend]:
+    used = {model.backend for entry in step.entries for model in entry.models} | {step.model}
+    return [model for model in step.models if model in used]
 
 
 def _files_of(step: Step) -> set[str]:
@@ -147,27 +288,20 @@ def _encode_models_by_name(encoder: Encoder, step: Step) -> Any:
     return encoder.encode({name: each for name, each in named.items() if encoder.has(each)})
 
 
-def _encode_step(step: Step, limit: int) -> dict[str, Any] | None:
-    """Without the weights, if they exceed the limit: the batch and the random state remain."""
-    used = {model.backend for entry in step.entries for model in entry.models} | {step.model}
-    models = [model for model in step.models if model in used]
-    whole = _whole_weights(models)
-    for with_weights in (False,) if whole is None else (True, False):
-        encoder = Encoder(whole or {})
-        entries = [_encode_entry(encoder, each, models, with_weights) for each in step.entries]
-        part = _part(
-            encoder,
-            models=[_first_root(encoder, each) for each in models] if with_weights else None,
-            networks=[_network(encoder, each) for each in models] if with_weights else None,
-            variables=guard(_encode_models_by_name, encoder, step) if with_weights else None,
-            model=models.index(step.model),
-            entries=entries,
-            loss=encoder.encode(step.loss),
-            raised=step.raised,
-        )
-        if encoder.tensor_bytes <= limit:
-            return part
-    return None
+def _encode_step(step: Step) -> dict[str, Any] | None:
+    models = _models_in(step)
+    if (whole := _whole_weights(models)) is None:
+        return None
+    encoder = Encoder(whole)
+    return _part(
+        encoder,
+        entries=[_encode_entry(encoder, each, models) for each in step.entries],
+        networks=[_network(encoder, each) for each in models],
+        variables=guard(_encode_models_by_name, encoder, step),
+        model=models.index(step.model),
+        loss=encoder.encode(step.loss),
+        raised=step.raised,
+    )
 
 
 def _whole_weights(models: list[Backend]) -> dict[int, Tensor] | None:
@@ -185,26 +319,18 @@ def _whole_weights(models: list[Backend]) -> dict[int, Tensor] | None:
     return whole
 
 
-def _first_root(encoder: Encoder, model: Backend) -> Any:
-    """All that the first release reads of a model."""
-    return encoder.encode(next(iter(model.network.roots), None))
-
-
 def _network(encoder: Encoder, model: Backend) -> Any:
     network = model.network
     return encoder.encode((network.roots, list(network.parameters.values()), model.wrapper_name))
 
 
-def _encode_entry(
-    encoder: Encoder, entry: Entry, models: list[Any], with_weights: bool
-) -> dict[str, Any]:
+def _encode_entry(encoder: Encoder, entry: Entry, models: list[Any]) -> dict[str, Any]:
     encode = encoder.encode
     line = sites.user_line(entry.stack)
     inside = entry.inside
-    target = entry.target if with_weights else None
     return {
         "kind": entry.kind,
-        "target": models.index(entry.target) if entry.kind == MODEL else encode(target),
+        "target": models.index(entry.target) if entry.kind == MODEL else encode(entry.target),
         "call": encode((entry.args, entry.kwargs)),
         "inputs": encode(list(entry.inputs)),
         "outputs": encode(list(entry.outputs)),
@@ -214,8 +340,8 @@ def _encode_entry(
         "autocast": encode(dict(entry.autocast or {})),
         "random": encode(entry.random and tuple(entry.random.decoded())),
         "generator_state": encode(entry.generator_state),
-        "buffers": encode([(b.module, b.name, b.value) for b in entry.buffers if with_weights]),
-        "attributes": encode([tuple(each) for each in entry.attributes if with_weights]),
+        "buffers": encode([(b.module, b.name, b.value) for b in entry.buffers]),
+        "attributes": encode([tuple(each) for each in entry.attributes]),
         "number": entry.number,
         "training": entry.training,
         "method": _redirected_method(entry),
@@ -242,53 +368,8 @@ def _redirected_method(entry: Entry) -> str | None:
 def _part(encoder: Encoder, **fields: Any) -> dict[str, Any]:
     return {
         "tensors": encoder.tensors,
-        "frozen": encoder.frozen,
+        "on_device": [number for number, each in enumerate(encoder.tensors) if not each.is_cpu],
         "objects": encoder.objects,
         "slots": encoder.slots,
         **fields,
     }
-
-
-def _write(
-    folder: CapsuleFolder,
-    name: str,
-    contents: dict[str, Any],
-    label: Label,
-    room: int,
-    deadline: Deadline,
-) -> str:
-    """Return why it failed. A thread does the writing, so that a stuck disk cannot hold the job."""
-    outcome = ["the disk did not finish before the deadline"]
-    late = threading.Event()
-
-    def write() -> None:
-        try:
-            folder.make()
-            digest = contents["frozen_digest"] = frozen.frozen_digest(contents["step"])
-            with frozen.holder_of(folder, label.run_id, digest) as holder:
-                if holder:
-                    contents.update(format=BORROWING_FORMAT, borrows_from=holder)
-                    frozen.leave_out(contents["step"])
-                written = replace(label, written_in=folder.capsules.stat().st_ino)
-                folder.write_label(name, replace(written, frozen=digest, borrows_from=holder))
-                with atomic_file(folder.path(name)) as file:
-                    torch.save(contents, file)
-                    if late.is_set():  # Training has gone on, and changed the weights.
-                        raise TimeoutError
-            outcome[0] = ""
-            _make_room(folder, name, room)
-        except (OSError, RuntimeError) as error:
-            outcome[0] = outcome[0] and str(error)
-
-    writer = threading.Thread(target=guard, args=(write,), name="gradaudit-capsule", daemon=True)
-    writer.start()
-    writer.join(max(0.0, deadline.left))
-    late.set()
-    return outcome[0]
-
-
-def _make_room(folder: CapsuleFolder, newest: str, room: int) -> None:
-    for capsule, reason in choose_removals(folder.stored(), newest, room, time.time()):
-        with contextlib.suppress(PermissionError):  # It is another user's.
-            folder.remove(capsule.name, reason)
-    folder.forget_old_removals()

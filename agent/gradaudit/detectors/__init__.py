@@ -3,6 +3,7 @@
 from gradaudit.detectors.base.detector import Detector
 from gradaudit.detectors.checkpoints import Checkpoints
 from gradaudit.detectors.duplicate_data import DuplicateData
+from gradaudit.detectors.first_steps import FirstSteps
 from gradaudit.detectors.gradient_spike import GradientSpike
 from gradaudit.detectors.layer_history import LayerHistories
 from gradaudit.detectors.missing_gradient import MissingGradient
@@ -33,6 +34,8 @@ DETECTORS: list[type[Detector]] = [
     DuplicateData,
     UntiedParameter,
     *CHECKS,
+    # After all that save capsules: a fault in the first step has none to be compared with.
+    FirstSteps,
     # Last, since it ends the job.
     StepLimit,
 ]

@@ -1,4 +1,4 @@
-"""Ends the job of `gradaudit check` once a model has had its updates."""
+"""Ends the job of `gradaudit check`, or of a replay, once a model has had its updates."""
 
 from gradaudit.detectors.base.detector import Detector
 from gradaudit.hooks import live

@@ -50,6 +50,7 @@ class _Progress:
     # How many samples each worker's stream has given.
     streamed: Counter[int | None] = field(default_factory=Counter)
     worker: int | None = None
+    dataset: Callable[[], Any] | None = None
 
 
 class Batches:
@@ -57,6 +58,8 @@ class Batches:
         self._latest: deque[Batch] = deque()
         self._older: deque[tuple[Batch, list[weakref.ref[Tensor]]]] = deque(maxlen=_FOLLOWED)
         self._tensors = self._bytes = 0
+        # By the id of each data set: the numbers that it kept at its first batch.
+        self._first_numbers: dict[int, tuple[weakref.ref[Any], list[Any]]] = {}
         self._progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
         # A script may prefetch in a thread. Nobody waits for it: a forked child could for ever.
         self._lock = threading.Lock()
@@ -70,6 +73,21 @@ class Batches:
         found = ((batch, [each() for each in weak]) for batch, weak in self._older.copy())
         alive = ((batch, [each for each in own if each is not None]) for batch, own in found)
         return [replace(b, tensors=own) for b, own in alive if len(own) == len(b.versions)]
+
+    def has_changed(self, dataset: Any) -> bool:
+        """Whether a number that it keeps, such as its epoch, is another than at its first batch."""
+        known = self._first_numbers.get(id(dataset))
+        return known is not None and known[1] != _numbers_of(dataset)
+
+    def _follow(self, dataset: Any, stacked: bool) -> Callable[[], Any]:
+        """Return what gives it later. Of a list that torch collates, only the length is needed."""
+        if type(dataset) in (list, tuple):
+            held = range(len(dataset)) if stacked else dataset
+            return lambda: held
+        table, key = self._first_numbers, id(dataset)
+        if key not in table and hasattr(type(dataset), "__weakref__"):
+            table[key] = weakref.ref(dataset, lambda _: table.pop(key, None)), _numbers_of(dataset)
+        return table[key][0] if key in table else _nothing if stacked else _weakly(dataset)
 
     def clear(self) -> None:
         self._trim(0, 0)
@@ -116,6 +134,7 @@ class Batches:
             if error is not None or indices is None:
                 return
             tensors = tensors_of(batch)
+            progress.dataset = progress.dataset or self._follow(source.dataset, stacked)
             if source.is_stream:
                 if loaders.is_first_batch(iterator):
                     progress.streamed.clear()
@@ -135,7 +154,7 @@ class Batches:
                         progress.worker,
                         stacked,
                         samples if watched else None,
-                        _nothing if stacked else _weakly(source.dataset),
+                        progress.dataset,
                         _nothing if stacked else _weakly(source.collate),
                     )
                 )
@@ -179,6 +198,13 @@ def tensors_of(batch: Any) -> list[Tensor]:
 def _is_plain(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout is torch.strided
     return dense and not tensor.is_nested and tensor.ndim > 0 and not has_history(tensor)
+
+
+def _numbers_of(dataset: Any, depth: int = 4) -> list[Any]:
+    """With those of the data set that it wraps, as a `Subset` does."""
+    table = getattr(dataset, "__dict__", {}) if depth else {}
+    own = [repr(each) for each in table.values() if type(each) in (int, float, bool)]
+    return own + _numbers_of(table["dataset"], depth - 1) if "dataset" in table else own
 
 
 def _weakly(value: Any) -> Callable[[], Any]:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, _utils, dataloader
 
 _FULL_NAME = "torch.utils.data.dataloader"
+ITERATOR = dataloader._BaseDataLoaderIter
 
 
 class Source(NamedTuple):
@@ -49,6 +50,18 @@ def batch_just_fetched(iterator: Any) -> int | None:
 
 def is_first_batch(iterator: Any) -> bool:
     return not iterator._num_yielded
+
+
+def has_given_one_batch(iterator: Any) -> bool:
+    return bool(iterator._num_yielded == 1)
+
+
+def fetch(source: Source, rows: list[int]) -> Any:
+    """The batch of these rows, made in this process as a worker would make it."""
+    fetcher = _utils.fetch._MapDatasetFetcher(
+        source.dataset, source.makes_batches, source.collate, False
+    )
+    return fetcher.fetch(list(rows) if source.makes_batches or len(rows) > 1 else rows[0])
 
 
 def set_collate(iterator: Any, collate: Callable[..., Any]) -> None:

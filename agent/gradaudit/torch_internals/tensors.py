@@ -168,6 +168,11 @@ def distributed_like(model: Any) -> Callable[[Tensor], Tensor]:
     return functools.partial(DTensor.from_local, device_mesh=spec.mesh, **layout)
 
 
+def offsets_of(tensor: Any) -> list[int]:
+    """Where this rank's part of a DTensor begins, as a distributed checkpoint has it."""
+    return list(map(int, tensor.__create_chunk_list__()[0].offsets))
+
+
 def local_part(tensor: Any) -> Tensor:
     local: Tensor = getattr(tensor, "_local_tensor", tensor)
     return local

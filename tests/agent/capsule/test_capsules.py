@@ -1,8 +1,10 @@
 """A capsule replays with no process group, and runs the code as it is after an edit."""
 
+import dataclasses
 import importlib.util
 import io
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -317,11 +319,28 @@ def twice(step):
     return batch(step, zero_at=1 if step < 2 else 3)
 
 
-def test_a_run_stores_its_frozen_weights_once(capsule_of, tmp_path):
-    first, script = capsule_of(FROZEN, width=300, batches=twice, on_nonfinite="skip")
+def borrow_frozen_weights(borrower, lender):
+    """Rewrite both as the release of format 2 saved them."""
+    for path in (lender, borrower):
+        contents = torch.load(path)
+        step, contents["frozen_digest"] = contents["step"], "the same"
+        frozen = re.findall(r"\['parameter', (\d+), False\]", repr(step["objects"]))
+        step["frozen"] = sorted(set(map(int, frozen)))
+        assert frozen
+        if path == borrower:
+            contents.update(format=2, borrows_from=lender.stem)
+            for number in step["frozen"]:
+                step["tensors"][number] = None
+        torch.save(contents, path)
+    folder = CapsuleFolder.holding(borrower)
+    label = dataclasses.replace(folder.label(borrower.stem), borrows_from=lender.stem)
+    folder.write_label(borrower.stem, label)
+
+
+def test_a_capsule_of_format_2_borrows_its_frozen_weights(capsule_of, tmp_path):
+    first, script = capsule_of(FROZEN, batches=twice, on_nonfinite="skip")
     (second,) = set(first.parent.glob("*.capsule")) - {first}
-    assert second.stat().st_size < 100_000 < 1 << 20 < first.stat().st_size
-    assert [torch.load(each)["format"] for each in (first, second)] == [1, 2]
+    borrow_frozen_weights(second, first)
     assert "Ran train.py" in replay_capsule(second, debug=False).message
     CapsuleFolder(tmp_path).keep(second.stem, True)
     assert in_process(tmp_path, "clean", "--dir", ".", "--all").returncode == 0

@@ -15,6 +15,7 @@ from gradaudit.record.recorder import Recorder
 from gradaudit.report.link import Link
 
 if TYPE_CHECKING:
+    from gradaudit.capsule.start.first_step import FirstStep
     from gradaudit.report.reporter import Reporter
 
 
@@ -40,12 +41,14 @@ class Context:
     memory_ran_out: Callable[[], None] = field(init=False)
     # Have this model's next step audited in depth.
     audit_soon: Callable[[AuditedModel], None] = field(init=False)
-    # For `gradaudit check`. It does not return.
+    # Once a model has had `options.steps` updates. It does not return.
     end_job: Callable[[], None] = field(init=False)
     # How many backwards have been measured.
     backwards: int = 0
     # The fault of each capsule that this process has saved, by its finding's id.
     capsules: dict[str, str] = field(default_factory=dict)
+    # What a capsule compares a faulty step with.
+    first_steps: dict[AuditedModel, FirstStep] = field(default_factory=dict)
 
     @property
     def reporter(self) -> Reporter:

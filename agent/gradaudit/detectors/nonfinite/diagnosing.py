@@ -26,8 +26,6 @@ from gradaudit.tensors.values import is_finite
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
 from gradaudit_protos.v1.ingest_pb2 import ROLE_ORIGIN, ROLE_RECEIVED, ROLE_SUSPECT, Finding
 
-_CAPSULES_PER_FAULT = 2
-
 
 class Diagnoser:
     def __init__(self, context: Context) -> None:
@@ -62,12 +60,13 @@ class Diagnoser:
         # Ranks that replay together cannot each decide by what they alone have seen.
         replays &= real or model.backend.replay_group is not None or not overflow.is_routine(step)
         finding = self._first_finding(step, last_clean, replays)
-        barrier = self._barrier(step)
+        barrier, deadline = self._barrier(step), Deadline(context.options.diagnose_seconds)
         if real:
             context.findings.publish_safely(finding)
         model.backend.ask_for_weights(context.options.diagnose_seconds if replays else 0)
         if busy := replays or bool(step.bad_weights):
             barrier.arrive(diagnosing=True)
+            guard(saving.publish_if_born_late, context, finding, model)
         if replays:
             real |= bool(
                 guard(self._replay, model, finding, real, follows, barrier, step.scaler_may_explain)
@@ -86,6 +85,8 @@ class Diagnoser:
         barrier.wait(context.options.diagnose_seconds)
         if barrier.add("through a collective", 0) and not barrier.add("named", 0):
             real |= self._look_for_sender(step, finding, follows, replayed=replays)
+        if not model.backend.holds_whole_model and barrier.add("shards", 0):
+            guard(saving.save_shard, context, model, deadline)
         if not real and barrier.add("real", 0):
             real = True
             finding.role, finding.diagnosing = ROLE_RECEIVED, False
@@ -178,8 +179,10 @@ class Diagnoser:
         barrier.add("through a collective", diagnosis.met_collective)
         if isinstance(step, Step) and is_origin:
             guard(name_rows, finding, step, diagnosis, deadline)
-        if isinstance(step, Step) and is_origin and barrier.add("capsules") <= _CAPSULES_PER_FAULT:
-            saving.publish_with_capsule(context, finding, step, diagnosis, deadline)
+        saves = is_origin and barrier.add("capsules") <= saving.CAPSULES_PER_FAULT
+        if isinstance(step, Step) and saves:
+            saved = (context, finding, step, diagnosis, deadline)
+            barrier.add("shards", saving.publish_with_capsule(*saved, peers_save=True))
         else:
             context.findings.publish(finding)
         context.reporter.wait_until_spooled()

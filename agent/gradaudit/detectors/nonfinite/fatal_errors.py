@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from gradaudit import sites
+from gradaudit.capsule import saving
 from gradaudit.deadline import Deadline, diagnosing
 from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.steps import can_replay_alone, step_of
@@ -16,6 +17,7 @@ from gradaudit.detectors.nonfinite.faults import Faults
 from gradaudit.diagnose.origins import search
 from gradaudit.diagnose.origins.earlier import Birth
 from gradaudit.diagnose.origins.search import Diagnosis
+from gradaudit.guard import guard
 from gradaudit.hooks.exits import ExitWatch
 from gradaudit.model.audited import AuditedModel
 from gradaudit.record.entries import needed_for
@@ -86,6 +88,7 @@ class FatalErrors:
         if found is not None:
             self._exits.end()
             self._context.reporter.withdraw(found)
+            saving.discard(self._context, found)
 
     def before_exit(self, *, explained: bool) -> None:
         """With `explained`, the error that ends the job has its finding already."""
@@ -134,6 +137,8 @@ class FatalErrors:
         line = sites.short(sites.user_line(stack))
         ending = f"It reached no gradient. The job ended on it with {error}"
         finding.evidence.notes.append(printable(f"{ending}, from {line}."))
+        if finding.role != ROLE_SUSPECT:
+            guard(saving.hold_with_capsule, self._context, finding, model, diagnosis)
         return finding
 
     def _tensors_near(self, error: BaseException) -> Iterator[Tensor]:

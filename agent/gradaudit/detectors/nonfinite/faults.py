@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from gradaudit.capsule import saving
 from gradaudit.deadline import diagnosing
 from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.detector import Fault
@@ -15,6 +16,7 @@ from gradaudit.detectors.nonfinite.diagnosing import Diagnoser
 from gradaudit.detectors.nonfinite.late_values import bad_gradient_finding
 from gradaudit.detectors.nonfinite.weights import bad_weights_finding
 from gradaudit.detectors.nonfinite.wording import add_last_clean
+from gradaudit.guard import guard
 from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.record.entries import ExternalTensor, needed_for
 from gradaudit.tensors.values import is_finite
@@ -177,6 +179,7 @@ class Faults:
             add_last_clean(finding, model.last_clean, model)
             finding.evidence.action = context.options.on_nonfinite
             context.findings.publish_safely(finding)
+            guard(saving.publish_if_born_late, context, finding, model)
         history.finding, history.faulty_in_a_row, history.peers_unaware = finding, 1, True
         return Fault(True, False, finding)
 
@@ -191,6 +194,7 @@ class Faults:
             self._context, model, names, seen_after_update=after_update, felt=felt
         )
         add_last_clean(finding, model.last_clean, model)
+        guard(saving.publish_if_born_late, self._context, finding, model)
         if model.backend.holds_whole_model:  # Only there do the peers see the same.
             history.finding, history.poisoned, history.faulty_in_a_row = finding, True, 1
         return finding

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradaudit import sites
+from gradaudit.capsule import saving
 from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.deep import Audit, DeepDetector
 from gradaudit.detectors.base.findings import name_parameters, set_place
+from gradaudit.guard import guard
 from gradaudit.model.audited import AuditedModel
 from gradaudit.sites import Place, printable
 from gradaudit.tensors import graph
@@ -45,6 +47,7 @@ class Check(DeepDetector):
         super().__init__(context)
         self.audit: Audit | None = None
         self._said: set[tuple[str, str]] = set()
+        self._unsaved: list[tuple[Finding, AuditedModel]] = []
 
     def audit_began(self, audit: Audit) -> None:
         if self.is_wanted():
@@ -53,7 +56,18 @@ class Check(DeepDetector):
 
     def audit_ended(self) -> None:
         self.audit = None
-        self.set_busy(False)
+        self.set_busy(bool(self._unsaved))
+
+    def verdicts_given(self) -> None:
+        """A finding's capsule holds the first backward that ends after it."""
+        unsaved, self._unsaved = self._unsaved, []
+        for finding, model in unsaved:
+            if model in self.context.record.unreduced:
+                guard(saving.publish_with_check, self.context, finding, model, self.name)
+            elif model in self.context.models:
+                self._unsaved.append((finding, model))
+        if unsaved:
+            self.set_busy(bool(self.audit or self._unsaved))
 
     def is_wanted(self) -> bool:
         return not self.context.options.ignores(KIND)
@@ -91,6 +105,9 @@ class Check(DeepDetector):
         set_place(finding, flaw.place)
         name_parameters(finding, names)
         self.findings.publish(finding)
+        if flaw.severity != "info" and options.capsule_mb:
+            self._unsaved.append((finding, flaw.model))
+            self.set_busy(True)
         return finding
 
     def names_of(self, leaves: Iterable[Tensor]) -> list[str]:
