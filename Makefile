@@ -21,10 +21,11 @@ test: bytecode
 
 test-slow: bytecode
 	$(INSTALL) trl peft scikit-learn gymnasium skorch stable-baselines3
+	$(INSTALL) sentence-transformers torch-geometric diffusers nbclient ipykernel
 	$(INSTALL) --no-deps megatron-core triton
 	$(INSTALL) deepspeed || echo 'DeepSpeed does not install here, so its tests are skipped.'
 	"$(BIN)/pytest" -n 2 -m slow
-	SLOW_DEVICE=1 "$(BIN)/pytest" -n 2 $(addprefix tests/agent/,capsule detectors diagnose policy)
+	SLOW_DEVICE=1 "$(BIN)/pytest" -n 2 $(addprefix tests/agent/,capsule confirm detectors diagnose policy)
 	"$(BIN)/pytest" tests/slow
 
 test-gpu: bytecode

@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradaudit.capsule.folder import CapsuleFolder, Stored, fault_of
+from gradaudit.capsule.folder import CapsuleFolder, Stored, fault_of, shards_in
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.errors import Failure
+from gradaudit_cli.export import with_job_record
 from gradaudit_cli.render.brief import step_name
 from gradaudit_cli.render.text import timestamp
 
@@ -23,6 +24,10 @@ class Found:
         """The capsule that holds this one's frozen weights."""
         name = self.folder.label(self.path.stem).borrows_from
         return self.folder.path(Path(name).name) if name else None
+
+    @property
+    def shards(self) -> list[Path]:
+        return shards_in(self.folder.capsules, self.folder.label(self.path.stem).shards)
 
 
 def find_capsule(incident: Document, folder: Path) -> Found:
@@ -53,7 +58,16 @@ def replay_lines(incident: Document, folder: Path, source: str) -> list[str]:
     except Failure as absence:
         return [f"not possible: {absence}"] if incident["evidence"]["capsule"] else []
     kept = "its capsule is kept" if found.folder.is_kept(found.path.stem) else ""
-    return [f"gradaudit replay {incident['id']}{source}", found.remark, kept]
+    commands = replay_commands(with_job_record(incident, folder), incident["id"] + source)
+    alone = found.folder.label(found.path.stem).has_its_step
+    return [*commands[0 if alone else -1 :], found.remark, kept]
+
+
+def replay_commands(incident: Document, target: str) -> list[str]:
+    """The one that needs only the code, and then the one that runs the job's own command."""
+    command = incident["job"].get("command")
+    plain = f"gradaudit replay {target}"
+    return [plain, f"{plain} -- {command}"] if command else [plain]
 
 
 def _why_absent(incident: Document, written: Path, places: list[CapsuleFolder]) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from gradaudit.capsule.folder import SUFFIX
+from gradaudit.capsule.folder import SHARD_SUFFIX, SUFFIX
 from gradaudit.run_dir.files import atomic_file
 from gradaudit.run_dir.job_record import read_job_record, record_path
 from gradaudit_auditor.defaults import complete_incident
@@ -27,11 +27,15 @@ _UNREADABLE = (zipfile.BadZipFile, EOFError, RuntimeError, zlib.error)
 
 
 def with_job_record(incident: Document, folder: Path) -> Document:
-    """Add the script's arguments and the commit, which only the job's `--dir` knows."""
+    """Add the job's arguments, command and commit, which only its `--dir` knows."""
     written = Path(incident["evidence"]["capsule"])
     for place in (folder, *written.parents[1:2]):
         if record := read_job_record(record_path(place, incident["attempt"])):
-            known = {name: record[name] for name in ("arguments", "commit") if record.get(name)}
+            known = {
+                name: record[name]
+                for name in ("arguments", "command", "commit")
+                if record.get(name)
+            }
             return incident | {"job": incident["job"] | known}
     return incident
 
@@ -41,7 +45,7 @@ def write_export(
 ) -> Path:
     """Write the explanation and the JSON as text, or with capsules as a zip of all of them.
 
-    The first capsule is the incident's. A second one holds its frozen weights.
+    The first capsule is the incident's. The other files hold its frozen weights, or its shards.
     """
     from gradaudit_cli.render.explanation import explain
 
@@ -122,6 +126,7 @@ def capsule_in(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gradaudit-") as folder:
         with _opened(path) as archive:
             members = _members(archive, SUFFIX) if archive else []
+            members += _members(archive, SHARD_SUFFIX) if archive and members else []
             start = _beginning(path)
             if archive is None and (_BEFORE_JSON.encode() in start or _is_page(start)):
                 raise Failure(f"{path} has no capsule: ask for an export with --tensors")

@@ -1,17 +1,19 @@
 """`gradaudit show`, `export`, `replay` and `keep`: the commands about one incident."""
 
 import contextlib
+import functools
 import os
 import shlex
 from pathlib import Path
 
 import click
 
+from gradaudit.capsule.errors import CANNOT_REPLAY
 from gradaudit.capsule.folder import CapsuleFolder
 from gradaudit.capsule.integrity import damage_in
 from gradaudit.options import parse_path
 from gradaudit_auditor.errors import AuditorError
-from gradaudit_cli.capsules import Found, find_capsule, replay_lines
+from gradaudit_cli.capsules import Found, find_capsule, replay_commands, replay_lines
 from gradaudit_cli.commands.flags import json_flag, latest_of_flag, print_json, source_flags
 from gradaudit_cli.commands.values import UserPath
 from gradaudit_cli.errors import USAGE_STATUS, Failure
@@ -20,7 +22,6 @@ from gradaudit_cli.run_names import LATEST
 from gradaudit_cli.source import Source
 from gradaudit_cli.ui import require_libraries
 
-CANNOT_REPLAY_STATUS = 4
 _PROSE_WIDTH = 100
 
 
@@ -60,7 +61,7 @@ def show(id: str, source: Source, everything: bool, as_json: bool) -> None:
     if file is None:
         offer = replay_lines(incident, source.dir, source.flags())
     else:
-        offer = [f"gradaudit replay {shlex.quote(str(file))}"] if holds_capsule(file) else []
+        offer = replay_commands(incident, shlex.quote(str(file))) if holds_capsule(file) else []
     output = console()
     width = min(output.width, _PROSE_WIDTH)
     target = shlex.quote(str(file)) if file else incident["id"] + source.flags()
@@ -114,11 +115,13 @@ def export(id: str, source: Source, tensors: bool, html: bool, output: Path | No
 @click.command(
     epilog="""\b
 Examples:
+  gradaudit replay 7f3a9c21 -- python train.py --lr 3e-4
   gradaudit replay 7f3a9c21
   gradaudit replay latest --set pool.eps=1e-6
   gradaudit replay incident-7f3a9c21.zip --code ~/my-clone --pdb""",
 )
 @click.argument("target", metavar="ID|CAPSULE|ZIP")
+@click.argument("command", metavar="[-- COMMAND]", nargs=-1, type=click.UNPROCESSED)
 @source_flags
 @click.option(
     "--code",
@@ -136,15 +139,27 @@ Examples:
 )
 @click.option("--pdb", is_flag=True, help="Stop in the debugger at the operation.")
 def replay(
-    target: str, source: Source, code: Path | None, settings: tuple[str, ...], pdb: bool
+    target: str,
+    command: tuple[str, ...],
+    source: Source,
+    code: Path | None,
+    settings: tuple[str, ...],
+    pdb: bool,
 ) -> int:
-    """Run the faulty step again, with the model's current code.
+    """Run the faulty step again, with your code as it is now.
 
-    It needs one process and no cluster. Exits 0 when the fault is reproduced, 3 when it is gone,
-    and 4 when it cannot replay, or cannot judge an edit.
+    With COMMAND, your own script takes it as its first step, so an edit anywhere counts. Without,
+    the model is rebuilt in one process, which needs no data and no cluster. Exits 0 when the fault
+    is reproduced, 3 when it is gone, and 4 when it cannot replay, or cannot judge an edit.
     """
     from gradaudit_cli.export import capsule_in
 
+    if command and (code or settings or pdb):
+        raise Failure(
+            "--code, --set and --pdb are for a replay without a command: with one, edit the script"
+            " or its arguments",
+            USAGE_STATUS,
+        )
     overrides = dict(map(_name_and_value, settings))
     with contextlib.ExitStack() as stack:
         try:
@@ -152,16 +167,38 @@ def replay(
                 capsule = stack.enter_context(capsule_in(file))
             else:
                 capsule = _capsule_of(target, source).path
-            from gradaudit.capsule.replay import replay_capsule
+            if command:
+                from gradaudit_cli.confirming import replay_in_command
+
+                records = CapsuleFolder.holding(capsule) or CapsuleFolder(source.dir)
+                status, message = replay_in_command(capsule, command, records)[:2]
+            else:
+                from gradaudit.capsule.replay import replay_capsule
         except (AuditorError, Failure, OSError) as error:
-            raise Failure(str(error), CANNOT_REPLAY_STATUS) from None
+            raise Failure(str(error), CANNOT_REPLAY) from None
         except ImportError as error:
-            raise Failure(f"a replay needs torch: {error}", CANNOT_REPLAY_STATUS) from None
-        status, message = replay_capsule(capsule, debug=pdb, code=code, overrides=overrides)
+            raise Failure(f"a replay needs torch: {error}", CANNOT_REPLAY) from None
+        if not command:
+            other_form = functools.partial(_with_command, target, file, source)
+            status, message = replay_capsule(
+                capsule, debug=pdb, code=code, overrides=overrides, other_form=other_form
+            )
     if file and capsule != file:
         message = message.replace(str(capsule), f"the capsule in {file}")
     click.echo("\n".join(map(plain, message.splitlines())))
     return status
+
+
+def _with_command(target: str, file: Path | None, source: Source) -> str:
+    from gradaudit_cli.export import read_export, with_job_record
+
+    job = {}
+    with contextlib.suppress(AuditorError, Failure):  # A bare capsule does not say.
+        job = (read_export(file) if file else with_job_record(source.incident(target), source.dir))[
+            "job"
+        ]
+    named = shlex.quote(target) + ("" if file else source.flags())
+    return f"gradaudit replay {named} -- {job.get('command') or 'COMMAND'}"
 
 
 @click.command(
@@ -205,7 +242,7 @@ def _capsule_of(id: str, source: Source) -> Found:
 
 def _to_pack(found: Found) -> list[Path]:
     """A damaged capsule is packed all the same, since it may be the only one."""
-    warnings, capsules = [found.remark], [found.path]
+    warnings, capsules = [found.remark], [found.path, *found.shards]
     if found.lender is not None and found.lender.is_file():
         capsules.append(found.lender)
         warnings.append(

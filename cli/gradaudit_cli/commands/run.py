@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from gradaudit.options import ACTIONS, SPIKE_ACTIONS, OptionError, Options, disabled
-from gradaudit.run_dir.launch import default_run_id, default_run_name
+from gradaudit.run_dir.launch import Launch, default_run_id, default_run_name
 from gradaudit_cli.commands.flags import ui_url_flag
 from gradaudit_cli.commands.values import UserPath, web_address
 from gradaudit_cli.errors import USAGE_STATUS, Failure
@@ -201,7 +201,8 @@ def _wrap(
 ) -> NoReturn:
     if disabled() and check:
         raise Failure("nothing can be checked while GRADAUDIT_DISABLE is set", USAGE_STATUS)
-    if disabled():
+    # Inside the command of `gradaudit replay`, the agent is there already.
+    if disabled() or ((launch := Launch.from_env()) and launch.replay_request.exists()):
         become(command)
     from gradaudit_cli.wrapper.supervisor import WrapperConfig, supervise
 

@@ -248,7 +248,7 @@ def _next_rows(incident: Document, replay: Sequence[str]) -> Iterator[Row]:
     yield "checkpoint", [*checkpoint_lines(incident), *brief.checkpoint_lines(incident)]
     yield "replay", replay
     job = dict(incident["job"])
-    arguments, commit = job.pop("arguments", ""), job.pop("commit", "")
+    arguments, commit, _ = (job.pop(each, "") for each in ("arguments", "commit", "command"))
     yield "job", [", ".join(f"{key} {value}" for key, value in job.items())]
     yield "arguments", [arguments]
     yield "commit", [commit]
@@ -261,7 +261,11 @@ def _lay_out(rows: Sequence[Row], width: int) -> Iterator[Text]:
             line
             for entry in entries
             for line in textwrap.wrap(
-                plain(entry), room, break_long_words=False, break_on_hyphens=False
+                plain(entry),
+                # A command is to be copied, so it stays on one line.
+                len(plain(entry)) if entry.startswith("gradaudit replay ") else room,
+                break_long_words=False,
+                break_on_hyphens=False,
             )
         ]
         for index, line in enumerate(wrapped):

@@ -22,6 +22,10 @@ def _start(launch: str) -> None:
     from gradaudit.hooks.imports import when_imported
 
     when_imported("torch", lambda: _attach_all(launch))
+    if _is_a_replay(launch):
+        from gradaudit.confirm import begin
+
+        begin(launch)
 
 
 def _attach_all(launch: str) -> None:
@@ -41,6 +45,12 @@ def _decline(launch: str, error: Exception) -> None:
             file.write(f"the agent cannot load in {sys.executable}: {error}")
     except OSError:
         pass
+    if _is_a_replay(launch):  # With no agent to end it, the script would train.
+        os._exit(1)
+
+
+def _is_a_replay(launch: str) -> bool:
+    return os.path.exists(os.path.join(launch, "replay.json"))
 
 
 def _run_hidden_sitecustomize() -> None:
