@@ -163,8 +163,9 @@ class Verdict:
         if finding is not None and finding.cause.site.file:
             cause = finding.cause
             module = f" in {cause.module}" if cause.module else ""
+            how = "found" if self._start["check"] else "first used"
             places = _places([*finding.evidence.stack[:1], cause.site])
-            lines.append(f"{cause.op or 'first used'}{module} at {places}")
+            lines.append(f"{cause.op or how}{module} at {places}")
         second_hand = finding is not None and finding.role != ROLE_ORIGIN
         return Outcome(status, "\n".join((*lines, *self._account.notes)), second_hand)
 

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
@@ -15,8 +16,10 @@ import torch
 
 from agent.findings import batch, train
 from cli.harness import in_process
+from gradaudit.capsule import writing
 from gradaudit.capsule.folder import CapsuleFolder, Label
 from gradaudit.capsule.replay import replay_capsule
+from gradaudit.deadline import Deadline
 
 SCRIPT = """
 import dataclasses
@@ -349,6 +352,15 @@ def test_a_capsule_of_format_2_borrows_its_frozen_weights(capsule_of, tmp_path):
     first.unlink()
     status, message = replay_capsule(second, debug=False)
     assert (status, first.name in message) == (4, True), message
+
+
+def test_a_write_that_outlasts_the_deadline_goes_on_in_the_background(tmp_path):
+    disk_answers, file = threading.Event(), tmp_path / "late"
+    assert writing.write_by(Deadline(0), lambda: disk_answers.wait() and file.touch()) is None
+    assert not file.exists()
+    disk_answers.set()
+    writing.finish_writes(60)
+    assert file.exists()
 
 
 def test_a_full_folder_makes_room_and_says_why(capsule_of, tmp_path):

@@ -57,10 +57,11 @@ def describe_start(
     log, entries = context.recorder.log, step.entries
     model = next(each for each in context.models if each.backend is step.model)
     models = list(dict.fromkeys([model, *(each for entry in entries for each in entry.models)]))
+    number = model.measured_step if check else finding.step
     takes_steps = bool(check and (model.rounds > 1 or model.updates.count))
     first = None if check and not takes_steps else context.first_steps.get(model)
     others = [
-        *arguments.preparation(log, entries, model.key, finding.step),
+        *arguments.preparation(log, entries, model.key, number),
         *context.record.entries,
     ]
     if entries and not any(each.grad_enabled for each in entries):  # A rollout repeats its calls.
@@ -79,12 +80,12 @@ def describe_start(
     weights = _weights_before_the_step(context, models, finding, doubts)
     saved = []
     for each in models:
-        stamps = _stamps(context.first_steps.get(each), finding)
+        stamps = _stamps(context.first_steps.get(each), number)
         held = state.describe(each.backend, each.network.roots, entries, stamps, weights, deadline)
         saved.append(_model(context, each, held, peers_save and each is model))
     audited = (module for each in models for module in each.network.modules())
     for entry, module in other_modules(entries, audited).items():
-        held = state.describe(None, [module], (), _stamps(first, finding), {}, deadline)
+        held = state.describe(None, [module], (), _stamps(first, number), {}, deadline)
         calls.calls[entry]["state"] = held
     fault = diagnosis.origin.place.stack if diagnosis.origin else ()
     options = dataclasses.asdict(context.options)
@@ -122,9 +123,9 @@ def _stack_in(finding: Finding) -> tuple[Line, ...]:
     return tuple(Line(x.file, x.line, x.function, x.library) for x in finding.evidence.stack)
 
 
-def _stamps(first: FirstStep | None, finding: Finding) -> state.Stamps | None:
+def _stamps(first: FirstStep | None, step: int) -> state.Stamps | None:
     """None if no update came before the fault, so that even the weights are the script's own."""
-    return None if first is None or first.step == finding.step else first.state
+    return None if first is None or first.step == step else first.state
 
 
 def _model(context: Context, model: AuditedModel, held: State, peers_save: bool) -> SavedModel:
