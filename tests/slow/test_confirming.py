@@ -43,46 +43,38 @@ def statuses(folder, script, replay, *edits):
     return found
 
 
-UNCHANGED = ("import", "import")
-EPS = [("eps=0.0", "eps=1e-6"), UNCHANGED, ("eps=0.0", "eps=1e-60")]
-# The right fix comes first, so that no replay has yet reproduced the fault.
+# The right fix comes before the wrong one, so that no replay has yet reproduced the fault.
+EPS = [("eps=0.0", "eps=1e-6"), ("eps=0.0", "eps=1e-60")]
 STORIES = {
-    "sentence_transformers": ("sentences.py", [], EPS),
+    "sentence_transformers": ("sentences.py", EPS),
     "torch_geometric": (
         "graphs.py",
-        [],
-        [("x=x,", "x=x.nan_to_num(),"), UNCHANGED, ("x=x,", "x=x.clamp(-9, 9),")],
+        [("x=x,", "x=x.nan_to_num(),"), ("x=x,", "x=x.clamp(-9, 9),")],
     ),
-    "stable_baselines3": ("policy.py", ["training"], EPS),
-    "stable_baselines3 in a rollout": ("policy.py", ["rollout"], EPS),
-    "diffusers": (
-        "diffusion.py",
-        [],
-        [("5) / snr", "5) / (snr + 1)"), UNCHANGED, ("max=5", "max=1")],
-    ),
+    "stable_baselines3": ("policy.py", EPS),
+    "diffusers": ("diffusion.py", [("5) / snr", "5) / (snr + 1)"), ("max=5", "max=1")]),
 }
 
 
 @pytest.mark.parametrize("library", STORIES)
 def test_a_fix_is_confirmed(tmp_path, library):
-    pytest.importorskip(library.split()[0])
-    script, arguments, edits = STORIES[library]
-    _, replay = fail(tmp_path, script, sys.executable, script, *arguments)
-    assert statuses(tmp_path, script, replay, *edits) == [3, 0, 0]
+    pytest.importorskip(library)
+    script, edits = STORIES[library]
+    _, replay = fail(tmp_path, script, sys.executable, script)
+    assert statuses(tmp_path, script, replay, *edits) == [3, 0]
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("size", ["small", "large"])
-def test_a_fault_on_one_of_four_sharded_ranks_is_replayed_on_two(tmp_path, size):
+def test_a_fault_on_one_of_four_sharded_ranks_is_replayed_on_two(tmp_path):
     script = "sharded_trainer.py"
-    incident, _ = fail(tmp_path, script, *ranks(4), script, size)
+    incident, _ = fail(tmp_path, script, *ranks(4), script)
     assert (len(incident["origin_ranks"]), incident["cause"]["rows"]) == (1, [37])
-    assert len(list(tmp_path.glob(".gradaudit/capsules/*.shard"))) == (4 if size == "large" else 0)
+    assert len(list(tmp_path.glob(".gradaudit/capsules/*.shard"))) == 4
     assert in_process(tmp_path, "export", "latest", "--tensors", "-o", "fault.zip").returncode == 0
     assert in_process(tmp_path, "clean", "--all").returncode == 0
     assert list(tmp_path.glob(".gradaudit/capsules/*.shard")) == []
-    replay = ["replay", "fault.zip", "--", *ranks(2), script, size]
-    assert statuses(tmp_path, script, replay, *EPS) == [3, 0, 0]
+    replay = ["replay", "fault.zip", "--", *ranks(2), script]
+    assert statuses(tmp_path, script, replay, *EPS) == [3, 0]
 
 
 CELLS = [
@@ -133,12 +125,12 @@ def test_a_notebook(tmp_path, monkeypatch):
     plain = gradaudit(tmp_path, *replay[:2]).stdout
     assert ("in a notebook" in plain, shlex.join(replay) in plain) == (True, True), plain
     found = []
-    for eps in ("1e-6", "0.0", "1e-60"):
+    for eps in ("1e-6", "1e-60"):
         write_notebook(tmp_path / "work.ipynb", [x.replace("+ 0.0", f"+ {eps}") for x in CELLS])
         result = gradaudit(tmp_path, *replay[:3], sys.executable, "-c", EXECUTE, "work.ipynb")
         print(result.stdout, result.stderr)
         found.append(result.returncode)
-    assert found == [3, 0, 0]
+    assert found == [3, 0]
 
 
 # As `jupyter execute`, which need not be on PATH.

@@ -20,6 +20,7 @@ from gradaudit.confirm.likeness import are_equal, is_the_same_data, may_be_an_ed
 from gradaudit.confirm.marks import DRAWN, EDITED, OF_THE_STEP, Mark, Marks, is_the_jobs
 from gradaudit.record.held_values import is_plain
 from gradaudit.record.random_state import RandomState
+from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit.torch_internals.tensors import owns_its_memory
 
 
@@ -30,6 +31,7 @@ class Inputs:
         self, start: Start, edits: Edits, batches: Batches, marks: Marks, account: Account
     ) -> None:
         self._calls, self._inputs = start["calls"], start["inputs"]
+        self._ranks = start["ranks"]
         self._edits, self._batches, self._marks, self._account = edits, batches, marks, account
         # By their numbers, those that are still to come.
         self._coming = dict(enumerate(self._calls))
@@ -129,7 +131,10 @@ class Inputs:
         else:
             batches = {~each for each in saved["sources"] if each < 0}
             passed_over = not is_the_jobs(marks) and batches & self._batches.delivered
-            a_setting = saved["persistent"] or (value.is_floating_point() and value.numel() < 16)
+            # On another number of ranks, a scalar may be a count over all of them, as of tokens.
+            a_count = not value.ndim and rank_and_world_size()[1] != self._ranks
+            small = value.is_floating_point() and value.numel() < 16
+            a_setting = saved["persistent"] or (small and not a_count)
             if EDITED in marks or passed_over or (saved["constant"] and a_setting):
                 account.hidden_edits.append(name)
             account.shown.add(f"given {number}")

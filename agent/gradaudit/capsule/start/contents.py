@@ -124,6 +124,7 @@ class Start(TypedDict):
     time: float
     options: dict[str, Any]
     seed: int
+    ranks: int
     first_global_step: int | None
     code: Code
     # The one that had the fault comes first.

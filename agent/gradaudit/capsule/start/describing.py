@@ -25,6 +25,7 @@ from gradaudit.model.shards import fit_whole
 from gradaudit.record.entries import BACKWARD, Entry
 from gradaudit.record.phases import OPTIMIZER
 from gradaudit.sites import Line
+from gradaudit.torch_internals.distributed import rank_and_world_size
 from gradaudit.torch_internals.tensors import local_part, storage_key
 from gradaudit_protos.v1.ingest_pb2 import Finding
 
@@ -96,6 +97,7 @@ def describe_start(
         time=time.time(),
         options={name: each for name, each in options.items() if name not in _OWN_OPTIONS},
         seed=torch.initial_seed(),
+        ranks=rank_and_world_size()[1],
         first_global_step=first.global_step if first else model.progress.global_step,
         code=code.describe([x.stack for x in entries], fault or _stack_in(finding)),
         models=saved,

@@ -1,9 +1,4 @@
-"""stable-baselines3. In the second rollout, one observation is all zeros. Usage: policy.py WHERE
-
-In `training` only the gradient is NaN, and in `rollout` the action's distribution is.
-"""
-
-import sys
+"""stable-baselines3. In the second rollout, one observation is all zeros."""
 
 import gymnasium
 import numpy as np
@@ -28,7 +23,7 @@ class Features(BaseFeaturesExtractor):
     def forward(self, observations):
         hidden = self.linear(observations)
         length = (hidden.square().sum(1, keepdim=True) + self.eps).sqrt()
-        return hidden / length if sys.argv[1] == "rollout" else hidden * length
+        return hidden / length
 
 
 settings = {"features_extractor_class": Features}

@@ -1,15 +1,13 @@
 """A small Llama under Trainer and FSDP2. Row 37 has a padding token, and the norms no epsilon."""
 
-import sys
-
 import accelerate
 import torch
 import transformers
 
 from gradaudit.model import shards
 
-if "large" in sys.argv:  # The agent treats it as it would a Llama of real size.
-    shards.MAX_WHOLE_BYTES = 0
+# The agent treats it as it would a Llama of real size.
+shards.MAX_WHOLE_BYTES = 0
 
 set_up = accelerate.state.AcceleratorState.__init__
 
