@@ -28,6 +28,11 @@ test-slow: bytecode
 	SLOW_DEVICE=1 "$(BIN)/pytest" -n 2 $(addprefix tests/agent/,capsule confirm detectors diagnose policy)
 	"$(BIN)/pytest" tests/slow
 
+# LIBRARY=accelerate runs that library's tests.
+test-library: bytecode
+	$(INSTALL) skorch accelerate pandas flaky parameterized
+	"$(BIN)/python" scripts/run_library_suite.py $(or $(LIBRARY),skorch)
+
 test-gpu: bytecode
 	"$(BIN)/python" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	"$(BIN)/pytest" tests/agent/backends/test_cuda.py tests/agent/loop/test_accelerator_path.py \

@@ -43,6 +43,7 @@ ROWS = {
     "fsdp1 hybrid": (4, "fsdp1_hybrid"),
     "zero 0 to 2": (2, "zero0 zero1_in_bf16 zero2 zero2_in_fp16 zero2_with_a_dynamic_scale"),
     "zero 3": (2, "zero3 zero3_offloaded_in_bf16"),
+    "zero with no overflow check": (2, "zero1 zero3_in_bf16"),
 }
 
 

@@ -257,6 +257,10 @@ def zero0():
     return zero(0)
 
 
+def zero1():
+    return zero(1)
+
+
 def zero1_in_bf16():
     return zero(1, torch.bfloat16, bf16={"enabled": True})
 
@@ -279,6 +283,10 @@ def zero2_with_a_dynamic_scale():
 
 def zero3():
     return zero(3)
+
+
+def zero3_in_bf16():
+    return zero(3, torch.bfloat16, bf16={"enabled": True})
 
 
 def zero3_offloaded_in_bf16():
