@@ -23,10 +23,12 @@ def describe(name: str) -> str:
     context = click.Context(command)
     usage = " ".join(["gradaudit", name, *command.collect_usage_pieces(context)])
     lines = ["```", usage, "```", "", inspect.cleandoc(command.help or "")]
-    if name == "exec":
-        lines += ["", "Its options are those of `run`."]
-    else:
-        options = [param for param in command.params if isinstance(param, click.Option)]
+    options = [param for param in command.params if isinstance(param, click.Option)]
+    if name in ("exec", "check"):
+        lines += ["", "It takes the options of `run`."]
+        of_run = {param.name for param in gradaudit.commands["run"].params}
+        options = [each for each in options if each.name not in of_run and not each.hidden]
+    if options:
         lines += ["", "| Option | Variable | Default | Meaning |", "|---|---|---|---|"]
         lines += [row(option, context) for option in options if not option.hidden]
     return "\n".join(lines) + "\n"

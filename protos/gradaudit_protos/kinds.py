@@ -58,7 +58,7 @@ DECLARED = {
         ),
         Kind("stuck_parameter", "warning", "the optimizer", needs_steps=10),
         Kind("stale_gradient", "warning", "applied again here"),
-        Kind("duplicate_data", "warning", "the same order again", ignore="whole"),
+        Kind("duplicate_data", "warning", "the same order again", ignore="whole", needs_peers=True),
         Kind(
             "collective_mismatch",
             "error",

@@ -250,7 +250,13 @@ def zero(stage, dtype=torch.float32, offload=(), **config):
             engine.backward(loss_of(engine, x.to(dtype)))
             engine.step()
 
-    return Job(step, lambda: [getattr(p, "ds_tensor", p) for p in net.parameters()], blocks_of(net))
+    def own_part(parameter):
+        """Without the padding, which some releases leave uninitialised."""
+        if (part := getattr(parameter, "ds_tensor", None)) is None:
+            return parameter
+        return part[: max(0, parameter.ds_numel - dist.get_rank() * part.numel())]
+
+    return Job(step, lambda: list(map(own_part, net.parameters())), blocks_of(net))
 
 
 def zero0():
