@@ -21,7 +21,7 @@ CHECKS = (
     Check("functions", "custom backwards match their forwards", "no custom Function was seen"),
     Check("compiled", "compiled code matches its loss and eager mode", "nothing is compiled"),
     Check("recomputation", "checkpoints recompute the same values", "no checkpoint was seen"),
-    Check("gathers", "gathers pass their gradient back", "no gather with a gradient was seen"),
+    Check("gathers", "collectives pass their gradient back", "none has a gradient"),
     Check("token_means", "all tokens weigh the same", "no `cross_entropy` in parts was seen"),
     Check("accumulation", "every micro-batch reaches the update", "no step has several"),
     Check("clipping", "clipping uses the true norm", "no clipping was seen"),

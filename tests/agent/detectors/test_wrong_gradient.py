@@ -1,9 +1,13 @@
 """Gradients that are finite and wrong are named, and those that are odd on purpose are not."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import nop
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 from agent.findings import Around, batch, source_of, train
@@ -202,3 +206,45 @@ def test_the_kind_can_be_ignored(alone):
     net = Around(lambda h, x: cube.apply(h))
     train(alone.wrap(net, ignore="wrong_gradient", **CHECK), batches=healthy)
     assert alone.findings() == []
+
+
+def test_losses_that_are_split_over_ranks(torchrun, tmp_path):
+    torchrun("split_losses.py", plain=True)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert {name: alarms for name, alarms in results.items() if alarms} == {
+        "own_loss_of_a_gather": [["wrong_gradient", "gather"]],
+        "own_loss_of_a_sum": [["wrong_gradient", "sum"]],
+        "token_means": [["wrong_gradient", "mean"]],
+        "clip_by_shard": [["wrong_gradient", "clip"]],
+    }
+
+
+@pytest.mark.parametrize("slope", [1.0, 0.5])
+def test_compiled_code_whose_backward_is_not_that_of_eager_mode(alone, slope):
+    def backward_compiler(graph, _inputs):
+        def run(inputs):
+            first, *rest = graph(*inputs)
+            return [first * slope, *rest]
+
+        run._boxed_call = True
+        return run
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=nop, bw_compiler=backward_compiler)
+    model = torch.compile(alone.wrap(Around(), **CHECK), backend=backend)
+    train(model, batches=healthy)
+    assert ["compiled gradient" in each.summary for each in alarms(alone)] == [True] * (slope != 1)
+
+
+@pytest.mark.parametrize("factor", [3, 2])
+def test_an_operator_with_a_registered_backward(alone, factor):
+    @torch.library.custom_op(f"checked::cube{factor}", mutates_args=())
+    def cube(x: torch.Tensor) -> torch.Tensor:
+        return x**3
+
+    cube.register_autograd(
+        lambda ctx, g: factor * ctx.saved_tensors[0] ** 2 * g,
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    train(alone.wrap(Around(lambda h, x: cube(h)), **CHECK), batches=healthy)
+    assert [each.cause.op for each in alarms(alone)] == ["checked::cube2"] * (factor == 2)

@@ -1,4 +1,4 @@
-"""Features that are gathered from all ranks, whose gradient never goes back to the other ranks.
+"""Values that are gathered or summed over ranks, whose gradient never goes back to the others.
 
 That is right, but for a common factor, if every rank computes the same loss from them.
 """
@@ -35,6 +35,7 @@ class _Gather:
     step: int
     place: Place
     ranks: Sequence[int]
+    is_sum: bool
     parameters: list[str] = field(default_factory=list)
     # The custom Function that it lies in, whose backward has not sent anything back.
     function: str = ""
@@ -66,26 +67,28 @@ class Gathers(Check):
         if self.audit is None:
             return
         if operation.name in _GATHERS and len(operation.inputs) > 1:
-            self._note_gather(operation)
+            self._note_gather(operation, is_sum=False)
+        elif operation.name == "all_reduce" and _sums_a_gradients_source(operation):
+            self._note_gather(operation, is_sum=True)
         elif self._carriers and torch.is_grad_enabled() and operation.name != "detach":
             known = (self._carriers.get(id(each)) for each in operation.inputs)
             gather = next((each[1] for each in known if each and each[0]() is not None), None)
             for output in outputs if gather else ():
                 self._follow(output, gather)  # type: ignore[arg-type]
 
-    def _note_gather(self, operation: Operation) -> None:
+    def _note_gather(self, operation: Operation, *, is_sum: bool) -> None:
         assert self.audit is not None
         own, given = operation.inputs[-1], (*operation.args, *operation.kwargs.values())
         group = next((each for each in given if isinstance(each, dist.ProcessGroup)), None)
         ranks = dist.get_process_group_ranks(group)
         if len(ranks) == 1:
             return
-        gather = _Gather(self.audit.model, self.audit.step, self.audit.place(), ranks)
+        gather = _Gather(self.audit.model, self.audit.step, self.audit.place(), ranks, is_sum)
         if self.audit.inside_function:
             self._inside_function = gather
         elif own.requires_grad and torch.is_grad_enabled():
             gather.parameters = self.names_behind(node_of(own))
-            for each in operation.written:
+            for each in [own] if is_sum else operation.written:
                 self._follow(each, gather)
 
     def _follow(self, tensor: Tensor, gather: _Gather) -> None:
@@ -147,19 +150,27 @@ class Gathers(Check):
 
     def _report(self, gather: _Gather) -> None:
         others = len(gather.ranks) - 1
+        name = "all_reduce" if gather.is_sum else "all_gather"
         self.report(
             Flaw(
                 model=gather.model,
                 step=gather.step,
                 place=gather.place,
-                summary="a gather drops the gradient from the other ranks' losses",
-                why=f"Each rank has a loss of its own, and these features take part in all"
+                summary=f"an {name} drops the gradient from the other ranks' losses",
+                why=f"Each rank has a loss of its own, and these values take part in all"
                 f" {others + 1} of them. The gradient of {others} never comes back.",
-                fix="Gather with `torch.distributed.nn.all_gather`, whose backward sums over the"
-                " ranks. To stop the gradient on purpose, gather `features.detach()`.",
+                fix=f"Use `torch.distributed.nn.{name}`, whose backward sums over the ranks. To"
+                " stop the gradient on purpose, call `detach()` first.",
                 size=others / (others + 1),
                 op=gather.function,
                 parameters=gather.parameters,
                 notes=["The size is the share of the terms that are lost, and was not measured."],
             )
         )
+
+
+def _sums_a_gradients_source(operation: Operation) -> bool:
+    """A maximum only steadies a softmax, and what a Function sums may be a mere statistic."""
+    reduction = operation.kwargs.get("op", dist.ReduceOp.SUM)
+    learns = torch.is_grad_enabled() and operation.inputs[-1].requires_grad
+    return learns and reduction in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
