@@ -21,8 +21,8 @@ _INCIDENT = {
     **dict.fromkeys(("id", "run", "kind", "severity", "time", "summary", "run_id", "attempt"), ""),
     **dict.fromkeys(("step", "global_step", "last_step", "last_global_step")),
     **dict.fromkeys(("verdict", "model", "world_size", "attempt_number", "repeat_of")),
-    **dict.fromkeys(("onset", "checkpoint", "acknowledged", "model_key")),
-    **dict.fromkeys(("resolved", "diagnosing"), False),
+    **dict.fromkeys(("onset", "checkpoint", "acknowledged", "model_key", "trial", "symptom_of")),
+    **dict.fromkeys(("resolved", "diagnosing", "provisional"), False),
     **dict.fromkeys(("received_count", "recurrence_count"), 0),
     "count": 1,
 }

@@ -4,7 +4,7 @@ It is worked out from the incidents' documents alone. So it is the same in `runs
 the wrapper's last line, and holds for an older store too.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,15 +25,16 @@ class Outline:
     diagnosing: bool
     resolved: bool
     skipped_steps: int
-    # The step that poisoned the weights, unless they are finite again.
+    # The step that poisoned the weights, unless they are finite again or a later trial has begun.
     poisoned: Document | None
 
     @classmethod
     def of(cls, incident: Document) -> "Outline":
         names = ("id", "attempt", "kind", "severity", "time", "diagnosing", "skipped_steps")
+        superseded = incident["trial"] and incident["trial"]["superseded"]
         return cls(
             signature=_signature(incident),
-            poisoned=None if incident["resolved"] else incident["poisoned"],
+            poisoned=None if incident["resolved"] or superseded else incident["poisoned"],
             resolved=incident["resolved"],
             **{name: incident[name] for name in names},
         )
@@ -70,6 +71,13 @@ def repeats(outlines: Iterable[Outline], attempts: Sequence[str]) -> dict[str, O
             if first.attempt != outline.attempt:
                 found[outline.id] = first
     return found
+
+
+def first_cause(incident: Document, by_id: Mapping[str, Document]) -> Document:
+    """The incident that it is a symptom of, or that one's cause in turn. Else the incident."""
+    link = incident["symptom_of"]
+    cause = by_id.get(link["incident"]) if link else None
+    return incident if cause is None else first_cause(cause, by_id)
 
 
 def poisoned(outlines: Iterable[Outline], attempt: str) -> Document | None:

@@ -19,6 +19,8 @@ COUNTED_KINDS = {
     "stuck_parameter": ("Stuck parameters", "Running runs in which a parameter never moves."),
     "stale_gradient": ("Stale gradients", "Running runs that apply gradients again."),
     "duplicate_data": ("Duplicate data", "Running runs whose replicas share their batches."),
+    "not_learning": ("Not learning", "Running runs whose training cannot change the model."),
+    "loss_mistake": ("Loss mistakes", "Running runs whose loss is built wrongly."),
     "collective_mismatch": ("Mismatched", "Running runs whose ranks are in different collectives."),
 }
 
@@ -66,7 +68,7 @@ def runs_with(kind: str) -> stat.Panel:
     title, about = COUNTED_KINDS[kind]
     alarms = f'gradaudit_incidents_total{{kind="{kind}", severity!="info"}}'
     runs = f"count(({alarms} > 0) and on (instance, run) {RUNNING}) or vector(0)"
-    return number(title, about, runs, alarming=True).span(6)
+    return number(title, about, runs, alarming=True).span(24 // len(COUNTED_KINDS))
 
 
 def fleet() -> list[Any]:

@@ -103,7 +103,8 @@ groups:
           max by (run, run_id, kind) (
             (
               gradaudit_incidents_total{
-                kind=~"stuck_parameter|stale_gradient|duplicate_data", severity="warning"
+                kind=~"stuck_parameter|stale_gradient|duplicate_data|not_learning|loss_mistake",
+                severity="warning"
               } > 0
                 and on (job, instance, run) gradaudit_run_info{state="running"}
             )

@@ -36,10 +36,17 @@ tests:
         values: 1x20
       - series: gradaudit_incidents_total{run="tv", kind="duplicate_data", severity="info"}
         values: 1x20
+      - series: gradaudit_incidents_total{run="tv", kind="not_learning", severity="warning"}
+        values: 1x20
     alert_rule_test:
       - eval_time: 5m
         alertname: GradauditRunTrainsBadly
         exp_alerts:
+          - exp_labels: {run: tv, run_id: a, kind: not_learning, severity: warning}
+            exp_annotations:
+              summary: Run tv trains on with a not_learning fault.
+              command: gradaudit incidents --name 'tv'
+              url: ""
           - exp_labels: {run: tv, run_id: a, kind: stale_gradient, severity: warning}
             exp_annotations:
               summary: Run tv trains on with a stale_gradient fault.

@@ -69,6 +69,8 @@ DECLARED = {
         ),
         Kind("wrong_gradient", "warning", "the gradient goes wrong here"),
         Kind("untied_parameter", "warning", "untied here"),
+        Kind("not_learning", "warning", needs_steps=100),
+        Kind("loss_mistake", "warning", needs_deep_audit=True),
     )
 }
 

@@ -56,6 +56,11 @@ class Solo:
 
     def findings(self):
         self.close()
+        return self.findings_so_far()
+
+    def findings_so_far(self):
+        if ATTACHMENT.agent is not None:
+            ATTACHMENT.agent._context.reporter.wait_until_spooled()
         return [finding for _, finding in read_findings(self.folder)]
 
     def only_finding(self):
@@ -135,6 +140,7 @@ def verdict_at_once():
 def audited(running):
     torch.manual_seed(0)
     USER_STEPS.__init__()
+    ATTACHMENT._keys = None  # It numbers the models of the whole process.
     ERRORS.count = 0
     yield running
     running.close()

@@ -108,3 +108,19 @@ def test_a_pager_that_fails_is_reported(capfd):
     pager.page(incident())
     pager.close()
     assert "exited with status 9" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("severity", "printed"), [("warning", True), ("info", False)])
+def test_a_spike_is_printed_only_once_it_stands(capsys, severity, printed):
+    subject, spike = announcer(), {"kind": "gradient_spike", "severity": "warning"}
+    for now in (0, 1000):
+        subject.incidents([incident(**spike, provisional=True)], node(0), now=now)
+    assert capsys.readouterr().err == ""
+    subject.incidents([incident(**spike | {"severity": severity})], node(0), now=1001)
+    assert ("gradient_spike" in capsys.readouterr().err) == printed
+
+
+def test_a_provisional_spike_is_printed_when_the_job_ends(capsys):
+    spike = incident(kind="gradient_spike", severity="warning", provisional=True)
+    announcer().incidents([spike], node(0), now=0, final=True)
+    assert "gradient_spike" in capsys.readouterr().err

@@ -6,8 +6,12 @@ from gradaudit.detectors.duplicate_data import DuplicateData
 from gradaudit.detectors.first_steps import FirstSteps
 from gradaudit.detectors.gradient_spike import GradientSpike
 from gradaudit.detectors.layer_history import LayerHistories
+from gradaudit.detectors.loss_mistake import LossMistake
+from gradaudit.detectors.loss_mistake.eval_mode import EvalMode
 from gradaudit.detectors.missing_gradient import MissingGradient
 from gradaudit.detectors.nonfinite import NonFinite
+from gradaudit.detectors.not_learning import NotLearning
+from gradaudit.detectors.not_learning.never_stepped import NeverStepped
 from gradaudit.detectors.silent_mutation import SilentMutation
 from gradaudit.detectors.skipped_backward import SkippedBackward
 from gradaudit.detectors.stale_gradient import StaleGradient
@@ -32,6 +36,10 @@ DETECTORS: list[type[Detector]] = [
     StuckParameter,
     StaleGradient,
     DuplicateData,
+    NeverStepped,
+    NotLearning,
+    LossMistake,
+    EvalMode,
     UntiedParameter,
     *CHECKS,
     # After all that save capsules: a fault in the first step has none to be compared with.

@@ -67,7 +67,7 @@ class UnregisteredParameter(DeepDetector):
 
     def _classify(self, audit: Audit, parameter: Tensor) -> None:
         model = audit.calling[-1]
-        moment, line = built.of(parameter)
+        moment, line, _ = built.of(parameter)
         if any(each is parameter for each in model.network.named_tensors().values()):
             how = f"was added to the model after {model.backend.wrapper_name} wrapped it"
         elif _in_plain_container(model.network, parameter):

@@ -12,6 +12,8 @@ _REMEMBERED = 200_000
 class Built(NamedTuple):
     moment: int
     line: sites.Line | None
+    # The line outside the script's constructors, such as `model = Net()`.
+    caller: sites.Line | None = None
 
 
 # By id. A newer parameter at the same address replaces the entry, so none is ever wrong.
@@ -30,8 +32,14 @@ def note(parameter: object) -> None:
     if not ROUTE.receiver.replaying:
         if len(_built) >= _REMEMBERED:
             _built.clear()
-        line = sites.user_line(sites.current_stack(until_user=True))
-        _built[id(parameter)] = Built(latest := now(), line)
+        stack = sites.current_stack()
+        caller = line = sites.user_line(stack)
+        for each in reversed(stack):
+            if not each.library:
+                if each.function == "__init__":
+                    break
+                caller = each
+        _built[id(parameter)] = Built(latest := now(), line, caller)
 
 
 def of(parameter: object) -> Built:

@@ -24,6 +24,7 @@ from gradaudit.torch_internals.tensors import local_part
 from gradaudit_protos.v1.ingest_pb2 import WeightDigests
 
 _NORM_HISTORY = 32
+_COURSE_ROUNDS = 512
 _DIGEST_ROUNDS = 100
 
 # A model's counters at one moment.
@@ -66,6 +67,14 @@ class AuditedModel:
         self.last_clean: Update | None = None
         # The latest norm of the whole gradient, after any reduction.
         self.reduced_norm = math.nan
+        # For many more healthy backwards: the step, and the norm of the reduced gradient.
+        self.course: deque[tuple[int, float]] = deque(maxlen=_COURSE_ROUNDS)
+        # Of the latest of those: its losses, and the parts of its local gradient with their norms.
+        self.losses: Sequence[float] = ()
+        self.parts: Sequence[Sequence[Tensor]] = ()
+        self.part_norms: Sequence[float] = ()
+        # The parameters of each layer whose gradient was 0 in the latest sample of its history.
+        self.idle_layers: Sequence[Sequence[Tensor]] = ()
         self._has_peers = len(backend.ranks) > 1
         self._fingerprint = Fingerprint({name: network.parameters[name] for name in compared})
         self.progress = describe(self._fingerprint.names)
@@ -224,6 +233,9 @@ class AuditedModel:
         progress.add(tuple.__new__(Round, fields))
         if step.healthy:
             self.last_clean, self.healthy_scale = self.updates.last, scale
+            self.course.append((step.number, self.reduced_norm))
+            self.losses, self.parts = measured.losses, measured.parts
+            self.part_norms = measured.part_norms
             if math.isfinite(step.norm):
                 self.norms.append(step.norm)
         if samples and (self.round % _DIGEST_ROUNDS == 0 or self.round.bit_count() == 1):

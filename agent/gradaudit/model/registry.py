@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from gradaudit.hooks.live import parameters_of
 from gradaudit.measure.weight_copies import WeightCopier
 from gradaudit.model.audited import AuditedModel
+from gradaudit.model.keys import note_rate
 from gradaudit.sites import owner_of
 from gradaudit.torch_internals.tensors import storage_key
 
@@ -155,6 +156,7 @@ class Models:
                 known.weights = WeightCopier(parameters)
                 for model in shares:
                     model.counter.optimizers.add(optimizer)
+                    note_rate(model.progress.model, optimizer)
                     self.on_new_optimizer(model)
             known.layout = layout
         return known

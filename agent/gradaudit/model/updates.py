@@ -4,6 +4,7 @@ import weakref
 from collections import deque
 from typing import NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradaudit.sites import Stack
@@ -24,6 +25,13 @@ class Update(NamedTuple):
     # The id of the optimizer's state, which `load_state_dict` replaces, and its size before.
     state: int
     state_size: int
+
+
+def rate_as_number(rate: object) -> float | None:
+    """None for a tensor on an accelerator: reading it would wait for the device."""
+    if isinstance(rate, Tensor):
+        return float(rate) if rate.is_cpu and rate.numel() == 1 else None
+    return float(rate) if isinstance(rate, int | float) else None
 
 
 class Updates:

@@ -33,7 +33,7 @@ class ModelProgress:
         self.model = model
         self.peers = peers
         self.step = 0
-        self.round = first_round
+        self.round = self.first_round = first_round
         self.global_step: int | None = None
         self.loss_scale = 0.0
         # The script has dropped the model, or ended its audit.

@@ -182,7 +182,8 @@ class Reporter:
                 )
 
     def _log(self, finding: Finding) -> None:
-        if finding.diagnosing or finding.id in self._logged or finding.role != ROLE_ORIGIN:
+        unsettled = finding.diagnosing or (finding.provisional and self._exit_by is None)
+        if unsettled or finding.id in self._logged or finding.role != ROLE_ORIGIN:
             return
         self._logged.add(finding.id)
         log.warning("gradaudit: %s", explanation(finding, self.rank))

@@ -24,7 +24,7 @@ from gradaudit.backends.base.outermost_call import OutermostCall
 from gradaudit.backends.ddp_variants import manual_optimization, python_reducer, replicated
 from gradaudit.backends.unwrapped import by_hand
 from gradaudit.guard import guard
-from gradaudit.hooks import patching, transforms, warning_lines, wrappers
+from gradaudit.hooks import patching, schedulers, transforms, warning_lines, wrappers
 from gradaudit.hooks.captures import CAPTURES
 from gradaudit.hooks.events import Handler
 from gradaudit.hooks.imports import when_imported
@@ -81,6 +81,7 @@ def _table() -> Iterator[Group]:
             "nn.Module.zero_grad": to("zero_grad"),
             "optim.Optimizer.zero_grad": to("zero_grad"),
             "optim.Optimizer.add_param_group": to(wrappers.parameters_added),
+            "optim.lr_scheduler.LRScheduler.__init__": to(schedulers.built),
             "nn.utils.clip_grad_norm_": to("norm_clipping"),
             "nn.utils.clip_grad_value_": to("value_clipping"),
             **_scaler("amp.GradScaler"),
@@ -119,6 +120,8 @@ def _table() -> Iterator[Group]:
         },
         ROWS,
     )
+    steps = _each("", "LRScheduler.step ReduceLROnPlateau.step", to(schedulers.stepped))
+    yield Group("torch.optim.lr_scheduler", steps, on_demand=schedulers.STEPS)
     yield Group("multiprocessing.queues", {"SimpleQueue.put": to(audits.result_sent)})
     yield Group("warnings", {"_showwarnmsg": warning_lines.at_the_scripts_line})
 

@@ -9,6 +9,8 @@ from gradaudit_auditor.correlate.nonfinite import nonfinite_incidents
 from gradaudit_auditor.correlate.patience import Patience
 from gradaudit_auditor.correlate.spike import spike_incidents
 from gradaudit_auditor.correlate.stall import stall_incidents
+from gradaudit_auditor.correlate.symptoms import link_symptoms
+from gradaudit_auditor.correlate.trials import trial_documents
 from gradaudit_protos.kinds import DECLARED
 
 # How many rounds after its cause a drift or a stall still follows from it.
@@ -31,11 +33,18 @@ def correlate(facts: Facts, patience: Patience) -> list[Incident]:
             incidents.append(effect)
         elif not effect.held:
             cause.finding.evidence.notes.append(f"As a result, {effect.finding.summary}.")
-    return [incident for incident in incidents if not incident.held]
+    shown = [incident for incident in incidents if not incident.held]
+    link_symptoms(facts, shown)
+    trials = trial_documents(facts.models.values()) if shown else {}
+    for incident in shown:
+        incident.trial = trials.get(incident.model)
+    return shown
 
 
 def _follows(facts: Facts, effect: Incident, cause: Incident) -> bool:
     if cause.severity != "error" or cause.kind not in _CAUSES or cause.kind == effect.kind:
+        return False
+    if facts.generation(cause.model) != facts.generation(effect.model):
         return False
     if cause.model != effect.model and set(facts.group(cause.model)).isdisjoint(
         facts.group(effect.model)

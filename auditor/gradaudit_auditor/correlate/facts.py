@@ -50,6 +50,7 @@ class Report:
         "norm",
         "place",
         "poisoned",
+        "provisional",
         "rank",
         "received",
         "remains",
@@ -87,6 +88,7 @@ class Report:
         self.action = evidence.action
         self.poisoned = evidence.weights_poisoned
         self.diagnosing = finding.diagnosing
+        self.provisional = finding.provisional
         self.resolved = finding.resolved
         self.verdict = finding.verdict
         self.has_cause = cause.ByteSize() > 0
@@ -348,6 +350,8 @@ class Facts:
             changed = True
         if model.custom_reduction and not known.custom_reduction:
             known.custom_reduction = changed = True
+        if model.trial.HasField("learning_rate") and not known.trial.HasField("learning_rate"):
+            known.trial.learning_rate, changed = model.trial.learning_rate, True
         return changed
 
     def add_report(self, report: Report) -> bool:
@@ -381,10 +385,20 @@ class Facts:
         """Earliest first."""
         return sorted(self._episodes.get(kind, {}).values(), key=lambda e: (e.round, e.model))
 
+    def by_generation(self, kind: str) -> list[list[Episode]]:
+        found: dict[int, list[Episode]] = {}
+        for episode in self.episodes(kind):
+            found.setdefault(self.generation(episode.model), []).append(episode)
+        return [found[generation] for generation in sorted(found)]
+
     def group(self, model: str) -> Sequence[int]:
         """The ranks that train a model together."""
         known = self.models.get(model)
         return known.group_ranks if known and known.group_ranks else range(self.world_size)
+
+    def generation(self, model: str) -> int:
+        """Equal for models that train together. The trials of a sweep share no incident."""
+        return self.models[model].trial.generation if model in self.models else 0
 
     def topology(self, model: str, rank: int) -> Topology:
         member = self.members.get(rank)

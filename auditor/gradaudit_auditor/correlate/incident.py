@@ -49,6 +49,11 @@ class Incident:
     # How many of its steps were dropped, and the one that put a NaN or Inf into the weights.
     skipped_steps: int = 0
     poisoned: Moment | None = None
+    # Later steps may yet make it an `info`.
+    provisional: bool = False
+    # As the document has them.
+    trial: dict[str, Any] | None = None
+    symptom_of: dict[str, str] | None = None
 
     @classmethod
     def led_by(cls, lead: Report, key: tuple[object, ...], **fields: Any) -> "Incident":
@@ -130,6 +135,8 @@ class Incident:
             "attempt": facts.attempt_id,
             "model": (model.class_name or None) if model else None,
             "model_key": self.model or None,
+            "trial": self.trial,
+            "symptom_of": self.symptom_of,
             "count": self.count,
             "last_step": last.step,
             "last_global_step": last.global_step,
@@ -138,6 +145,7 @@ class Incident:
             "poisoned": self.poisoned and self.poisoned._asdict(),
             "resolved": self.resolved,
             "diagnosing": self.diagnosing,
+            "provisional": self.provisional,
             "received_ranks": list(self.received_ranks[:MAX_LISTED]),
             "received_count": len(self.received_ranks),
             "job": dict(sorted(job.items())),

@@ -28,8 +28,16 @@ def overflow_incidents(facts: Facts) -> list[Incident]:
 
 def local_incidents(facts: Facts, kind: str, patience: Patience) -> list[Incident]:
     """One incident for each place in the code, however many ranks and steps meet it."""
+    return [
+        incident
+        for episodes in facts.by_generation(kind)
+        for incident in _by_place(facts, episodes, patience)
+    ]
+
+
+def _by_place(facts: Facts, own: list[Episode], patience: Patience) -> list[Incident]:
     by_round: dict[int, list[Episode]] = defaultdict(list)
-    for episode in facts.episodes(kind):
+    for episode in own:
         by_round[episode.round].append(episode)
     groups: dict[str | None, list[Report]] = {}
     keys: dict[str | None, tuple[int, int]] = {}
@@ -65,7 +73,7 @@ def _places(reports: list[Report]) -> list[str | None]:
 
 
 def _earliest(facts: Facts, reports: list[Report]) -> list[Report]:
-    """The reports that may be the first. A lone process counts from 0 again in each trial."""
+    """The reports that may be the first. Models that share a key each count from 0."""
     if facts.world_size > 1:
         return reports
     first = min(report.round for report in reports)
@@ -81,10 +89,11 @@ def _count(reports: list[Report]) -> int:
 
 def _incident(facts: Facts, reports: list[Report], key: tuple[int, int]) -> Incident:
     lead = min(_earliest(facts, reports), key=Report.precedence)
+    generation = facts.generation(lead.model)
     origins = [report for report in reports if report.step == lead.step]
     incident = Incident.led_by(
         lead,
-        key,
+        (*key, generation) if generation else key,
         severity=min((report.severity for report in reports), key=SEVERITIES.index),
         origin_ranks=sorted({report.rank for report in origins}),
         round=key[0],
@@ -92,6 +101,7 @@ def _incident(facts: Facts, reports: list[Report], key: tuple[int, int]) -> Inci
         last=furthest(reports).last,
         count=_count(reports),
         diagnosing=any(report.diagnosing for report in origins),
+        resolved=all(report.resolved for report in reports),
     )
     explained = [report for report in reports if report.place is not None]
     if lead.place is None and explained:

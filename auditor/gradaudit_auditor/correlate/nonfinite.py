@@ -47,9 +47,11 @@ def nonfinite_incidents(facts: Facts, patience: Patience) -> list[Incident]:
     by_origins: dict[tuple[object, ...], Incident] = {}
     # By model: the incident of its latest episode, that episode's origins and its last round.
     latest: dict[str, tuple[Incident, tuple[int, ...], int]] = {}
-    before: _Reading | None = None
+    # The latest reading of each generation.
+    before: dict[int, _Reading] = {}
     for episode, reading in _own_faults(facts):
-        shared, before = _shares_a_step(before, reading), reading
+        generation = facts.generation(episode.model)
+        shared, before[generation] = _shares_a_step(before.get(generation), reading), reading
         previous, origins, last_round = latest.get(episode.model, (None, (), 0))
         if previous and episode.round <= last_round + 1 and _continues(reading, origins):
             count = _new_steps(previous, reading, max(0, reading.last.last_round - last_round))
@@ -58,8 +60,9 @@ def nonfinite_incidents(facts: Facts, patience: Patience) -> list[Incident]:
             _follow_weights(previous, reading, min(count, reading.count - shared))
             latest[episode.model] = (previous, origins, max(last_round, reading.last.last_round))
             continue
-        alike = by_signature.setdefault(reading.signature, [])
-        incident = by_origins.get((reading.signature, reading.origins))
+        signature = (generation, *reading.signature)
+        alike = by_signature.setdefault(signature, [])
+        incident = by_origins.get((signature, reading.origins))
         unreproduced = reading.lead.verdict == "not_reproduced"
         if incident is None and len(alike) >= INCIDENTS_PER_CAUSE and not unreproduced:
             incident = alike[0]
@@ -68,7 +71,7 @@ def nonfinite_incidents(facts: Facts, patience: Patience) -> list[Incident]:
             incident.held = _may_change(facts, reading, incidents, alike, patience)
             incidents.append(incident)
             alike.append(incident)
-            by_origins[reading.signature, reading.origins] = incident
+            by_origins[signature, reading.origins] = incident
         else:
             count = _new_steps(incident, reading, reading.count)
             incident.recur(reading.lead, reading.origins, count, reading.last)

@@ -17,12 +17,20 @@ INCIDENTS_WITH_ROWS = 20
 
 
 def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
+    return [
+        incident
+        for episodes in facts.by_generation("gradient_spike")
+        for incident in _by_fault(facts, episodes, patience)
+    ]
+
+
+def _by_fault(facts: Facts, episodes: list[Episode], patience: Patience) -> list[Incident]:
     incidents: list[Incident] = []
     by_fault: dict[object, Incident] = {}
     # The rounds that each incident has counted, so that two models' spikes count once.
     counted: set[tuple[tuple[object, ...], int]] = set()
     latest: Incident | None = None
-    for episode in facts.episodes("gradient_spike"):
+    for episode in episodes:
         spikes = _spikes(facts, episode, patience)
         if not spikes:
             continue
@@ -49,6 +57,7 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
                 count=count,
                 last_round=last.last_round,
                 last=last.last,
+                provisional=True,
             )
             incident.finding.cause.rows[:] = rows
             _explain(incident, lead)
@@ -57,6 +66,7 @@ def spike_incidents(facts: Facts, patience: Patience) -> list[Incident]:
             incident.recur(lead, ranks, count, last)
         else:
             continue
+        incident.provisional &= all(each.provisional for each in spikes)
         incident.skipped_steps += steps_skipped(lead.action, count)
         counted.add((incident.key, episode.round))
         latest = incident

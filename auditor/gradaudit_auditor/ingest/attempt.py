@@ -88,6 +88,8 @@ class Attempt:
         self._outlived_since: float | None = None
         # In a world of one: the latest round and step of each model.
         self._alone_at: dict[str, tuple[int, int]] = {}
+        # There too: the latest generation of models.
+        self._generation = 0
 
     @classmethod
     def resume(
@@ -207,7 +209,8 @@ class Attempt:
             self._unsaved.findings.add((report.rank, report.id))
 
     def _advance_to(self, report: Report, finding: Finding) -> None:
-        if report.last_round >= self._alone_at.get(report.model, (0, 0))[0]:
+        current = self.facts.generation(report.model) >= self._generation
+        if current and report.last_round >= self._alone_at.get(report.model, (0, 0))[0]:
             self._advance(*(report.last if finding.HasField("last_step") else report.born))
 
     def end(self, ending: Ending) -> None:
@@ -334,18 +337,19 @@ class Attempt:
             self.facts.ending = self._outlived_since = None
 
     def _follow(self, progress: Progress) -> None:
-        """A lone process counts its steps from 0 again in each trial, while its rounds go on."""
+        """A lone process counts its steps from 0 again in each trial."""
         if progress.model in self.facts.models:
             self.rounds[progress.model] = max(progress.round, self.rounds.get(progress.model, 0))
         if self.facts.world_size == 1 and progress.model in self.facts.models:
             # What was stored before this auditor started may be from an earlier trial.
             stored = 0 if self._alone_at else self.summary.step or 0
             number, step = self._alone_at.get(progress.model, (0, stored))
-            if progress.round < number:
+            generation = self.facts.generation(progress.model)
+            if progress.round < number + (generation < self._generation):
                 return
             self._alone_at[progress.model] = (progress.round, progress.step)
-            if progress.step < step:
-                self.summary.step = None
+            if progress.step < step or generation > self._generation:
+                self.summary.step, self._generation = None, max(generation, self._generation)
         self._advance(progress.step, optional(progress, "global_step"))
 
     def _advance(self, step: int | None, global_step: int | None) -> None:

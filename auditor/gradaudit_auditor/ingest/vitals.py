@@ -14,7 +14,7 @@ from gradaudit_protos.v1.ingest_pb2 import Progress
 # A row of `observations`: subject, model, round and JSON.
 Row = tuple[str, str, int, str]
 
-_MOST_CURVES = 16
+_MOST_CURVES = 64
 # A roll call takes time for each rank, and a large world reports less often.
 _REPORTS_PER_ROLL_CALL = 4
 

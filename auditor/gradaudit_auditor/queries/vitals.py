@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from gradaudit_auditor.correlate.trials import trial_documents
 from gradaudit_auditor.queries.documents import RunRow
 from gradaudit_auditor.queries.interface import Document
 from gradaudit_auditor.store.schema import LAYERS, NORMS, ROLL_CALL
@@ -27,8 +28,9 @@ def history_documents(run: RunRow, attempt: str | None, files: Sequence[Rows]) -
     if (row := run.attempt_named(attempt)) is None:
         return []
     attempt = row.id
-    models = (each for file in files for each in file.payloads("models", run.id, attempt))
-    names = {model.key: model.class_name for model in map(Model.FromString, models)}
+    payloads = (each for file in files for each in file.payloads("models", run.id, attempt))
+    models = list(map(Model.FromString, payloads))
+    names, trials = {each.key: each.class_name for each in models}, trial_documents(models)
     found: dict[str, Document] = {}
     for subject in (LAYERS, NORMS):
         rows = [row for file in files for row in file.observed(run.id, attempt, subject)]
@@ -39,6 +41,7 @@ def history_documents(run: RunRow, attempt: str | None, files: Sequence[Rows]) -
                 "attempt_number": run.attempt_ids().index(attempt) + 1,
                 "model": model,
                 "class_name": names.get(model) or None,
+                "trial": trials.get(model),
                 **dict.fromkeys((LAYERS, NORMS)),
             }
             found.setdefault(model, blank)[subject] = json.loads(body)

@@ -40,6 +40,10 @@ def layers(run: str, source: Source, tensorboard: Path | None, as_json: bool) ->
             _write_events(queries, newest, tensorboard, as_json)
             return
         found = queries.layers(newest["id"])
+        several = len({layer["model"] for layer in found}) > 1
+        models = {each["model"]: each for each in queries.history(newest["id"])} if several else {}
+    for layer in found:
+        layer["trial"] = models[layer["model"]]["trial"] if layer["model"] in models else None
     if as_json:
         print_json(found)
     elif not found:
@@ -47,8 +51,7 @@ def layers(run: str, source: Source, tensorboard: Path | None, as_json: bool) ->
     else:
         from gradaudit_cli.render.layers import layer_lines
 
-        several = len({layer["model"] for layer in found}) > 1
-        click.echo("\n".join(layer_lines(found[:_LISTED], several_models=several)))
+        click.echo("\n".join(layer_lines(found[:_LISTED], list(models.values()))))
         if len(found) > _LISTED:
             say(f"{len(found) - _LISTED:,} more layers are in --json")
 

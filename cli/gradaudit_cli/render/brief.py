@@ -1,10 +1,11 @@
 """An incident in a few lines, and the phrases that the longer forms share with it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.stack import library_line
 from gradaudit_cli.render.text import listed, location, numbered
+from gradaudit_cli.render.trials import trial_of
 
 _WRITERS = {
     "user": "the script",
@@ -26,17 +27,40 @@ def brief(incident: Document, source: str = "") -> list[str]:
     """`source` holds the flags with which other commands find this incident."""
     what = f"{incident['kind']} {where(incident)}".rstrip()
     lines = [f"{incident['severity']}: {what}: {incident['summary']}"]
-    if described := cause(incident):
-        lines.append(f"  {described}")
-    if inner := library_line(incident["evidence"]):
-        lines.append(f"  {location(inner)}: {source_line(inner)}".rstrip(": "))
-    for name, prefix in (("site", ""), ("saved_site", "saved at ")):
-        if site := incident["evidence"].get(name):
-            lines.append(f"  {prefix}{location(site)}: {source_line(site)}".rstrip(": "))
+    if optimizer := diverged_by(incident):
+        lines.append(f"  {_quoted(optimizer)}")
+    else:
+        lines += [f"  {line}" for line in _cause_lines(incident)]
     if blamed := rows(incident):
         lines.append(f"  from {listed(blamed)}")
-    lines += [f"  {line}" for line in (*repeat_lines(incident), *checkpoint_lines(incident))]
+    related = (*symptom_lines(incident), *repeat_lines(incident), *checkpoint_lines(incident))
+    lines += [f"  {line}" for line in related]
     return [*lines, f"  more: gradaudit show {incident['id']}{source}"]
+
+
+def _cause_lines(incident: Document) -> Iterator[str]:
+    if described := cause(incident):
+        yield described
+    if inner := library_line(incident["evidence"]):
+        yield _quoted(inner)
+    for name, prefix in (("site", ""), ("saved_site", "saved at ")):
+        if site := incident["evidence"].get(name):
+            yield prefix + _quoted(site)
+
+
+def _quoted(site: Document) -> str:
+    return f"{location(site)}: {source_line(site)}".rstrip(": ")
+
+
+def diverged_by(incident: Document) -> Document | None:
+    """The optimizer's line, which matters more than the line where the values overflowed."""
+    divergence = incident["evidence"]["divergence"]
+    return divergence["site"] if divergence else None
+
+
+def symptom_lines(incident: Document) -> list[str]:
+    cause = incident["symptom_of"]
+    return [f"probably an effect of the {cause['kind']} in {cause['incident']}"] if cause else []
 
 
 def rows(incident: Document) -> list[str]:
@@ -97,7 +121,8 @@ def when(incident: Document) -> str:
 
 
 def where(incident: Document) -> str:
-    return " ".join(filter(None, (when(incident), origin(incident))))
+    trial = trial_of(incident)
+    return " ".join(filter(None, (when(incident), trial and f"of {trial}", origin(incident))))
 
 
 def is_alone(incident: Document) -> bool:

@@ -55,7 +55,11 @@ def row_groups(incident: Document, replay: Sequence[str]) -> list[list[Row]]:
     """All that is said below the source lines. An empty line says nothing."""
     evidence = incident["evidence"]
     return [
-        [("why", [evidence["why"]]), ("fix", [evidence["fix"]]), ("note", evidence["notes"])],
+        [
+            ("why", [evidence["why"]]),
+            ("fix", [evidence["fix"]]),
+            ("note", [*brief.symptom_lines(incident), *evidence["notes"]]),
+        ],
         list(_cause_rows(incident)),
         list(_spread_rows(incident)),
         list(_next_rows(incident, replay)),
@@ -81,7 +85,9 @@ def _heading(incident: Document) -> Text:
 def sites(incident: Document) -> Iterator[tuple[Document, str]]:
     """Each line that it names, with what happened there."""
     evidence, op = incident["evidence"], incident["cause"]["op"]
-    if evidence["site"]:
+    if optimizer := brief.diverged_by(incident):
+        yield optimizer, "this optimizer's updates made it diverge"
+    elif evidence["site"]:
         made = f"{op} made the value" if op else "the value shows here"
         remark = made if incident["kind"] == "nonfinite" else _SITE_REMARKS.get(incident["kind"])
         if inner := library_line(evidence):
@@ -118,7 +124,8 @@ def _excerpt(site: Document, remark: str) -> Text:
 
 def _cause_rows(incident: Document) -> Iterator[Row]:
     evidence = incident["evidence"]
-    yield "cause", [brief.cause(incident)]
+    overflowed = evidence["divergence"] and incident["kind"] == "nonfinite"
+    yield "overflow" if overflowed else "cause", [brief.cause(incident)]
     yield "operands", [_operand(operand) for operand in evidence["operands"]]
     batch = [
         evidence["argument"],

@@ -9,8 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from gradaudit_auditor.queries import Document
+from gradaudit_cli.render.brief import diverged_by
 from gradaudit_cli.render.terminal import SEVERITY_STYLES, console
 from gradaudit_cli.render.text import listed, plain, ranges, say, size_of
+from gradaudit_cli.render.trials import short_trial_name
 from gradaudit_cli.run_names import labels
 
 _STYLES = SEVERITY_STYLES | {
@@ -46,7 +48,7 @@ def _has_peers(document: Document) -> bool:
 
 
 def _site(incident: Document) -> str | None:
-    site = incident["cause"]["site"]
+    site = diverged_by(incident) or incident["cause"]["site"]
     return f"{PurePath(site['file']).name}:{site['line']}" if site else None
 
 
@@ -71,6 +73,10 @@ def _near_limit(run: Document) -> str | None:
 
 def _outcome(run: Document) -> str | None:
     return "unknown" if run["unknown"] else "known" if run["complete"] else None
+
+
+def _trial(incident: Document) -> str | None:
+    return short_trial_name(incident["model"], incident["trial"]) if incident["trial"] else None
 
 
 def _repeated(incident: Document) -> str | None:
@@ -120,6 +126,7 @@ _TABLES = {
             Column("REPEATS", _repeated, spare=4, matters=_repeated),
             Column("SEVERITY", lambda incident: incident["severity"], styled=True),
             Column("KIND", lambda incident: incident["kind"]),
+            Column("MODEL", _trial, matters=_trial),
             Column("STEP", _step),
             Column("RANKS", lambda incident: ranges(incident["origin_ranks"]), matters=_has_peers),
             Column("ACKNOWLEDGED", _acknowledger, spare=4, matters=_acknowledger),

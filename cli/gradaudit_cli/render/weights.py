@@ -8,8 +8,8 @@ from gradaudit_cli.render.text import counted, timestamp
 def weights_lines(incident: Document) -> list[str]:
     evidence, poisoned = incident["evidence"], incident["poisoned"]
     lines = ["; ".join(filter(None, (_state(incident), *_actions(incident))))]
-    if poisoned and _at_a_recurrence(incident):
-        if name := brief.step_names(incident, [poisoned]):
+    if poisoned and (evidence["divergence"] or _at_a_recurrence(incident)):
+        if name := brief.step_names(incident, [evidence["divergence"] or poisoned]):
             lines.append(f"restart from a checkpoint from before {name}")
         return lines
     last = {"step": evidence["last_clean_step"], "global_step": evidence["last_clean_global_step"]}

@@ -82,12 +82,20 @@ class Announcer:
                 current = self._incidents | current | settled
             self._incidents = current
             for incident in current.values():
-                waiting = incident["diagnosing"] and not self._waited(
-                    incident["id"], now, self._diagnosis_seconds
+                waiting = incident["provisional"] or (
+                    incident["diagnosing"]
+                    and not self._waited(incident["id"], now, self._diagnosis_seconds)
                 )
                 if incident["severity"] != "info" and (final or not waiting):
                     partial = self._embedded or from_spool
                     self._announce(incident, attached, partial_view=partial, stored=stored)
+                if incident["resolved"] and self._has_said(incident):
+                    how = (
+                        "the weights are finite again"
+                        if incident["poisoned"]
+                        else "training went on"
+                    )
+                    self.once(f"incident {incident['id']} is over: {how}")
 
     def close(self) -> list[Document]:
         """Say no more, and return this launch's incidents."""
@@ -104,9 +112,9 @@ class Announcer:
             here = {rank.rank for rank in attached if rank.attempt_id == incident["attempt"]}
             if self._page and _pages_from(here, incident, partial_view=partial_view):
                 self._page(incident)
-        if incident["resolved"]:
-            how = "the weights are finite again" if incident["poisoned"] else "training went on"
-            self.once(f"incident {incident['id']} is over: {how}")
+
+    def _has_said(self, incident: Document) -> bool:
+        return any((incident["id"], severity) in self._said for severity in ("error", "warning"))
 
     def _is_new(self, topic: object) -> bool:
         new = topic not in self._said

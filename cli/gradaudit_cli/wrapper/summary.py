@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from gradaudit.options import Options
 from gradaudit.run_dir.launch import Launch
 from gradaudit_auditor import history
+from gradaudit_auditor.queries import Document
 from gradaudit_cli.render.brief import step_name
 from gradaudit_cli.render.text import counted
+from gradaudit_cli.render.trials import trial_of
 from gradaudit_cli.wrapper.attached import Attached
 from gradaudit_cli.wrapper.outcome import Outcome
+
+_LISTED_TRIALS = 10
 
 
 def why_none_attached(launch: Launch) -> str:
@@ -60,18 +64,39 @@ def sum_up(attached: Sequence[Attached], result: Outcome, source: str) -> list[s
     outlines = list(map(history.Outline.of, incidents))
     if skipped := history.skipped_steps(outlines):
         outcome += f"; {counted(skipped, 'step')} skipped"
-    worst = alarms[0]["id"] if alarms else None
+    by_id = {incident["id"]: incident for incident in incidents}
+    worst = alarms[0] if alarms else None
     if poisoned := history.poisoned(outlines, attached[-1].attempt_id):
         since = step_name(poisoned["step"], poisoned["global_step"])
-        outcome += "; the weights are poisoned" + (since and f" since {since}")
-        worst = poisoned["incident"]
+        worst = by_id[poisoned["incident"]]
+        whose = f" of {trial_of(worst)}" if worst["trial"] else ""
+        outcome += f"; the weights{whose} are poisoned" + (since and f" since {since}")
+    if worst and (cause := history.first_cause(worst, by_id)) is not worst:
+        outcome += f"; the {cause['kind']} is the likely cause of the {worst['kind']}"
+        worst = cause
     if counts and result.unknown:
         outcome += "; there may be more"
     line = f"run {attached[-1].run_name}, {audited(attached)} audited: {outcome}"
-    lines = [line + (f"; see `gradaudit show {worst}{source}`" if worst and result.stored else "")]
+    if worst and result.stored:
+        line += f"; see `gradaudit show {worst['id']}{source}`"
+    lines = [line, *_trial_lines(alarms)]
     lines += [
         f"info: {incident['kind']} in {counted(incident['count'], 'step')}: {incident['summary']}"
         for incident in by_severity["info"]
     ]
     reasons = dict.fromkeys(entry["summary"] for entry in result.unknown)
     return lines + [f"unknown: {reason}" for reason in reasons]
+
+
+def _trial_lines(alarms: Sequence[Document]) -> list[str]:
+    """Which of a process's several models have something wrong, and what."""
+    kinds: dict[str, dict[str, None]] = {}
+    named = (each for each in alarms if each["trial"])
+    for incident in sorted(named, key=lambda each: (each["model"] or "", each["trial"]["number"])):
+        poisoned = incident["poisoned"] and not incident["resolved"]
+        kind = incident["kind"] + (" (weights poisoned)" if poisoned else "")
+        kinds.setdefault(trial_of(incident), {})[kind] = None
+    lines = [f"  {name}: {', '.join(own)}" for name, own in kinds.items()]
+    if (more := len(lines) - _LISTED_TRIALS) > 0:
+        lines[_LISTED_TRIALS:] = [f"  and {counted(more, 'more model')}"]
+    return lines

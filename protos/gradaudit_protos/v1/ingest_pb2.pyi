@@ -451,6 +451,7 @@ class Model(google.protobuf.message.Message):
     PARAMETER_NAMES_FIELD_NUMBER: builtins.int
     CUSTOM_REDUCTION_FIELD_NUMBER: builtins.int
     TOPOLOGY_FIELD_NUMBER: builtins.int
+    TRIAL_FIELD_NUMBER: builtins.int
     key: builtins.str
     """Equal on the ranks that hold replicas of one model, and different between process groups."""
     class_name: builtins.str
@@ -471,6 +472,10 @@ class Model(google.protobuf.message.Message):
         ranks in `equal_ranks`.
         """
 
+    @property
+    def trial(self) -> global___Trial:
+        """Unset for bare tensors, and once a process has had too many models to tell apart."""
+
     def __init__(
         self,
         *,
@@ -481,11 +486,46 @@ class Model(google.protobuf.message.Message):
         parameter_names: collections.abc.Iterable[builtins.str] | None = ...,
         custom_reduction: builtins.bool = ...,
         topology: global___Topology | None = ...,
+        trial: global___Trial | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["topology", b"topology"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["class_name", b"class_name", "custom_reduction", b"custom_reduction", "group_ranks", b"group_ranks", "group_size", b"group_size", "key", b"key", "parameter_names", b"parameter_names", "topology", b"topology"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["topology", b"topology", "trial", b"trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["class_name", b"class_name", "custom_reduction", b"custom_reduction", "group_ranks", b"group_ranks", "group_size", b"group_size", "key", b"key", "parameter_names", b"parameter_names", "topology", b"topology", "trial", b"trial"]) -> None: ...
 
 global___Model = Model
+
+@typing.final
+class Trial(google.protobuf.message.Message):
+    """What tells a model from the others of its process, such as the other trials of a sweep."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    LEARNING_RATE_FIELD_NUMBER: builtins.int
+    number: builtins.int
+    """Among the process's models of its class, from 1."""
+    generation: builtins.int
+    """Equal for models that were built with no backward in between, as a generator and its critic are."""
+    learning_rate: builtins.float
+    """Of its first optimizer, before any schedule."""
+    @property
+    def site(self) -> global___Site:
+        """The line that built it."""
+
+    def __init__(
+        self,
+        *,
+        number: builtins.int = ...,
+        generation: builtins.int = ...,
+        site: global___Site | None = ...,
+        learning_rate: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_learning_rate", b"_learning_rate", "learning_rate", b"learning_rate", "site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_learning_rate", b"_learning_rate", "generation", b"generation", "learning_rate", b"learning_rate", "number", b"number", "site", b"site"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_learning_rate", b"_learning_rate"]) -> typing.Literal["learning_rate"] | None: ...
+
+global___Trial = Trial
 
 @typing.final
 class Topology(google.protobuf.message.Message):
@@ -838,6 +878,7 @@ class Finding(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     LATER_CHECKPOINTS_FIELD_NUMBER: builtins.int
     ONSET_FIELD_NUMBER: builtins.int
+    PROVISIONAL_FIELD_NUMBER: builtins.int
     id: builtins.str
     revision: builtins.int
     kind: builtins.str
@@ -867,6 +908,8 @@ class Finding(google.protobuf.message.Message):
     last_step: builtins.int
     """The step of `last_round`. Without it, the two are taken to be equal."""
     last_global_step: builtins.int
+    provisional: builtins.bool
+    """Later steps may yet show that it is by design, and make it an `info`."""
     @property
     def cause(self) -> global___Cause: ...
     @property
@@ -917,9 +960,10 @@ class Finding(google.protobuf.message.Message):
         checkpoint: global___Checkpoint | None = ...,
         later_checkpoints: collections.abc.Iterable[global___Checkpoint] | None = ...,
         onset: global___Onset | None = ...,
+        provisional: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "evidence", b"evidence", "global_step", b"global_step", "last_global_step", b"last_global_step", "last_step", b"last_step", "onset", b"onset", "remains", b"remains", "step", b"step", "wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "later_checkpoints", b"later_checkpoints", "model", b"model", "onset", b"onset", "remains", b"remains", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict", "wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "_last_global_step", b"_last_global_step", "_last_step", b"_last_step", "_step", b"_step", "cause", b"cause", "checkpoint", b"checkpoint", "count", b"count", "diagnosing", b"diagnosing", "evidence", b"evidence", "global_step", b"global_step", "id", b"id", "kind", b"kind", "last_global_step", b"last_global_step", "last_round", b"last_round", "last_step", b"last_step", "later_checkpoints", b"later_checkpoints", "model", b"model", "onset", b"onset", "provisional", b"provisional", "remains", b"remains", "resolved", b"resolved", "revision", b"revision", "role", b"role", "round", b"round", "severity", b"severity", "step", b"step", "summary", b"summary", "time", b"time", "verdict", b"verdict", "wait", b"wait"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
     @typing.overload
@@ -1237,6 +1281,7 @@ class Evidence(google.protobuf.message.Message):
     RELATIVE_ERROR_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
     STREAM_POSITIONS_FIELD_NUMBER: builtins.int
+    DIVERGENCE_FIELD_NUMBER: builtins.int
     parameter_count: builtins.int
     argument: builtins.str
     """The model's argument or the loss's tensor that held the value."""
@@ -1306,6 +1351,8 @@ class Evidence(google.protobuf.message.Message):
 
     @property
     def stream_positions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def divergence(self) -> global___Divergence: ...
     def __init__(
         self,
         *,
@@ -1341,9 +1388,10 @@ class Evidence(google.protobuf.message.Message):
         relative_error: builtins.float | None = ...,
         worker: builtins.int | None = ...,
         stream_positions: collections.abc.Iterable[builtins.int] | None = ...,
+        divergence: global___Divergence | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_current_version", b"_current_version", "_last_clean_global_step", b"_last_clean_global_step", "_last_clean_step", b"_last_clean_step", "_last_clean_time", b"_last_clean_time", "_local_max", b"_local_max", "_loss_scale", b"_loss_scale", "_micro_batch", b"_micro_batch", "_norm", b"_norm", "_relative_error", b"_relative_error", "_saved_version", b"_saved_version", "_usual_norm", b"_usual_norm", "_waited_seconds", b"_waited_seconds", "_weights_poisoned", b"_weights_poisoned", "_worker", b"_worker", "current_version", b"current_version", "last_clean_global_step", b"last_clean_global_step", "last_clean_step", b"last_clean_step", "last_clean_time", b"last_clean_time", "local_max", b"local_max", "loss_scale", b"loss_scale", "micro_batch", b"micro_batch", "norm", b"norm", "relative_error", b"relative_error", "saved_version", b"saved_version", "usual_norm", b"usual_norm", "waited_seconds", b"waited_seconds", "weights_poisoned", b"weights_poisoned", "worker", b"worker"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_current_version", b"_current_version", "_last_clean_global_step", b"_last_clean_global_step", "_last_clean_step", b"_last_clean_step", "_last_clean_time", b"_last_clean_time", "_local_max", b"_local_max", "_loss_scale", b"_loss_scale", "_micro_batch", b"_micro_batch", "_norm", b"_norm", "_relative_error", b"_relative_error", "_saved_version", b"_saved_version", "_usual_norm", b"_usual_norm", "_waited_seconds", b"_waited_seconds", "_weights_poisoned", b"_weights_poisoned", "_worker", b"_worker", "action", b"action", "argument", b"argument", "between", b"between", "capsule", b"capsule", "collective_failed", b"collective_failed", "current_version", b"current_version", "fix", b"fix", "last_clean_global_step", b"last_clean_global_step", "last_clean_step", b"last_clean_step", "last_clean_time", b"last_clean_time", "local_max", b"local_max", "loss_scale", b"loss_scale", "micro_batch", b"micro_batch", "norm", b"norm", "norm_history", b"norm_history", "notes", b"notes", "operands", b"operands", "optimizer_state", b"optimizer_state", "parameter_count", b"parameter_count", "parameters", b"parameters", "path", b"path", "relative_error", b"relative_error", "samples", b"samples", "saved_version", b"saved_version", "share_overflows", b"share_overflows", "stack", b"stack", "stream_positions", b"stream_positions", "usual_norm", b"usual_norm", "waited_seconds", b"waited_seconds", "weights_poisoned", b"weights_poisoned", "why", b"why", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_current_version", b"_current_version", "_last_clean_global_step", b"_last_clean_global_step", "_last_clean_step", b"_last_clean_step", "_last_clean_time", b"_last_clean_time", "_local_max", b"_local_max", "_loss_scale", b"_loss_scale", "_micro_batch", b"_micro_batch", "_norm", b"_norm", "_relative_error", b"_relative_error", "_saved_version", b"_saved_version", "_usual_norm", b"_usual_norm", "_waited_seconds", b"_waited_seconds", "_weights_poisoned", b"_weights_poisoned", "_worker", b"_worker", "current_version", b"current_version", "divergence", b"divergence", "last_clean_global_step", b"last_clean_global_step", "last_clean_step", b"last_clean_step", "last_clean_time", b"last_clean_time", "local_max", b"local_max", "loss_scale", b"loss_scale", "micro_batch", b"micro_batch", "norm", b"norm", "relative_error", b"relative_error", "saved_version", b"saved_version", "usual_norm", b"usual_norm", "waited_seconds", b"waited_seconds", "weights_poisoned", b"weights_poisoned", "worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_current_version", b"_current_version", "_last_clean_global_step", b"_last_clean_global_step", "_last_clean_step", b"_last_clean_step", "_last_clean_time", b"_last_clean_time", "_local_max", b"_local_max", "_loss_scale", b"_loss_scale", "_micro_batch", b"_micro_batch", "_norm", b"_norm", "_relative_error", b"_relative_error", "_saved_version", b"_saved_version", "_usual_norm", b"_usual_norm", "_waited_seconds", b"_waited_seconds", "_weights_poisoned", b"_weights_poisoned", "_worker", b"_worker", "action", b"action", "argument", b"argument", "between", b"between", "capsule", b"capsule", "collective_failed", b"collective_failed", "current_version", b"current_version", "divergence", b"divergence", "fix", b"fix", "last_clean_global_step", b"last_clean_global_step", "last_clean_step", b"last_clean_step", "last_clean_time", b"last_clean_time", "local_max", b"local_max", "loss_scale", b"loss_scale", "micro_batch", b"micro_batch", "norm", b"norm", "norm_history", b"norm_history", "notes", b"notes", "operands", b"operands", "optimizer_state", b"optimizer_state", "parameter_count", b"parameter_count", "parameters", b"parameters", "path", b"path", "relative_error", b"relative_error", "samples", b"samples", "saved_version", b"saved_version", "share_overflows", b"share_overflows", "stack", b"stack", "stream_positions", b"stream_positions", "usual_norm", b"usual_norm", "waited_seconds", b"waited_seconds", "weights_poisoned", b"weights_poisoned", "why", b"why", "worker", b"worker"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_current_version", b"_current_version"]) -> typing.Literal["current_version"] | None: ...
     @typing.overload
@@ -1374,6 +1422,40 @@ class Evidence(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_worker", b"_worker"]) -> typing.Literal["worker"] | None: ...
 
 global___Evidence = Evidence
+
+@typing.final
+class Divergence(google.protobuf.message.Message):
+    """Updates have made the gradient grow from step to step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    GLOBAL_STEP_FIELD_NUMBER: builtins.int
+    LEARNING_RATE_FIELD_NUMBER: builtins.int
+    OPTIMIZER_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """The first step whose gradient had grown."""
+    global_step: builtins.int
+    learning_rate: builtins.float
+    optimizer: builtins.str
+    """The optimizer's class, and the line that built it."""
+    @property
+    def site(self) -> global___Site: ...
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        global_step: builtins.int | None = ...,
+        learning_rate: builtins.float = ...,
+        optimizer: builtins.str = ...,
+        site: global___Site | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_global_step", b"_global_step", "global_step", b"global_step", "site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_global_step", b"_global_step", "global_step", b"global_step", "learning_rate", b"learning_rate", "optimizer", b"optimizer", "site", b"site", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_global_step", b"_global_step"]) -> typing.Literal["global_step"] | None: ...
+
+global___Divergence = Divergence
 
 @typing.final
 class Operand(google.protobuf.message.Message):

@@ -47,16 +47,22 @@ class Findings:
     ) -> Finding | None:
         """A new finding to fill in and publish, or None after counting the one for this place."""
         known = self._known.setdefault(kind, {})
+        place = (place, model.progress.model.trial.generation)
         if place in known:
             self.count_again(known[place], model)
         elif len(known) < _PLACES_PER_KIND:
             return known.setdefault(place, self.new(kind, model, step))
         return None
 
-    def count_again(self, finding: Finding, model: AuditedModel) -> None:
-        """The same fault has touched the step under way."""
+    def stands(self, kind: str, model: AuditedModel) -> bool:
+        """Whether `once` has made an alarm of this kind about the model, which is not over."""
+        own = (each for each in self._known.get(kind, {}).values() if each.model == model.key)
+        return any(each.severity != "info" and not each.resolved for each in own)
+
+    def count_again(self, finding: Finding, model: AuditedModel, steps: int = 1) -> None:
+        """The same fault has touched so many more steps, up to the one under way."""
         if finding.model == model.key and finding.last_round < model.round:
-            finding.count += finding.last_step != model.step
+            finding.count += steps * (finding.last_step != model.step)
             finding.last_round, finding.last_step = model.round, model.step
             if (global_step := model.global_step(exactly=False)) is not None:
                 finding.last_global_step = global_step

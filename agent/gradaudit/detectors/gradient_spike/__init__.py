@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
+from torch.optim import Optimizer
+
 from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.detector import Detector, Fault
+from gradaudit.detectors.base.divergence import explain_divergence
 from gradaudit.detectors.base.token_bucket import TokenBucket
 from gradaudit.detectors.gradient_spike.diagnosing import Diagnoser, Suspect
 from gradaudit.detectors.gradient_spike.faint import Faint, FaintSpikes
@@ -17,11 +20,15 @@ from gradaudit.guard import guard
 from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.record.entries import BACKWARD, Entry, needed_for
-from gradaudit.sites import printable
+from gradaudit.sites import frames, printable
 from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 
 # Ordinary steps are noted ever more rarely, down to this. A prime meets every task in turn.
 _LONGEST_GAP = 61
+# A task that recurs at random shows as one within so many steps.
+_PROVISIONAL_STEPS = 200
+# The settings of L-BFGS and its kin.
+_LINE_SEARCH = {"line_search_fn", "line_search", "history_size"}
 
 
 @dataclass(slots=True)
@@ -39,6 +46,10 @@ class _History:
     size_factor: float = 1.0
     next_noted: int = 0
     finding: Finding | None = None
+    # Neither a batch, an operation nor a changed setting explains that finding.
+    may_have_diverged: bool = False
+    # Those that may yet be taken back, oldest first.
+    provisional: list[Finding] = field(default_factory=list)
     # After a replay has cleared a layer or the loss, they are left alone for ever longer.
     cleared: int = 0
     next_faint: int = 0
@@ -65,6 +76,8 @@ class GradientSpike(Detector):
             if history.recurrence.spikes and history.step is not None:
                 if first := history.recurrence.new_level(history.step, history.peak):
                     self._take_back(first.finding, "The norm has stayed at this level, so it is")
+            if history.provisional:
+                self._confirm(history, before=step.number - _PROVISIONAL_STEPS)
             history.faint.end_step(ordinary=not history.spiked)
             history.step, history.peak, history.spiked = step.number, 0.0, False
             history.size_factor = 1.0
@@ -72,7 +85,7 @@ class GradientSpike(Detector):
         if history.spiked:
             return None
         raised = history.faint.note(step.measured, loss if math.isfinite(loss) else 0.0)
-        whole = history.spread.is_spike(norm)
+        whole = norm > history.spread.ceiling and history.spread.is_spike(norm)
         if whole and not _may_be_a_hard_batch(step, history):
             return self._judge(step, history)
         if (whole or raised) and (suspect := self._in_doubt(step, history, whole)):
@@ -96,7 +109,14 @@ class GradientSpike(Detector):
             history.updates = UpdateLog(model)
 
     def model_removed(self, model: AuditedModel) -> None:
-        self._histories.pop(model, None)
+        if (history := self._histories.pop(model, None)) is not None:
+            self._confirm(history, before=math.inf)
+
+    def _confirm(self, history: _History, before: float) -> None:
+        while history.provisional and history.provisional[0].step < before:
+            finding = history.provisional.pop(0)
+            finding.provisional = False
+            self.findings.publish(finding)
 
     def _begin(self, model: AuditedModel) -> _History:
         return self._histories.setdefault(
@@ -118,13 +138,16 @@ class GradientSpike(Detector):
         return history.size_factor
 
     def _is_left_alone(self, step: MeasuredStep, history: _History) -> bool:
-        ignored = self.context.options.ignores("gradient_spike")
+        ignored = self.context.options.ignores("gradient_spike") or _searches_a_line(step.model)
         return ignored or history.recurrence.level_has_moved(step.number)
 
     def _is_an_effect(self, step: MeasuredStep, history: _History) -> bool:
         """Of the update of a spike just before, unless that was dropped."""
-        applied = history.finding is not None and history.finding.evidence.action != "skip"
-        return applied and history.recurrence.follows(step.number)
+        if history.finding is None or (last := history.finding.evidence).action == "skip":
+            return False
+        before = list(step.model.norms)[-2:] if last.HasField("divergence") else ()
+        still_diverging = min(before, default=-1.0) >= last.norm > 0
+        return still_diverging or history.recurrence.follows(step.number)
 
     def _judge(self, step: MeasuredStep, history: _History) -> Fault | None:
         entries, spread, model = self._latest_backward(step.model), history.spread, step.model
@@ -134,10 +157,13 @@ class GradientSpike(Detector):
         history.spiked, spiked, last = True, Spiked(step.norm, spread.level()), history.finding
         if self._is_an_effect(step, history) or not history.allowance.take(model.round):
             if last is not None:
+                if history.may_have_diverged:
+                    history.may_have_diverged = not explain_divergence(last, model)
                 self.findings.count_again(last, model)
             history.recurrence.spikes.append(Spike(step.number, spiked, last))
             return Fault(True, False, last)
         finding = history.finding = self._new_finding(step, spiked)
+        history.may_have_diverged = False
         if (faint := history.faint.furthest(size_factor)) and faint.spiked.parameters:
             finding.evidence.notes.append(printable(f"Of the layers, {_summary(faint.spiked)}."))
         usual_lines = history.ordinary.knows(entries)
@@ -175,6 +201,7 @@ class GradientSpike(Detector):
     def _new_finding(self, step: MeasuredStep, spiked: Spiked) -> Finding:
         finding = self.findings.new("gradient_spike", step.model, step.number)
         finding.summary, finding.evidence.action = printable(_summary(spiked)), "report"
+        finding.provisional = True
         if spiked.is_whole:
             finding.evidence.norm, finding.evidence.usual_norm = spiked.value, spiked.usual
         if step.model.backend.values_cross_ranks:  # Until its own replay shows otherwise.
@@ -195,6 +222,12 @@ class GradientSpike(Detector):
             else:
                 history.next_faint = finding.step + 1 + WINDOW * history.cleared
                 history.cleared += 1
+            if finding is history.finding:
+                grew = finding.cause.phase == "optimizer" and not history.updates.changed_setting()
+                unexplained = grew or not finding.cause.ByteSize()
+                history.may_have_diverged = unexplained and not explain_divergence(
+                    finding, suspect.model
+                )
 
     def _suspect(self, suspect: Suspect) -> None:
         self._unexplained.append(suspect)
@@ -213,13 +246,31 @@ class GradientSpike(Detector):
                 else:
                     history.faint.allow(spike.spiked)
                 self._take_back(spike.finding, "Steps like it recur, so they are")
-            self.findings.publish(suspect.finding)
+            finding = suspect.finding
+            may_go = Spike(finding.step, suspect.spiked, finding).may_be_a_task()
+            finding.provisional = may_go and finding.evidence.action != "skip"
+            history.provisional += [finding] * finding.provisional
+            self.findings.publish(finding)
 
     def _take_back(self, finding: Finding | None, reason: str) -> None:
         if finding and finding.severity != "info" and finding.evidence.action != "skip":
             finding.severity = "info"
             finding.evidence.notes.append(f"{reason} taken to be by design.")
             self.findings.publish(finding)
+
+
+def _searches_a_line(model: AuditedModel) -> bool:
+    """L-BFGS tries points that it then discards, or overshoots and corrects that within a step."""
+    last = model.updates.last
+    latest = last.optimizer() if last else None
+    searching = (each for each in model.counter.optimizers if _LINE_SEARCH & each.defaults.keys())
+    # The first steps of one that takes over are made before it has updated the model.
+    return any(each is latest or _is_running(each) for each in searching)
+
+
+def _is_running(optimizer: Optimizer) -> bool:
+    steps = (frame for frame in frames() if frame.f_code.co_name == "step")
+    return any(frame.f_locals.get("self") is optimizer for frame in steps)
 
 
 def _may_be_a_hard_batch(step: MeasuredStep, history: _History) -> bool:

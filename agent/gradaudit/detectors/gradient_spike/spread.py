@@ -34,6 +34,8 @@ _SMALLEST = 1e-30
 class Spread:
     def __init__(self) -> None:
         self.norms: deque[float] = deque(maxlen=WINDOW)
+        # Three times the latest norm. Nearly every step stays below it, and needs no closer look.
+        self.ceiling = math.inf
         # A heap of the largest norms of the whole run.
         self._largest = [0.0] * _OFTEN
         # The scale of a task that has been seen to recur.
@@ -41,6 +43,7 @@ class Spread:
 
     def add(self, norm: float) -> None:
         self.norms.append(norm)
+        self.ceiling = ABOVE_RECENT * norm
         if norm > self._largest[0]:
             heapq.heapreplace(self._largest, norm)
 
@@ -53,7 +56,7 @@ class Spread:
 
     def is_spike(self, norm: float) -> bool:
         norms = self.norms
-        if len(norms) < _WARM_UP or norm <= ABOVE_RECENT * norms[-1]:  # Nearly every step.
+        if len(norms) < _WARM_UP or norm <= self.ceiling:
             return False
         if norm <= ABOVE_RECENT * max(self._recurring, *norms) or not (level := self.level()):
             return False

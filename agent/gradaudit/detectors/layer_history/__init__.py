@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
+from operator import not_
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from gradaudit.detectors.layer_history.limits import Limits
 from gradaudit.detectors.layer_history.onset import find_onset
 from gradaudit.detectors.layer_history.outputs import Outputs
 from gradaudit.detectors.layer_history.sampling import Plan, Sample, layers_of
-from gradaudit.detectors.layer_history.series import Series
+from gradaudit.detectors.layer_history.series import MEASURES, Series
 from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.model.registry import AuditedOptimizer
 from gradaudit.sites import printable
@@ -144,7 +146,8 @@ class LayerHistories(Detector):
 
     def _add(self, model: AuditedModel, history: _History, sample: Sample) -> None:
         limits, near = history.limits, {each.module for each in history.limits.near}
-        history.series.add(sample.step, sample.numbers())
+        history.series.add(sample.step, numbers := sample.numbers())
+        model.idle_layers = list(compress(history.layers, map(not_, numbers[:: len(MEASURES)])))
         limits.judge(sample.outputs())
         least, most = (int(len(model.network.parameters) * x) for x in _STEPS_PER_TENSOR)
         gap = max(int(min(sample.step // 16, limits.longest_gap())), _SHORTEST_GAP, least)

@@ -162,7 +162,7 @@ class Diagnoser:
                 diagnosis = Diagnosis(notes=[step])
         if not real and diagnosis.origin is None and (diagnosis.clean or scaled):
             return False
-        self.write_into(finding, diagnosis)
+        self.write_into(finding, diagnosis, model)
         if isinstance(step, Step) and diagnosis.origin:
             if follows_the_gradients(diagnosis.origin, step):
                 finding.cause.phase = "after_backward"
@@ -177,7 +177,7 @@ class Diagnoser:
         is_origin = finding.role == ROLE_ORIGIN
         barrier.add("named", diagnosis.origin is not None)
         barrier.add("through a collective", diagnosis.met_collective)
-        if isinstance(step, Step) and is_origin:
+        if isinstance(step, Step) and is_origin and not finding.evidence.HasField("divergence"):
             guard(name_rows, finding, step, diagnosis, deadline)
         saves = is_origin and barrier.add("capsules") <= saving.CAPSULES_PER_FAULT
         if isinstance(step, Step) and saves:
@@ -188,8 +188,9 @@ class Diagnoser:
         context.reporter.wait_until_spooled()
         return True
 
-    def write_into(self, finding: Finding, diagnosis: Diagnosis) -> None:
+    def write_into(self, finding: Finding, diagnosis: Diagnosis, model: AuditedModel) -> None:
         wording.write_into(finding, diagnosis)
+        wording.blame_divergence(finding, model, diagnosis)
         began_so = any(finding.cause.tensor in each for each in self._began_nonfinite.values())
         if finding.cause.phase == "weights" and not began_so:
             finding.cause.ClearField("phase")

@@ -132,6 +132,7 @@ class FatalErrors:
         finding.evidence.weights_poisoned = False
         wording.add_last_clean(finding, model.updates.last, model)
         wording.write_into(finding, diagnosis)
+        wording.blame_divergence(finding, model, diagnosis)
         if diagnosis.origin is None and len(model.backend.ranks) > 1:
             finding.role = ROLE_SUSPECT
         line = sites.short(sites.user_line(stack))

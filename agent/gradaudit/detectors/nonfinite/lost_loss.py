@@ -179,7 +179,7 @@ class LostLoss:
             finding.role = ROLE_SUSPECT
         add_last_clean(finding, model.updates.last, model)
         finding.summary = "the loss was not finite"
-        self._diagnoser.write_into(finding, diagnosis)
+        self._diagnoser.write_into(finding, diagnosis, model)
         origin = diagnosis.origin
         if origin and origin.op is None and origin.tensor in model.network.parameters:
             finding.role = ROLE_SUSPECT  # Its own shard is finite, so it has borrowed the value.

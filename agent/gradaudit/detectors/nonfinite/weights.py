@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from gradaudit.detectors.base.context import Context
+from gradaudit.detectors.base.divergence import explain_divergence
 from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.detectors.nonfinite.from_peers import blame_only_if_shown
 from gradaudit.detectors.nonfinite.late_values import follow_weight
@@ -66,6 +67,8 @@ def bad_weights_finding(
             finding.verdict = "inconclusive"  # Its state may hold what a peer has sent.
         if update.by_the_script or finding.verdict == "inconclusive":
             follow_weight(context, model, finding, names, suspected=update.by_the_script)
+        if finding.verdict == "inconclusive":
+            explain_divergence(finding, model)
     blame_only_if_shown(finding, model)
     return finding
 

@@ -3,8 +3,10 @@
 import torch
 
 from gradaudit import sites
+from gradaudit.detectors.base.divergence import explain_divergence
 from gradaudit.detectors.base.findings import name_parameters, set_place
 from gradaudit.diagnose.origins import hints
+from gradaudit.diagnose.origins.origin import Origin
 from gradaudit.diagnose.origins.search import Diagnosis
 from gradaudit.model.audited import AuditedModel, MeasuredStep
 from gradaudit.model.updates import Update
@@ -57,6 +59,28 @@ def write_into(finding: Finding, diagnosis: Diagnosis) -> None:
     if origin.positions and not diagnosis.samples:
         rows = ", ".join(map(str, origin.positions[0]))
         evidence.notes.append(f"In the tensor's first dimension it lies at {rows}.")
+
+
+def blame_divergence(finding: Finding, model: AuditedModel, diagnosis: Diagnosis) -> None:
+    """If the value is only the end of a divergence, the finding says so."""
+    if (origin := diagnosis.origin) is None:
+        if diagnosis.from_data or diagnosis.verdict != "inconclusive":
+            return
+    elif not _may_come_of_large_weights(origin, model):
+        return
+    overflow = finding.summary.partition(", because ")[0]
+    if explain_divergence(finding, model):
+        finding.evidence.notes.append(f"In the end {overflow}.")
+
+
+def _may_come_of_large_weights(origin: Origin, model: AuditedModel) -> bool:
+    if origin.phase in ("input", "weights"):
+        return False
+    if (far := origin.far) is not None:
+        return not far.argument and (not far.tensor or far.tensor in model.network.parameters)
+    # A division by 0 also gives Inf, and a gradient grows as its divisor comes near that.
+    overflowed = origin.output is not None and origin.output.infs > 0
+    return overflowed and 0 not in origin.at_fault.values()
 
 
 def add_last_clean(finding: Finding, update: Update | None, model: AuditedModel) -> None:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from gradaudit.detectors.stuck_parameter.suspects import Reason, Suspects, largest
 from gradaudit.model.audited import AuditedModel
+from gradaudit.model.updates import rate_as_number
 from gradaudit.torch_internals.tensors import has_plain_values, local_part
 
 # A suspect must stand still for so many updates, or for all of a run that ends sooner.
@@ -95,7 +96,4 @@ def reason(parameter: Tensor) -> Reason:
 
 
 def _number(value: object) -> float:
-    """A tensor on an accelerator counts as 0: reading it would wait for the device."""
-    if isinstance(value, Tensor):
-        return float(value) if value.is_cpu and value.numel() == 1 else 0.0
-    return float(value) if isinstance(value, int | float) else 0.0
+    return rate_as_number(value) or 0.0

@@ -25,8 +25,8 @@ from gradaudit_cli.ui.visit import Page, Visit
 _SECTIONS = {
     "advice": ("seen to", "why", "fix", "note"),
     "way": (
-        *("rows", "batch", "cause", "operands", "version", "error", "path", "parameters"),
-        *("ranks", "position", "waited"),
+        *("rows", "batch", "cause", "overflow", "operands", "version", "error", "path"),
+        *("parameters", "ranks", "position", "waited"),
     ),
     "next": ("verdict", "weights", "onset", "checkpoint", "restarts", "replay"),
 }
@@ -67,7 +67,7 @@ def _page(incident: Document, queries: Queries, replay: Sequence[str]) -> Page:
         name: {label: rows.pop(label) for label in labels if label in rows}
         for name, labels in _SECTIONS.items()
     }
-    related = [incident["repeat_of"], *incident["poisoned_by"]]
+    related = [incident["symptom_of"], incident["repeat_of"], *incident["poisoned_by"]]
     values = sections | {
         "incident": incident,
         "identity": explanation.identity(incident),

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradaudit_auditor.errors import NotFoundError
+from gradaudit_auditor.history import first_cause
 from gradaudit_auditor.queries import Document, Queries
+from gradaudit_cli.render.trials import trial_name
 from gradaudit_cli.ui.history import History, furthest_first, is_inside, overlap
 from gradaudit_cli.ui.layer_names import without_common_start
 from gradaudit_cli.ui.pictures.curves import Curve, Plot, plot
@@ -74,14 +76,19 @@ class Timeline:
     @property
     def models(self) -> list[tuple[str, str, bool]]:
         """Each model's key, its name, and whether something is wrong with it."""
-        classes = [each["class_name"] or "Model" for each in self.histories]
+        names = [
+            trial_name(each["class_name"], each["trial"])
+            if each["trial"]
+            else each["class_name"] or "Model"
+            for each in self.histories
+        ]
         return [
             (
                 each["model"],
-                f"{name} {classes[:at].count(name) + 1}" if classes.count(name) > 1 else name,
+                f"{name} {names[:at].count(name) + 1}" if names.count(name) > 1 else name,
                 bool(_incidents_of(each, self.incidents) or self._near_limit(each)),
             )
-            for at, (each, name) in enumerate(zip(self.histories, classes, strict=True))
+            for at, (each, name) in enumerate(zip(self.histories, names, strict=True))
         ]
 
     @property
@@ -161,7 +168,8 @@ def gravest(run: Document, incidents: Sequence[Document]) -> Document | None:
         poisoner = each["id"] == (run["poisoned"] or {}).get("incident")
         return bool(each["acknowledged"]), not poisoner, each["severity"] != "error"
 
-    return min((each for each in incidents if each["severity"] != "info"), key=order, default=None)
+    worst = min((each for each in incidents if each["severity"] != "info"), key=order, default=None)
+    return worst and first_cause(worst, {x["id"]: x for x in incidents if not x["acknowledged"]})
 
 
 def layer_plot(history: History, module: str, measure: str, axis: StepAxis) -> Plot | None:
