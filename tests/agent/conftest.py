@@ -140,7 +140,6 @@ def verdict_at_once():
 def audited(running):
     torch.manual_seed(0)
     USER_STEPS.__init__()
-    ATTACHMENT._keys = None  # It numbers the models of the whole process.
     ERRORS.count = 0
     yield running
     running.close()

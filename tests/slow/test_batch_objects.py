@@ -48,7 +48,7 @@ def test_a_nan_in_one_is_an_input_with_its_row(alone, batches):  # noqa: F811
     loader, read = batches(values)
     net = nn.Linear(4, 1)
     net.forward = lambda batch: nn.functional.linear(read(batch), net.weight, net.bias)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-30)
     for batch in loader:
         optimizer.zero_grad()
         net(batch).square().mean().backward()

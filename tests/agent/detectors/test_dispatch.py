@@ -77,7 +77,7 @@ def test_a_spike_is_a_warning_with_its_norms(either, factor, spikes):
         return batch(step, zero_at=-1) * (factor if step == 12 else 1)
 
     model = either.wrap(Around())
-    train(model, steps=13, batches=batches, optimizer=torch.optim.SGD(model.parameters(), lr=0))
+    train(model, steps=13, batches=batches, optimizer=torch.optim.SGD(model.parameters(), lr=1e-30))
     findings = either.findings()
     assert [(each.kind, each.step) for each in findings] == [("gradient_spike", 12)] * spikes
     for finding in findings:
@@ -89,7 +89,7 @@ def test_with_no_peers_a_norm_that_the_run_has_seen_before_is_no_spike(alone):
         return batch(step, zero_at=-1) * (1e4 if step % 12 == 0 else 1)
 
     net = Around()
-    train(net, steps=40, batches=batches, optimizer=torch.optim.SGD(net.parameters(), lr=0))
+    train(net, steps=40, batches=batches, optimizer=torch.optim.SGD(net.parameters(), lr=1e-30))
     assert alone.findings() == []
 
 

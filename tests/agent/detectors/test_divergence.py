@@ -97,9 +97,13 @@ def shown(folder, incident):
     return " ".join(in_process(folder, "show", incident["id"]).stdout.split())
 
 
-def test_each_trial_of_a_sweep_has_its_own_incident(alone, tmp_path):
+def test_each_trial_of_a_sweep_has_its_own_incident(alone, tmp_path, monkeypatch):
+    class Swept(Regressor):
+        """The models of a class are numbered over the whole process, with those of other tests."""
+
+    monkeypatch.setattr("gradaudit.model.keys._MOST_TRIALS", 100_000)
     for width, rate in ((16, 0.01), (32, 0.6), (64, 0.9), (8, 0.01)):
-        fit(Regressor(width), rate)  # trial
+        fit(Swept(width), rate)  # trial
     incidents = sorted(stored(alone, tmp_path), key=lambda each: each["trial"]["number"])
     assert [(x["trial"]["number"], x["trial"]["learning_rate"]) for x in incidents] == [
         (2, 0.6),
@@ -110,7 +114,7 @@ def test_each_trial_of_a_sweep_has_its_own_incident(alone, tmp_path):
     assert linecache.getline(built["file"], built["line"]).endswith("# trial\n")
     assert incidents[0]["trial"]["superseded"]
     text = shown(tmp_path, incidents[0])
-    assert "of Regressor #2 (lr 0.6, built at " in text
+    assert "of Swept #2 (lr 0.6, built at " in text
     assert "# optimizer" in text
     assert "this optimizer's updates made it diverge" in text
     assert "restart from a checkpoint from before step 1" in text

@@ -138,7 +138,7 @@ def test_a_large_batch_under_a_summed_loss_is_no_spike(either):
 )
 def test_a_sequence_of_rare_length_in_padded_batches_is_no_spike(either, reduction, usual, once):
     model = either.wrap(nn.Embedding(64, 64))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-30)
     for step in range(AT + 1):
         tokens = torch.randint(2 if reduction == "sum" else 64, (1, 400))
         labels = tokens.masked_fill(torch.arange(400) >= (once if step == AT else usual), -100)
@@ -163,7 +163,7 @@ def masked_by_its_length(model, length):
 @pytest.mark.parametrize("losses", [in_a_loop, in_the_first_micro_batch, masked_by_its_length])
 def test_a_long_sequence_under_a_summed_loss_is_no_spike(alone, losses):
     model = nn.Linear(4, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-30)
     for step in range(AT + 1):
         optimizer.zero_grad()
         for loss in losses(model, torch.tensor([80 if step == AT else 2])):
@@ -216,7 +216,7 @@ def test_an_operation_before_the_model_is_told_from_the_data(either, value, op):
 def test_a_normalisation_of_equal_values_is_named(alone):
     net = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8, eps=1e-12), nn.Linear(8, 1))
     nn.init.zeros_(net[0].bias)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-30)
     for step in range(AT + 1):
         x, y = data(step)
         x[3] *= step != AT

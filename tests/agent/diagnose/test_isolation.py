@@ -34,7 +34,7 @@ def spiking(step):
 
 def run(wrap, net, **options):
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
-    optimizer = torch.optim.SGD(net.parameters(), lr=0)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-30)
     train(wrap(net), steps=SPIKE + 2, batches=spiking, optimizer=optimizer, **options)
 
 
@@ -102,7 +102,7 @@ def test_an_argument_is_a_copy_too(alone):
             return super().forward(x)
 
     net, cache = Caching(4, 4), Cache()
-    optimizer = torch.optim.SGD(net.parameters(), lr=0)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-30)
     train(lambda x: net(x, cache), steps=SPIKE + 2, batches=spiking, optimizer=optimizer)
     assert (len(cache.keys), alone.only_finding().cause.phase) == (SPIKE + 2, "input")
 
@@ -221,7 +221,7 @@ def test_a_kernel_adds_to_main_grad_once_for_each_step(either):
 def test_a_routine_overflow_is_not_replayed(either, monkeypatch, growth_interval):
     monkeypatch.setattr("gradaudit.diagnose.replay.rerun.Replay.run", lambda *_: pytest.fail("ran"))
     model = either.wrap(Around())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-30)
     scaler = torch.amp.GradScaler("cpu", 2.0**24, growth_interval=growth_interval)
     for _ in range(20):
         with torch.autocast("cpu", torch.half):

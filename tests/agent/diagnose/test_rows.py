@@ -31,7 +31,7 @@ def sorted_and_time_major(samples):
 
 def train(running, batches, prepare=lambda x: x, time_axis=1):
     model = running.wrap(nn.Linear(4, 1), on_nonfinite="skip", capsule_mb=0)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-30)
     for batch in batches:
         optimizer.zero_grad()
         out = model(prepare(batch["x"])).mean(time_axis).flatten()
@@ -153,7 +153,7 @@ def test_a_row_is_named_through_a_loader_that(alone, how):
 def test_several_rows_are_named_although_none_stands_out(alone):
     dataset = table(dict.fromkeys((297, 300, 301), 1e-6))
     model = alone.wrap(nn.Linear(4, 1), capsule_mb=0)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-30)
     for batch in DataLoader(dataset, 8):
         optimizer.zero_grad()
         (model(batch["x"]) / batch["x"][:, 1:2].sum(-1, keepdim=True)).mean().backward()
@@ -231,7 +231,7 @@ COLLATIONS = {
 
 def rows_of_text(running, dataset, collate, workers):
     model = running.wrap(nn.Embedding(128, 128), on_nonfinite="skip", capsule_mb=0)
-    optimizer, weights = torch.optim.SGD(model.parameters(), lr=0), torch.ones(128)
+    optimizer, weights = torch.optim.SGD(model.parameters(), lr=1e-30), torch.ones(128)
     weights[ord("!")] = NAN
     batches = [range(start, start + 8) for start in (0, 8, 296)]
     for tokens in DataLoader(
@@ -290,7 +290,7 @@ def test_a_batch_that_is_an_object_is_an_input_with_rows(either, kind):
     net = nn.Linear(4, 1)
     net.forward = lambda batch: nn.functional.linear(batch.x, net.weight, net.bias)
     model = either.wrap(net, on_nonfinite="skip", capsule_mb=0)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-30)
     dataset = [kind(each["x"]) for each in table({21: NAN}, size=32, varied=True)]
     for batch in DataLoader(dataset, 8, collate_fn=joined):
         optimizer.zero_grad()
