@@ -79,3 +79,17 @@ def test_one_process_skips_such_a_step(either):
         results.append(net.state_dict())
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert either.only_finding().evidence.action == "skip"
+
+
+def test_a_tanh_that_leaves_saturation_amplifies_nothing(alone):
+    """As a critic's does in reinforcement learning, when a rollout meets new states."""
+    model = nn.Sequential(nn.Linear(1, 1), nn.Tanh(), nn.Linear(1, 1))
+    nn.init.ones_(model[2].weight)
+    nn.init.constant_(model[0].weight, 2.0), nn.init.constant_(model[0].bias, 2.0)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    for step in range(110):
+        states = 1 + torch.rand(BATCH, 1) / 10
+        optimizer.zero_grad()
+        (model(-states if step in (0, 100) else states) - 30).square().mean().backward()
+        optimizer.step()
+    assert alone.findings() == []

@@ -16,7 +16,7 @@ _SUMS_IN_BACKWARD = re.compile("attention|embedding|rnn|lstm|gru|prelu|upsample"
 # These only measure how wrong a model is, let a value through, or make it smaller.
 _NO_GAIN = re.compile(
     "mse_loss|l1_loss|huber_loss|log_softmax|with_logits|relu|threshold|clamp|where|masked_fill"
-    "|^log(2|10|1p)?_?$"
+    "|^log(2|10|1p)?_?$|^tanh|^sigmoid"
 )
 # What a normalisation keeps for its derivative is part of its own work.
 _SAVED = frozenset({"mean", "rstd", "save_mean", "save_invstd"})
