@@ -210,7 +210,7 @@ groups:
           severity: critical
         annotations:
           summary: >-
-            Auditors that are gone from the targets: {{ $value }}. Their runs train on unheard,
+            Auditors that are gone from the targets: {{ $value }}. Their runs train on unwatched,
             and findings wait in each node's spool.
           command: gradaudit runs
 

@@ -346,7 +346,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: >-
-                Auditors that are gone from the targets: 1. Their runs train on unheard, and
+                Auditors that are gone from the targets: 1. Their runs train on unwatched, and
                 findings wait in each node's spool.
               command: gradaudit runs
 

@@ -84,5 +84,5 @@ def test_an_incident_says_where_its_origin_sits():
     assert story.only["origin_positions"] == [position]
     assert "rank 3 is replica 1, stage 1" in explain(story.only, 100).plain
     kept, loaded = story.attempt.facts.members[3], Member("", "", b"")
-    loaded.hear(Batch.FromString(dump_member(kept)))
+    loaded.note_batch(Batch.FromString(dump_member(kept)))
     assert loaded.models == kept.models

@@ -1,4 +1,4 @@
-"""Turning a model and a tape into plain data and tensors, which load without unpickling code."""
+"""Turning a model and its step into plain data and tensors, which load without unpickling code."""
 
 import collections
 import dataclasses

@@ -33,7 +33,7 @@ class Verdict:
         self._start: Start = contents["start"]
         self._spiked = Spiked(*contents["spike"]) if contents["spike"] else None
         self._name = step_name(contents)
-        # For each backward: what had spiked, and whether it reached a parameter that was spoilt.
+        # For each backward: what had spiked, and whether it reached a non-finite parameter.
         self._sizes: list[float] = []
         self._reached: list[bool] = []
         self._starts_elsewhere = False

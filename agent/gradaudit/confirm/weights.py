@@ -98,7 +98,7 @@ class Weights:
             return
         elif saved["constant"] is not False and self._is_an_edit(saved, wanted, piece):
             self._account.differences.append(name)
-        elif saved["trained"] and not is_finite(wanted.values):  # The update has spoilt it.
+        elif saved["trained"] and not is_finite(wanted.values):  # The update has poisoned it.
             piece.values.copy_(wanted.values.where(wanted.values.isfinite(), piece.values))
         else:
             piece.values.copy_(wanted.values)

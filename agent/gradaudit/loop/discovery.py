@@ -110,7 +110,7 @@ class Discovery:
         if self._automatic:
             self._note_change(key)
             self.early_backwards = _FIRST_BACKWARDS
-            self._recorder.listen_early()
+            self._recorder.record_early()
             ROUTE.enter(ROUTE.inside)
 
     def _note_change(self, optimizer: int) -> None:
@@ -277,4 +277,4 @@ class Discovery:
         accumulating = any(model.backend.accumulating for model in self._recorder.log.unreduced)
         wanted = self.early_backwards or self._recorder.log.slots.began_late
         if wanted and (accumulating or self._models.unwrapped):
-            self._recorder.listen_early()
+            self._recorder.record_early()

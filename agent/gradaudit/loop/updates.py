@@ -93,7 +93,7 @@ class Updates(Handlers):
         if self._records:
             self._log.begin_phase(BEFORE_MODEL, update.models)
         if self._discovery.early_backwards or self._log.slots.began_late:
-            self._recorder.listen_early()
+            self._recorder.record_early()
         if self._verdicts.pending is not None and not ROUTE.wants_context:
             self._verdicts.settle()  # The script could change the weights unseen.
 

@@ -300,7 +300,7 @@ class Recorder:
         if not (ROUTE.wants_step or self.open or self.log.unreduced):
             self.log.drop_finished()
 
-    def listen_early(self) -> None:
+    def record_early(self) -> None:
         """Between steps, for a script that computes with gradients before it calls the model."""
         if not ROUTE.wants_step and self.open is None and self.log.phase.name:
             if self.log.spent:

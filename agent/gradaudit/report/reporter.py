@@ -339,7 +339,7 @@ class Reporter:
         return drained
 
     def _last_batch(self) -> Batch:
-        """The goodbye, whole in itself, for an auditor that may hear nothing else of this rank.
+        """The goodbye, whole in itself, for an auditor that may get nothing else from this rank.
 
         Its latest rounds let that auditor see whether the replicas still agree.
         """

@@ -111,6 +111,6 @@ def _audit_plain(module: nn.Module) -> AuditedModel | None:
         agent.remove(earlier)
     agent.start_afresh()
     model = agent.add(SingleProcess(Network([module], parameters), from_the_start=True))
-    agent.recorder.listen_early()
+    agent.recorder.record_early()
     agent.begin()
     return model

@@ -201,7 +201,7 @@ class Member:
     # Its own description of each model that has a topology, by key.
     models: dict[str, Model] = field(default_factory=dict)
 
-    def hear(self, batch: Batch) -> bool:
+    def note_batch(self, batch: Batch) -> bool:
         """Take a batch's counters and goodbye. Returns whether anything changed."""
         changed = batch.agent_errors > self.agent_errors
         self.agent_errors = max(self.agent_errors, batch.agent_errors)
@@ -303,7 +303,7 @@ class Facts:
 
     @classmethod
     def of(cls, rank: Rank) -> "Facts":
-        """Start from the first rank that is heard."""
+        """Start from the first rank that reports."""
 
         def bounded(value: float, default: float, most: float) -> float:
             return min(value, most) if value > 0 else default
@@ -326,7 +326,7 @@ class Facts:
 
     @property
     def others_elsewhere(self) -> bool:
-        """Whether the ranks that were never heard may be reporting to another node's auditor."""
+        """Whether the ranks that never reported here may be reporting to another node's auditor."""
         return self.node_only and len(self.members) < self.world_size
 
     def add_member(self, rank: Rank) -> bool:

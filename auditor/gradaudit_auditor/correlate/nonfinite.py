@@ -266,6 +266,6 @@ def _explain(facts: Facts, finding: Finding, reading: _Reading) -> None:
             evidence.why = (
                 f"The ranks that reported only received the value. {silent:,} of"
                 f" {reading.group_size:,} ranks did not report"
-                + (": this auditor hears one node only." if facts.others_elsewhere else ".")
+                + (": only one node reports to this auditor." if facts.others_elsewhere else ".")
             )
         evidence.fix = ""

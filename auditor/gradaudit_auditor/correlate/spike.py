@@ -109,8 +109,8 @@ def _spikes(facts: Facts, episode: Episode, patience: Patience) -> list[Report]:
             return []
         return own or received
     peers = facts.observations.peer_norms.get((episode.model, episode.round))
-    heard = len(own) >= group_size or (peers is not None and peers.complete)
-    if not heard and patience.waits(episode.first_received(), facts.settle_seconds):
+    complete = len(own) >= group_size or (peers is not None and peers.complete)
+    if not complete and patience.waits(episode.first_received(), facts.settle_seconds):
         return []
     return _decided(facts, episode, own)
 

@@ -6,7 +6,7 @@ from gradaudit_auditor.correlate.facts import Facts
 from gradaudit_auditor.correlate.incident import Incident
 
 # Each makes the updates wrong in every step, and a run with one spikes or diverges sooner or later.
-_SPOIL_UPDATES = ("stale_gradient", "wrong_gradient")
+_CORRUPT_UPDATES = ("stale_gradient", "wrong_gradient")
 # The update of a spike shows in the gradient within so many steps.
 _STEPS_TO_SHOW = 2
 
@@ -38,7 +38,7 @@ def _is_bare_spike(incident: Incident) -> bool:
 
 def _explains(cause: Incident, effect: Incident) -> bool:
     step, since = cause.finding.step, effect.finding.evidence.divergence.step
-    if cause.kind in _SPOIL_UPDATES:
+    if cause.kind in _CORRUPT_UPDATES:
         return step <= effect.finding.step
     if _has_diverged(effect):
         has_cause = cause.kind == "gradient_spike" and not _is_bare_spike(cause)

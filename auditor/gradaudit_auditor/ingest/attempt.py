@@ -184,7 +184,7 @@ class Attempt:
         facts = self.facts
         self.heard = max(self.heard, now)
         self.observer.silent.discard(rank)
-        if facts.members[rank].hear(batch):
+        if facts.members[rank].note_batch(batch):
             self._unsaved.ranks.add(rank)
         for model in batch.models:
             if facts.add_model(model):

@@ -23,7 +23,7 @@ class Observer:
         self.ledgers: dict[str, Ledger] = {}
         # Under a topology, weights are compared in these: by model and `Facts.first_equal`.
         self._equals: dict[tuple[str, int], Ledger] = {}
-        # The ranks that their own wrapper has stopped hearing, while it was heard itself.
+        # The ranks that have stopped reporting to their wrapper, while it went on reporting.
         self.silent: set[int] = set()
         self._facts = facts
         self._digests = Digests(facts)

@@ -116,7 +116,7 @@ class StoredAttempt:
         for _, payload in self.ranks:
             batch = Batch.FromString(payload)
             facts.add_member(batch.rank)
-            facts.members[batch.rank.rank].hear(batch)
+            facts.members[batch.rank.rank].note_batch(batch)
         for _, payload in self.models:
             facts.add_model(Model.FromString(payload))
         for rank, id, revision, received, payload in self.findings:

@@ -75,7 +75,7 @@ class Bundle(google.protobuf.message.Message):
     def folds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Fold]: ...
     @property
     def silent(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Senders that their own wrapper has stopped hearing, although they have not said goodbye."""
+        """Senders that have stopped reporting to their wrapper, although they have not said goodbye."""
 
     @property
     def left(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -166,7 +166,7 @@ class WrapperNote(google.protobuf.message.Message):
 
     @property
     def last_words(self) -> global___Batch:
-        """With a goodbye: the same, whole in itself, for a store that has heard nothing else of the rank."""
+        """With a goodbye: the same, whole in itself, for a store that has nothing else from the rank."""
 
     def __init__(
         self,
@@ -410,7 +410,7 @@ class Rank(google.protobuf.message.Message):
     report_seconds: builtins.float
     """The longest gap between two batches of a healthy rank."""
     node_only: builtins.bool
-    """The auditor hears this node's ranks only, and there are or may be others."""
+    """Only this node's ranks report to the auditor, and there are or may be others."""
     ignores_mismatch: builtins.bool
     """`--ignore` covers `collective_mismatch`, which only the auditor can find."""
     @property

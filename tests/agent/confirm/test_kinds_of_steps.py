@@ -53,7 +53,7 @@ def test_with_no_loader_the_loop_is_given_the_tensors(project):
 
 # Each has a fault that the loader's batch and the weights alone would not bring back.
 HIDDEN_STATE = {
-    "the loop spoils one batch": [(CALL, "        if step == 2:\n            x[5] = 0\n" + CALL)],
+    "the loop corrupts one batch": [(CALL, "        if step == 2:\n            x[5] = 0\n" + CALL)],
     "the loop draws at random": [
         (CALL, "        x = x * (torch.rand(8, 1) > 0.05)\n" + CALL),
         (LOOP, "enumerate(list(DataLoader(Table(), 8, collate_fn=collate)) * 20)"),

@@ -19,11 +19,11 @@ class Regressor(nn.Sequential):
         super().__init__(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 1))
 
 
-def fit(model, rate, *, clear=True, spoil=None):
+def fit(model, rate, *, clear=True, huge_row=None):
     inputs = torch.randn(640, 8)
     targets = 3 * inputs.sum(1, keepdim=True)
-    if spoil is not None:
-        inputs[spoil] = 1e30
+    if huge_row is not None:
+        inputs[huge_row] = 1e30
     optimizer = torch.optim.SGD(model.parameters(), rate)  # optimizer
     for x, y in DataLoader(TensorDataset(inputs, targets), batch_size=16):
         if clear:
@@ -63,7 +63,7 @@ def test_a_divergence_that_stays_finite_is_a_spike_that_says_so(alone):
 
 
 def test_a_huge_sample_is_no_divergence(alone):
-    fit(Regressor(), 0.01, spoil=500)
+    fit(Regressor(), 0.01, huge_row=500)
     finding = nonfinite(alone)[0]
     assert not finding.evidence.HasField("divergence")
     assert finding.cause.rows == [500]

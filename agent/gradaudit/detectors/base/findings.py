@@ -84,7 +84,7 @@ class Findings:
         self._link.reporter.wait_until_spooled()
 
     def start_afresh(self) -> None:
-        """A notebook's cell is run again, and its user wants to hear of each fault again."""
+        """A notebook's cell is run again, and its user wants to be told of each fault again."""
         self._known.clear()
 
 

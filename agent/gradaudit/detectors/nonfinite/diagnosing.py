@@ -49,7 +49,7 @@ class Diagnoser:
         context, model = self._context, step.model
         overflowed = step.measured.suspects or step.not_finite.gradient
         if model.backend.updates_in_backward and model.measured_healthy and overflowed:
-            # The weights were finite when this backward began, so its gradients have spoilt them.
+            # The weights were finite when this backward began, so its gradients poisoned them.
             step = copy.copy(step)
             step.bad_weights, step.not_finite = (), NotFinite(gradient=True)
         replays = bool(step.measured.suspects)

@@ -15,7 +15,7 @@ from gradaudit.detectors.base.steps import can_replay_alone, step_of
 from gradaudit.detectors.nonfinite import late_values, wording
 from gradaudit.detectors.nonfinite.faults import Faults
 from gradaudit.diagnose.origins import search
-from gradaudit.diagnose.origins.earlier import Birth
+from gradaudit.diagnose.origins.earlier import Provenance
 from gradaudit.diagnose.origins.search import Diagnosis
 from gradaudit.guard import guard
 from gradaudit.hooks.exits import ExitWatch
@@ -164,15 +164,15 @@ class FatalErrors:
                 deadline = Deadline(context.options.diagnose_seconds)
                 return search.diagnose(step, deadline, judge_clean=False)
         walk, last = late_values.walk(context, model), log.context[-1] if log.context else None
-        birth = Birth()
+        provenance = Provenance()
         if last is not None and last.raised:
-            birth = walk.birth_inside(last)
+            provenance = walk.provenance_inside(last)
         elif culprit is not None:
-            birth = walk.birth_of(storage_key(culprit))
-        if birth.origin is not None:
-            return late_values.diagnosis_of(birth, "the error")
-        if birth.received:
+            provenance = walk.provenance_of(storage_key(culprit))
+        if provenance.origin is not None:
+            return late_values.diagnosis_of(provenance, "the error")
+        if provenance.received:
             return Diagnosis(notes=["The value came through a collective."])
-        if birth.from_data and not log.began_unrecorded:
+        if provenance.from_data and not log.began_unrecorded:
             return Diagnosis(notes=["The value came in as data or as a constant."], from_data=True)
-        return Diagnosis(notes=[f"No line is named: {birth.doubt or 'it is not on record'}."])
+        return Diagnosis(notes=[f"No line is named: {provenance.doubt or 'it is not on record'}."])

@@ -7,7 +7,7 @@ from gradaudit.detectors.base.context import Context
 from gradaudit.detectors.base.findings import name_parameters
 from gradaudit.detectors.nonfinite import wording
 from gradaudit.detectors.nonfinite.from_peers import blame_only_if_shown
-from gradaudit.diagnose.origins.earlier import Birth, Walk
+from gradaudit.diagnose.origins.earlier import Provenance, Walk
 from gradaudit.diagnose.origins.origin import Origin
 from gradaudit.diagnose.origins.search import Diagnosis
 from gradaudit.diagnose.origins.step import Step
@@ -29,10 +29,10 @@ def bad_gradient_finding(context: Context, model: AuditedModel, names: list[str]
     finding.evidence.fix = "Check the code that changes gradients between backward and the update."
     if gradient is not None:
         local = local_part(gradient)
-        birth = walk(context, model).birth_of(storage_key(local), values=local.numel())
-        _tell(context, finding, birth, [name, *names[1:]])
-        if birth.largest_sent is not None:  # If all ranks say so, the sum has overflowed.
-            finding.evidence.local_max = birth.largest_sent
+        provenance = walk(context, model).provenance_of(storage_key(local), values=local.numel())
+        _tell(context, finding, provenance, [name, *names[1:]])
+        if provenance.largest_sent is not None:  # If all ranks say so, the sum has overflowed.
+            finding.evidence.local_max = provenance.largest_sent
     if model.backend.replay_group is not None and finding.verdict != "reproduced":
         finding.role = ROLE_SUSPECT  # Operations on DTensors, as in clipping, spread it unseen.
     blame_only_if_shown(finding, model)
@@ -44,10 +44,10 @@ def follow_weight(
 ) -> None:
     """Name the script's line that wrote it, if the log has it. If `suspected`, say why not."""
     local = local_part(model.network.parameters[names[0]])
-    birth = walk(context, model).birth_of_weight(local)
-    if suspected or birth.origin is not None:
+    provenance = walk(context, model).provenance_of_weight(local)
+    if suspected or provenance.origin is not None:
         name = model.backend.name_where_not_finite(names[0], local)
-        _tell(context, finding, birth, [name, *names[1:]])
+        _tell(context, finding, provenance, [name, *names[1:]])
 
 
 def follows_the_gradients(origin: Origin, step: Step) -> bool:
@@ -60,19 +60,19 @@ def follows_the_gradients(origin: Origin, step: Step) -> bool:
     return line in lines[calls[-1] + 1 :] and line not in lines[: calls[-1]]
 
 
-def _tell(context: Context, finding: Finding, birth: Birth, names: list[str]) -> None:
+def _tell(context: Context, finding: Finding, provenance: Provenance, names: list[str]) -> None:
     name_parameters(finding, names)
     log = context.recorder.log
-    if birth.origin is not None and birth.origin.op is not None:
+    if provenance.origin is not None and provenance.origin.op is not None:
         del finding.evidence.operands[:], finding.evidence.notes[:]
         finding.evidence.ClearField("optimizer_state")
-        wording.write_into(finding, diagnosis_of(birth, names[0]))
+        wording.write_into(finding, diagnosis_of(provenance, names[0]))
         finding.cause.tensor = printable(names[0])
-    elif birth.received:
+    elif provenance.received:
         finding.role = ROLE_SUSPECT
         finding.evidence.notes.append("The value came to this rank through a collective.")
-    elif birth.doubt or log.phase.cut_short:
-        doubt = birth.doubt or "the operations there are too many to record in every step"
+    elif provenance.doubt or log.phase.cut_short:
+        doubt = provenance.doubt or "the operations there are too many to record in every step"
         finding.evidence.notes.append(printable(f"No line is named: {doubt}."))
         log.budget.lift()
 
@@ -83,5 +83,5 @@ def walk(context: Context, model: AuditedModel) -> Walk:
     return Walk(context.recorder.log, backends, model.backend.device, deadline)
 
 
-def diagnosis_of(birth: Birth, end: str) -> Diagnosis:
-    return Diagnosis("reproduced", birth.origin, (*birth.path, end))
+def diagnosis_of(provenance: Provenance, end: str) -> Diagnosis:
+    return Diagnosis("reproduced", provenance.origin, (*provenance.path, end))

@@ -22,7 +22,7 @@ from gradaudit_protos.v1.ingest_pb2 import ROLE_RECEIVED, Finding
 def bad_weights_finding(
     context: Context, model: AuditedModel, names: list[str], *, seen_after_update: bool, felt: bool
 ) -> Finding:
-    """With `felt`, they have just spoilt a loss or a gradient for the first time."""
+    """With `felt`, they have just made a loss or a gradient non-finite for the first time."""
     update, own = model.updates.last, model.backend.weight_of(model.network.parameters[names[0]])
     name = printable(model.backend.name_where_not_finite(names[0], own))
     harmless = model.finiteness.update_was_harmless
@@ -31,7 +31,7 @@ def bad_weights_finding(
         state = (
             {} if model.is_judged_late else _state_of(update, model.network.parameters[names[0]])
         )
-        seen_after_update = felt and any(map(_spoils, state, state.values()))
+        seen_after_update = felt and any(map(_poisons, state, state.values()))
     born = update.step if update is not None and seen_after_update else model.step
     finding = context.findings.new("nonfinite", model, max(0, born))
     name_parameters(finding, names)
@@ -126,7 +126,7 @@ def _holds_squares(key: str) -> bool:
     return "sq" in key or key == "sum"
 
 
-def _spoils(key: str, state: Tensor) -> bool:
+def _poisons(key: str, state: Tensor) -> bool:
     """Squares that have overflowed only make the update 0."""
     return not (extremes(state)[0] >= 0 if _holds_squares(key) else is_finite(state))
 

@@ -34,7 +34,7 @@ _DATA, _MASK, _RECEIVED, _UNKNOWN = "data", "mask", "received", "unknown"
 
 
 @dataclass(slots=True)
-class Birth:
+class Provenance:
     """With nothing set, the log has no operation that made the value."""
 
     origin: Origin | None = None
@@ -81,25 +81,25 @@ class Walk:
         self._signatures: dict[Origin, Signature] = {}
         self._into_weights = False
 
-    def birth_of(self, storage: int, before: float = math.inf, values: int = 0) -> Birth:
+    def provenance_of(self, storage: int, before: float = math.inf, values: int = 0) -> Provenance:
         """Of what this storage held before the operation with that number.
 
-        Several births are told apart only if the `values` that were used are all that it holds.
+        Several origins are told apart only if the `values` that were used are all that it holds.
         """
         records = self._records_behind({storage}, before)
         self._run_again(records)
         if (behind := self._behind.get(storage)) is None:
-            return Birth(from_data=self._log.was_delivered(storage))
-        birth = self._conclude(behind)
-        if birth.doubt and not behind.ends - {_MASK}:
+            return Provenance(from_data=self._log.was_delivered(storage))
+        provenance = self._conclude(behind)
+        if provenance.doubt and not behind.ends - {_MASK}:
             if first := self._first_that_matters(behind.taint, records, storage, values):
-                return Birth(first, behind.taint[first])
-        return birth
+                return Provenance(first, behind.taint[first])
+        return provenance
 
-    def birth_of_weight(self, weight: Tensor) -> Birth:
+    def provenance_of_weight(self, weight: Tensor) -> Provenance:
         """What writes a weight between backward and forward is an update, and prepares nothing."""
         self._into_weights = True
-        return self.birth_of(storage_key(weight), values=weight.numel())
+        return self.provenance_of(storage_key(weight), values=weight.numel())
 
     def _first_that_matters(
         self, taint: Taint, records: list[Entry], storage: int, values: int
@@ -117,7 +117,7 @@ class Walk:
                 return origin if own in alive else None
         return None
 
-    def birth_inside(self, raised: Entry) -> Birth:
+    def provenance_inside(self, raised: Entry) -> Provenance:
         """Of the value at the sight of which this call raised."""
         wanted = {value.memory.key for value in raised.operands}
         self._run_again(self._records_behind(wanted, raised.number))
@@ -275,31 +275,33 @@ class Walk:
             return _Behind(ends={_MASK})
         return _Behind(ends={_UNKNOWN if computed or unseen else _DATA})
 
-    def _behind_weight(self, birth: Birth) -> Birth:
+    def _behind_weight(self, provenance: Provenance) -> Provenance:
         """A module's weight held it. The script may have written that, as a moving average."""
-        held = birth.origin
+        held = provenance.origin
         if held is None or held.phase != "weights" or held.op is not None:
-            return birth
-        earlier = self.birth_of(held.storage, held.moment)
+            return provenance
+        earlier = self.provenance_of(held.storage, held.moment)
         if earlier.origin is None:
-            return birth
-        return Birth(earlier.origin, (*earlier.path, held.tensor or "a weight", *birth.path))
+            return provenance
+        return Provenance(
+            earlier.origin, (*earlier.path, held.tensor or "a weight", *provenance.path)
+        )
 
-    def _conclude(self, behind: _Behind) -> Birth:
+    def _conclude(self, behind: _Behind) -> Provenance:
         made = [origin for origin in behind.taint if not origin.deliberate]
         lines = {(each.op, sites.user_line(each.place.stack)) for each in made}
         if len(lines) == 1 and not behind.ends - {_RECEIVED, _MASK}:
             first = min(made, key=lambda origin: origin.moment)
-            return self._behind_weight(Birth(first, behind.taint[first]))
+            return self._behind_weight(Provenance(first, behind.taint[first]))
         if made:
             names = ", ".join(sorted(f"{op} at {sites.short(line)}" for op, line in lines)[:4])
-            return Birth(doubt=f"it may have been made by {names}, or elsewhere")
+            return Provenance(doubt=f"it may have been made by {names}, or elsewhere")
         if _RECEIVED in behind.ends:
             only = behind.ends == {_RECEIVED}
-            return Birth(received=True, largest_sent=behind.largest_sent if only else None)
+            return Provenance(received=True, largest_sent=behind.largest_sent if only else None)
         if _UNKNOWN in behind.ends or not (behind.ends or behind.taint):
-            return Birth(doubt="the operation that made it is not on record")
-        return Birth(from_data=True)
+            return Provenance(doubt="the operation that made it is not on record")
+        return Provenance(from_data=True)
 
 
 def _has_weights(model: Backend) -> bool:

@@ -233,10 +233,10 @@ def _follow_number(diagnosis: Diagnosis, origin: Origin, step: Step, deadline: D
     attribute = next((name for _, name, x in held if type(x) is float and math.isnan(x)), None)
     if step.log and (recent := step.log.read_lately(step.entries[-1].number)):
         walk = Walk(step.log, step.models, step.device, deadline)
-        birth = walk.birth_of(recent.storage, recent.moment)
-        if birth.origin is not None:
-            diagnosis.origin = birth.origin
-            diagnosis.path = (*birth.path, "item", origin.op or "", *diagnosis.path)
+        provenance = walk.provenance_of(recent.storage, recent.moment)
+        if provenance.origin is not None:
+            diagnosis.origin = provenance.origin
+            diagnosis.path = (*provenance.path, "item", origin.op or "", *diagnosis.path)
             return
     if read or attribute:
         used = f"{origin.op} at {sites.short(sites.user_line(origin.place.stack))}"
@@ -260,24 +260,24 @@ def _look_earlier(
         storage = replay.tensors.real_storage(source.storage)
         values = math.prod(source.output.shape) if source.output else 0
         walk = Walk(log, step.models, step.device, deadline)
-        birth = walk.birth_of(storage, source.moment, values)
-        if birth.origin is not None:
+        provenance = walk.provenance_of(storage, source.moment, values)
+        if provenance.origin is not None:
             name = source.argument or source.tensor or "a tensor"
             diagnosis.notes.append(f"It was made before the step used it, as {name}.")
-            diagnosis.origin, diagnosis.verdict = birth.origin, "reproduced"
-            diagnosis.path = (*birth.path, *diagnosis.path)
+            diagnosis.origin, diagnosis.verdict = provenance.origin, "reproduced"
+            diagnosis.path = (*provenance.path, *diagnosis.path)
             return
-        if not birth.received and (origin.op is not None or origin.phase == "weights"):
+        if not provenance.received and (origin.op is not None or origin.phase == "weights"):
             continue
         unrecorded = step.began_unrecorded and not log.was_delivered(storage)
-        if birth.received:
+        if provenance.received:
             diagnosis.origin, diagnosis.verdict, diagnosis.met_collective = (
                 None,
                 "inconclusive",
                 True,
             )
             diagnosis.notes.append("The step started from the result of a collective.")
-        elif doubt := birth.doubt or (_TOO_LONG if unrecorded else ""):
+        elif doubt := provenance.doubt or (_TOO_LONG if unrecorded else ""):
             diagnosis.origin = dataclasses.replace(origin, phase="")
             diagnosis.verdict = "inconclusive"
             diagnosis.notes.append(f"It is not known where the value came from: {doubt}.")
