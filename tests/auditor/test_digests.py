@@ -41,7 +41,7 @@ def test_shared_noise_is_fine_while_a_critic_reads_each_rank_s_own_data():
     assert story.shown == set()
 
 
-def test_nodes_that_hear_only_their_own_ranks_are_compared_later():
+def test_nodes_that_have_only_their_own_ranks_are_compared_later():
     nodes = [Story(2, node_only=True) for _ in range(2)]
     for rank, node in enumerate(nodes):
         node.send(rank, idle(4, 0, batch_digests=[{"value": 7}])).end()

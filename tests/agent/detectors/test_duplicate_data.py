@@ -69,7 +69,7 @@ def test_constant_inputs_and_ignored_ones_have_none(solo):
 
 
 @pytest.mark.parametrize("sets_epoch", [False, True])
-def test_a_sampler_that_never_hears_of_the_epoch(solo, sets_epoch):
+def test_a_sampler_that_is_never_told_the_epoch(solo, sets_epoch):
     model, rows = solo.wrap(Around()), torch.randn(12, 4)
     training, evaluation = (DataLoader(rows, 4, sampler=DistributedSampler(rows)) for _ in "ab")
     model(next(iter(training))).sum().backward()

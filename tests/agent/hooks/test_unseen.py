@@ -49,7 +49,7 @@ def test_a_subclass_runs_no_code_that_the_script_does_not_call(either):
     assert run(lambda net: either.wrap(net, deep_every=1)) == plain
 
 
-def test_a_dispatch_mode_hears_no_copy_or_scan_of_the_agents(either):
+def test_a_dispatch_mode_sees_no_copy_or_scan_of_the_agents(either):
     class Recording(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             calls.add(function.overloadpacket.__name__)
