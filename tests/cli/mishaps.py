@@ -62,6 +62,8 @@ CLOSED_PIPE = python("""
 
 
 def suggested_commands(output: str) -> list[str]:
+    """Those that are ready to paste. `gradaudit check` needs the user's own command."""
+    output = output.replace("`gradaudit check`", "")
     return re.findall(r"`((?:gradaudit|mv) [^`]+)`", output) + re.findall(r"more: (.+)", output)
 
 
