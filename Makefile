@@ -14,10 +14,11 @@ demo: $(VENV)/.with-torch
 	$(DEMO)
 	"$(BIN)/gradaudit" show latest
 
-# A file's tests stay on one worker, so that a job that they share is launched once.
+# A file's tests stay on one worker, so that a job that they share is launched once. Tests often wait
+# for other processes, so two cores take three workers.
 test: bytecode
 	PYTHONPATH="$(CURDIR)/tests/quick_start" \
-		"$(BIN)/pytest" -n 2 --dist loadfile --no-loadscope-reorder
+		"$(BIN)/pytest" -n 3 --dist loadfile --no-loadscope-reorder
 
 test-slow: bytecode
 	$(INSTALL) trl peft scikit-learn gymnasium skorch stable-baselines3

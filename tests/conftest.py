@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-# Two workers share two cores, and torch's threads spin while they wait for each other.
+# The workers share the cores, and torch's threads spin while they wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 

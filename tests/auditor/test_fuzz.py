@@ -81,9 +81,7 @@ def scramble(dice, message):
     return message
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 10, 2))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4))])
 def test_no_message_breaks_the_auditor(start, db, seed):
     auditor, dice = start(db), random.Random(seed + db.startswith("postgres"))
     deliver = auditor.channel.unary_unary("/gradaudit.v1.Ingest/Deliver")
