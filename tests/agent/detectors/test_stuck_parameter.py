@@ -122,7 +122,8 @@ def test_16_bits_that_need_not_move_are_fine(solo, audit, why):
     }.get(why, lambda step: 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     train(audit(net), optimizer, steps=40, after=schedule.step, scale=why != "zero gradient")
-    assert solo.findings() == []
+    idle = why in ("rate 0", "zero gradient")
+    assert [each.kind for each in solo.findings()] == ["not_learning"] * idle
 
 
 def test_master_weights_are_fine(solo, audit):
