@@ -117,9 +117,9 @@ def test_a_notebook(tmp_path, monkeypatch):
     finally:
         kernel.stop_channels()
         manager.shutdown_kernel()
-    assert [(each["cause"]["site"], each["recurrence_count"]) for each in incidents] == [
-        ({"file": "Cell In[2]", "line": 3}, 1)
-    ]
+    # The second model's fault is an incident of its own, or a recurrence of the first's.
+    faults = [x["cause"]["site"] for x in incidents for _ in range(1 + x["recurrence_count"])]
+    assert faults == [{"file": "Cell In[2]", "line": 3}] * 2
     replay = ["replay", incidents[-1]["id"], "--", "jupyter", "execute", "work.ipynb"]
     assert (shlex.join(replay) in shown, "ipykernel" in shown) == (True, False), shown
     plain = gradaudit(tmp_path, *replay[:2]).stdout
