@@ -26,7 +26,7 @@ _AGENT_FOLDER = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # They run the user's code, perhaps as `python -m`, and never compute a tensor themselves.
 _LAUNCHERS = frozenset(
-    "pytest _pytest pluggy xdist execnet coverage debugpy ipdb IPython ipykernel"
+    "pytest _pytest pluggy xdist execnet flaky coverage debugpy ipdb IPython ipykernel"
     " ipykernel_launcher.py traitlets tornado papermill hydra submitit fire click typer absl"
     " streamlit memray scalene viztracer pyinstrument line_profiler kernprof.py".split()
 )
@@ -65,7 +65,7 @@ def owner_of(file: str) -> str:
         return "hidden"
     if package := _installed_package(file):
         main_file = getattr(sys.modules.get("__main__"), "__file__", None) or ""
-        if package in _LAUNCHERS:
+        if package in _LAUNCHERS or package.startswith("pytest_"):
             return "hidden"
         return "user" if package == _installed_package(main_file) else "library"
     generated = file.startswith("<") and not file.startswith(("<string>", "<stdin>", "<ipython"))

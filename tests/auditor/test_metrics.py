@@ -56,7 +56,7 @@ def test_the_page_lists_every_metric_with_its_type_and_labels():
 def test_a_healthy_run_starts_at_zero(start, sqlite):
     auditor = start(sqlite)
     auditor.stream(Job().batch(0))
-    wait_for(lambda: auditor.metric("streams") == 1)
+    wait_for(lambda: auditor.metric("incidents_total", run="train") is not None)
     assert auditor.metric("incidents_total", run="train", kind="nonfinite", severity="error") == 0
 
 

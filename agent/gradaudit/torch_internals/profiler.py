@@ -4,7 +4,9 @@ That record points into the code that ran, and does not keep it alive. So the to
 that the agent imports meanwhile would leave it reading freed memory.
 """
 
+import contextlib
 import ctypes
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,6 +16,11 @@ import torch
 T = TypeVar("T")
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+# torch imports this under the profiler by itself. Whether its freed name can still be decoded then
+# depends on what is allocated next, which the agent changes.
+with contextlib.suppress(ImportError):
+    importlib.import_module("torch.profiler._cupti_monitor")
 
 
 def unprofiled(function: Callable[..., T], *args: Any) -> T:

@@ -1,5 +1,6 @@
 """Healthy scripts that touch what the agent patches or holds. Each prints its result."""
 
+import contextlib
 import gc
 import importlib
 import mmap
@@ -28,10 +29,11 @@ def step(model, optimizer, x):
 
 
 def profiled_with_stacks():
-    # torch's tracer reads freed memory for a module that is first imported under it, with or
-    # without the agent. So torch makes its own late imports first.
-    with torch.profiler.profile():
-        importlib.import_module("torch._dynamo")
+    # torch's tracer reads freed memory for a module that is first imported under it. The agent
+    # sees to this one, and the plain run must not depend on luck.
+    if "gradaudit" not in sys.modules:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("torch.profiler._cupti_monitor")
     with torch.profiler.profile(with_stack=True, with_modules=True) as profile:
         model, optimizer = build()
         losses = [step(model, optimizer, torch.randn(4, 8)) for _ in range(3)]
