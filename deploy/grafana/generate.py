@@ -21,6 +21,8 @@ COUNTED_KINDS = {
     "duplicate_data": ("Duplicate data", "Running runs whose replicas share their batches."),
     "not_learning": ("Not learning", "Running runs whose training cannot change the model."),
     "loss_mistake": ("Loss mistakes", "Running runs whose loss is built wrongly."),
+    "wrong_gradient": ("Wrong gradients", "Running runs whose gradient is not that of the loss."),
+    "untied_parameter": ("Untied", "Running runs that train two copies of a tied parameter."),
     "collective_mismatch": ("Mismatched", "Running runs whose ranks are in different collectives."),
 }
 

@@ -103,7 +103,7 @@ groups:
           max by (run, run_id, kind) (
             (
               gradaudit_incidents_total{
-                kind=~"stuck_parameter|stale_gradient|duplicate_data|not_learning|loss_mistake",
+                kind=~"stuck_parameter|stale_gradient|duplicate_data|not_learning|loss_mistake|wrong_gradient|untied_parameter",
                 severity="warning"
               } > 0
                 and on (job, instance, run) gradaudit_run_info{state="running"}
