@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradaudit import notebook, sites
 from gradaudit.capsule import writing
 from gradaudit.capsule.code.record import checksum_of, describe_code
-from gradaudit.capsule.code.variables import plain_variables, script_variables
+from gradaudit.capsule.code.variables import captured_by, plain_variables, script_variables
 from gradaudit.capsule.encoding import Encoder
 from gradaudit.capsule.folder import CapsuleFolder, Label, fault_of
 from gradaudit.capsule.peers import place_in_the_world
@@ -278,7 +278,8 @@ def _encode_variables(step: Step) -> dict[str, Any]:
 
 
 def _variables_of(step: Step) -> dict[str, Any]:
-    return script_variables({entry.inside.name for entry in step.entries if entry.inside})
+    functions = {entry.inside.name for entry in step.entries if entry.inside}
+    return captured_by(map(type, step.model.network.modules())) | script_variables(functions)
 
 
 def _encode_models_by_name(encoder: Encoder, step: Step) -> Any:

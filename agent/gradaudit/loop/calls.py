@@ -125,7 +125,7 @@ class Calls(Handlers):
 
     def module_call(self, args: Any, kwargs: Any) -> Reaction:
         module, models = args[0], self._models
-        if len(models.unwrapped) < len(models.all) and models.wrapped_in(module):
+        if id(module) in models.by_wrapper and models.wrapped_in(module):
             return None
         if (compiled := is_compiled(module)) and models.wrapped_in(compiled_inside(module)):
             return hide()

@@ -54,7 +54,7 @@ class Models:
         # Those that have no wrapper, so that only their modules and parameters show when they run.
         self.unwrapped: dict[AuditedModel, None] = {}
         self.by_parameter: dict[int, list[AuditedModel]] = {}
-        self._by_wrapper: dict[int, AuditedModel] = {}
+        self.by_wrapper: dict[int, AuditedModel] = {}
         self._by_root: dict[int, list[AuditedModel]] = {}
         self.optimizers: dict[int, AuditedOptimizer] = {}
         self._inside: dict[int, tuple[weakref.ref[nn.Module], list[AuditedModel]]] = {}
@@ -76,7 +76,7 @@ class Models:
         if model.backend.is_known_by_its_modules:
             self.unwrapped[model] = None
         if (wrapper := model.backend.wrapper()) is not None:
-            self._by_wrapper[id(wrapper)] = model
+            self.by_wrapper[id(wrapper)] = model
         for table, keys in self._indexes(model):
             for key in keys:
                 table.setdefault(key, []).append(model)
@@ -85,9 +85,7 @@ class Models:
     def remove(self, model: AuditedModel) -> None:
         self.all.pop(model, None)
         self.unwrapped.pop(model, None)
-        self._by_wrapper = {
-            key: each for key, each in self._by_wrapper.items() if each is not model
-        }
+        self.by_wrapper = {key: each for key, each in self.by_wrapper.items() if each is not model}
         for table, keys in self._indexes(model):
             for key in keys:
                 table[key] = [each for each in table.get(key, ()) if each is not model]
@@ -112,7 +110,7 @@ class Models:
         self._inside.clear()
 
     def wrapped_in(self, wrapper: object) -> AuditedModel | None:
-        model = self._by_wrapper.get(id(wrapper))
+        model = self.by_wrapper.get(id(wrapper))
         return model if model is not None and model.backend.wrapper() is wrapper else None
 
     def with_root(self, module: object) -> list[AuditedModel]:

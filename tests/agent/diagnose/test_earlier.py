@@ -410,6 +410,7 @@ def roll_out(model, act):
 
 
 @pytest.mark.parametrize("act", [normal, multinomial, asserted])
+@pytest.mark.usefixtures("verdict_at_once")
 def test_a_nan_that_ends_the_job_in_a_rollout(either, act, monkeypatch):
     model = either.wrap(Around())
     with pytest.raises((ValueError, RuntimeError, AssertionError)) as raised:
@@ -457,6 +458,7 @@ def test_clipping_and_a_running_total_cost_no_second_read(either, monkeypatch):
     assert (total, either.findings()) == (5, [])
 
 
+@pytest.mark.usefixtures("verdict_at_once")
 def test_a_generation_whose_cache_the_call_fills(either, monkeypatch):
     class Cached(Around):
         def forward(self, x, cache=None):

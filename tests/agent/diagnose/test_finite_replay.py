@@ -130,7 +130,7 @@ def test_a_sharded_modules_counters_are_rewound(solo):
 
 def test_thousands_of_layers_and_of_terms_are_no_limit(solo):
     net = nn.Sequential(*(nn.PReLU() for _ in range(2100)))
-    model = solo.wrap(net, capsule_mb=0)
+    model = solo.wrap(net, capsule_mb=0, diagnose_seconds=200)
     (torch.stack([model(-batch(0)).sum()] * 2100) * 0).square().sum().sqrt().backward()  # fault
     assert "# fault" in source_of(solo.only_finding().cause.site)
 

@@ -4,6 +4,8 @@ The lines that compute them need the job's environment, so a capsule holds their
 """
 
 import argparse
+import contextlib
+import inspect
 import sys
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -38,6 +40,16 @@ def script_variables(functions: Iterable[str]) -> dict[str, Any]:
     namespace = vars(sys.modules["__main__"])
     names = reachable(names, mentions) & namespace.keys()
     return {name: namespace[name] for name in sorted(names) if not name.startswith("__")}
+
+
+def captured_by(classes: Iterable[type]) -> dict[str, Any]:
+    """What the methods of classes that the script defines inside a function take from there."""
+    found: dict[str, Any] = {}
+    inner = (x for x in set(classes) if x.__module__ == "__main__" and "<locals>" in x.__qualname__)
+    for method in (x for kind in inner for x in vars(kind).values() if inspect.isfunction(x)):
+        with contextlib.suppress(ValueError):  # A cell is empty.
+            found |= inspect.getclosurevars(method).nonlocals
+    return {name: value for name, value in found.items() if not name.startswith("__")}
 
 
 def plain_variables(variables: Mapping[str, Any], depth: int = _MAX_DEPTH) -> dict[str, Any]:

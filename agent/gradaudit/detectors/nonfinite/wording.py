@@ -98,8 +98,8 @@ def describe_gradient(finding: Finding, step: MeasuredStep, *, born_here: bool) 
     if measured.loss_scale is not None:
         finding.evidence.loss_scale = measured.loss_scale
     if born_here:
-        names = model.network.names
-        suspects = [names[id(each)] for each in measured.suspects if id(each) in names]
+        ids = set(map(id, measured.suspects))
+        suspects = [name for key, name in model.network.names.items() if key in ids]
         name_parameters(finding, model.bad_gradients(measured.suspects) or suspects)
         finding.summary = "the gradient was not finite" + " before it was reduced" * reduces
         finding.diagnosing, finding.verdict = True, "inconclusive"
