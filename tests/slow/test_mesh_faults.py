@@ -63,6 +63,8 @@ def test_spikes_drift_and_stalls_are_named_and_nothing_else(incidents_of, ranks)
         own = [each for each in incidents if each["attempt_number"] == number + 1]
         own.sort(key=lambda each: each["step"])
         assert [(each["step"], *blame(each)) for each in own] == [
+            # That loop never reduces the weights that it replicates.
+            *[(0, "replica_drift", [], None, None)] * (stack == "sequence_parallel"),
             (22, "gradient_spike", [1], "backward", "amplifies"),
             (36, "gradient_spike", given_the_batch, "input", None),
             *[(38, "replica_drift", [], None, None)] * has_an_equal,

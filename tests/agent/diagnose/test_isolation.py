@@ -231,3 +231,19 @@ def test_a_routine_overflow_is_not_replayed(either, monkeypatch, growth_interval
         scaler.step(optimizer), scaler.update()
     (finding,) = either.findings()
     assert (finding.kind, finding.count > 5) == ("scaler_overflow", True)
+
+
+def test_a_sharded_class_of_the_scripts_is_copied_too(solo):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    seen = []
+
+    class Net(Around):
+        def forward(self, x):
+            seen.append(1)
+            return super().forward(x)
+
+    model = fully_shard(Net(), mesh=init_device_mesh("cpu", (1,)))
+    train(solo.attach(model), batches=spiking, steps=SPIKE + 2)
+    assert (solo.only_finding().cause.phase, len(seen)) == ("input", SPIKE + 2)

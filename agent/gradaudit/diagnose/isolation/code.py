@@ -98,7 +98,7 @@ class CodeCopies:
         bases = tuple(map(self._copy_of, real.__bases__))
         own = {n: v for n, v in vars(real).items() if not _is_part_of_the_layout(n, v)}
         names = {"__qualname__": real.__qualname__, **own}
-        first = () if issubclass(bases[0], _Unannounced) else (_Unannounced,)
+        first = () if any(issubclass(each, _Unannounced) for each in bases) else (_Unannounced,)
         placeholders = {name: value for name, value in names.items() if name.startswith("__")}
         kind: Any = self._remember(real, _new_class(real, (*first, *bases), placeholders))
         for name, value in own.items():
