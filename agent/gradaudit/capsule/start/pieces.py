@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from gradaudit.model.backend import Backend
 from gradaudit.model.shards import ShardedWeight
 from gradaudit.torch_internals.modules import buffer_table, parameter_table, plain_name
-from gradaudit.torch_internals.tensors import has_plain_values, is_dtensor, local_part, offsets_of
+from gradaudit.torch_internals.tensors import (
+    has_plain_values,
+    is_dtensor,
+    is_freed,
+    local_part,
+    offsets_of,
+)
 
 
 class Piece(NamedTuple):
@@ -102,7 +108,7 @@ def tensors_of(modules: dict[nn.Module, str], backend: Backend | None) -> dict[s
     for name, (module, attribute, tensor) in (*sorted(named.items()), *loose):
         own = local_part(tensor)
         readable = has_plain_values(own) and own.layout == torch.strided and not own.is_quantized
-        if readable and id(tensor) not in seen:
+        if readable and id(tensor) not in seen and not is_freed(own.data):
             seen.add(id(tensor))
             found[name] = Held(module, attribute, tensor, _piece_in(tensor))
     return found

@@ -79,7 +79,8 @@ class StuckParameter(Detector):
             watch.next_look = watch.updates + watch.pause
             watch.pause = min(2 * watch.pause, _LONGEST_PAUSE)
         watch.updates += 1
-        if built.latest == watch.built:
+        # The model of an optimizer that holds the wrong one has no rounds, so it would never wake.
+        if built.latest == watch.built and not watch.left_out:
             self._rest_until_due(update, watch)
 
     def _rest_until_due(self, update: AuditedOptimizer, watch: _Watch) -> None:
