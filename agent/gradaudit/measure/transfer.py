@@ -1,5 +1,7 @@
 """Bringing a step's numbers to the host, in one copy that nobody waits for."""
 
+import itertools
+import operator
 import struct
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -12,6 +14,7 @@ from gradaudit.tensors.values import host_bytes
 # The types of device whose tensors can be read at no cost, and those that have events.
 HOSTS = frozenset({"cpu"})
 ASYNCHRONOUS = frozenset({"cuda", "xpu"})
+_DTYPE = operator.attrgetter("dtype")
 
 
 class Event(Protocol):
@@ -32,13 +35,17 @@ def start_copy(tensor: Tensor) -> tuple[Tensor, Event | None]:
 
 
 def gather(scalars: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Join them in one vector. Where their dtypes differ, `stack` launches a kernel for each."""
     widest = torch.float32 if device.type == "mps" else torch.float64
     if not scalars:
         return torch.zeros(1, dtype=widest, device=device)
+    runs = []
     try:
-        return torch.stack(list(scalars)).to(device, widest)
+        for _, run in itertools.groupby(scalars, _DTYPE):
+            runs.append(torch.stack(list(run)).to(device, widest))
     except RuntimeError:  # The model spans devices.
         return torch.stack([each.to(device, widest) for each in scalars])
+    return torch.cat(runs) if runs[1:] else runs[0]
 
 
 class Transfer:

@@ -18,17 +18,17 @@ VIEWS = ("view", "detach", "split", "slice", "select", "reshape", "alias", "perm
 READS = {"tolist", "numpy", "cpu"}
 
 
-def trainer(wrap, layers, *, clipped=True):
+def trainer(wrap, layers, *, clipped=True, dtype=torch.float32):
     """Return one step of AdamW. Most layers are only summed, which keeps a long run short."""
     torch.manual_seed(0)
-    net = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(layers)))
+    net = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(layers))).to(dtype)
     parameters = list(net.parameters())
     net.forward = lambda x: net[0](x) * torch.cat(parameters).mean()
-    model, x, y = wrap(net), torch.randn(8, 4), torch.randint(4, (8,))
+    model, x, y = wrap(net), torch.randn(8, 4).to(dtype), torch.randint(4, (8,))
     optimizer = torch.optim.AdamW(parameters, 1e-5, fused=True)
 
     def step():
-        F.cross_entropy(model(x), y).backward()
+        F.cross_entropy(model(x).float(), y).backward()
         if clipped:
             nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
@@ -107,6 +107,28 @@ def test_a_step_adds_a_few_kernels_however_many_tensors_there_are(either, device
     assert (few["reads"], few["collectives"], many["reads"], many["collectives"]) == (0, 0, 0, 0)
     assert 0 < few["kernels"] < 24
     assert many["kernels"] < few["kernels"] + 1
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+def test_bf16_norms_and_a_float32_loss_are_not_joined_in_one_call(
+    either, device, monkeypatch, clipped
+):
+    """On a GPU, that call would take a kernel for each of its tensors."""
+    run(step := trainer(either.wrap, 3, clipped=clipped, dtype=torch.bfloat16), 3)
+    dtypes = []
+
+    def noting(join):
+        def noted(tensors, *args, **kwargs):
+            dtypes.append({each.dtype for each in tensors})
+            return join(tensors, *args, **kwargs)
+
+        return noted
+
+    for name in ("stack", "cat"):
+        monkeypatch.setattr(torch, name, noting(getattr(torch, name)))
+    run(step, 40)
+    assert {torch.float32} in dtypes
+    assert {len(each) for each in dtypes} == {1}
 
 
 def test_a_step_adds_as_many_python_calls_however_many_modules_and_buffers_there_are(either):
