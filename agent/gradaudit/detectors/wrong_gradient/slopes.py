@@ -19,7 +19,8 @@ _LAST_STEP = (5e-2,)
 _QUIET = 0.01
 # A function that bends this much within a small move, relative to its slope, has jumps.
 _JUMPS = 0.35
-_VALUES_AT_ONCE = 1 << 18
+# An accelerator is waited for after each piece of a tensor, so its pieces are larger.
+_VALUES_AT_ONCE, _ON_AN_ACCELERATOR = 1 << 18, 1 << 22
 
 
 class Slopes(NamedTuple):
@@ -121,7 +122,8 @@ class Probe:
 
 def _pieces(*alike: Tensor) -> Iterator[Sequence[Tensor]]:
     """Matching views of tensors of one shape, each small enough to compute with."""
-    if (first := alike[0]).numel() <= _VALUES_AT_ONCE:
+    first = alike[0]
+    if first.numel() <= (_VALUES_AT_ONCE if first.is_cpu else _ON_AN_ACCELERATOR):
         yield alike
     else:
         longest = max(range(first.ndim), key=first.size)
