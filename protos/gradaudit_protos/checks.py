@@ -22,7 +22,7 @@ CHECKS = (
     Check("compiled", "compiled code matches its loss and eager mode", "nothing is compiled"),
     Check("recomputation", "checkpoints recompute the same values", "no checkpoint was seen"),
     Check("gathers", "collectives pass their gradient back", "none has a gradient"),
-    Check("token_means", "all tokens weigh the same", "no `cross_entropy` in parts was seen"),
+    Check("token_means", "all tokens weigh the same", "no step has its loss in parts"),
     Check("accumulation", "every micro-batch reaches the update", "no step has several"),
     Check("clipping", "clipping uses the true norm", "no clipping was seen"),
     Check("underflow", "float16 gradients do not underflow", "no float16 runs without a scaler"),

@@ -69,6 +69,9 @@ class Updates(Handlers):
         optimizer, before = args[1] if len(args) > 1 else kwargs["optimizer"], self._updates
         if not _is_followed():
             return None
+        if self._log.phase.touched and not internals.has_unscaled(args[0]):
+            for model in self._known(getattr(optimizer, "optimizer", optimizer)).models:
+                self._were_written(model, still_scaled=True)
         _set_updating(True)
 
         def finish(_result: Any, error: BaseException | None) -> None:
@@ -176,11 +179,17 @@ class Updates(Handlers):
 
     def _check_gradients(self, models: list[AuditedModel]) -> None:
         for model in models:
-            if self._log.phase.may_have_written(model.network.gradients):
+            if self._were_written(model, still_scaled=False):
                 self._touched.append(model)
-                self._verdicts.settle()
                 if model.measured_healthy and not model.backend.reduces_later:
                     self._look_at_gradients(model)
+
+    def _were_written(self, model: AuditedModel, *, still_scaled: bool) -> bool:
+        """If the script may have changed its gradients, the verdict on them cannot wait."""
+        if written := self._log.phase.may_have_written(model.network.gradients):
+            self._verdicts.settle()
+            self._detectors.tell_about((model,), Detector.gradients_written, model, still_scaled)
+        return written
 
     def _check_reduced_by_hand(self, model: AuditedModel, own: bool) -> None:
         """An optimizer of the script's own may do the reducing, so its update is judged instead."""

@@ -129,6 +129,17 @@ def test_means_over_micro_batches_of_unequal_length(alone, counts, summed, alarm
     assert found == [("wrong_gradient", True)] * alarmed
 
 
+def test_two_tasks_with_batches_of_unequal_size_may_weigh_the_same(alone):
+    model = alone.wrap(nn.Linear(8, 5), deep_every=1000)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(8):
+        F.cross_entropy(model(torch.randn(2, 8)), torch.randint(5, (2,))).backward()
+        F.cross_entropy(out := model(torch.randn(60, 8)), out.argmax(1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert alone.findings() == []
+
+
 def test_micro_batches_that_are_cleared_before_the_update(either):
     model = either.wrap(Around(), deep_every=1000)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -158,6 +169,39 @@ def test_clipping_before_the_scale_is_taken_out(either, unscaled):
         scaler.update()
     found = [(x.severity, "clip_grad_norm_" in source_of(x.cause.site)) for x in alarms(either)]
     assert found == [("error", True)] * (not unscaled)
+
+
+def to_unit_norm(gradients):
+    norm = nn.utils.get_total_norm(gradients)
+    for each in gradients:
+        each.div_(norm.clamp(min=1))  # fault
+
+
+def clamped(gradients):
+    for each in gradients:
+        each.data.clamp_(-1, 1)  # fault
+
+
+def averaged(gradients):
+    for each in gradients:
+        each.div_(1e5)
+
+
+@pytest.mark.parametrize("unscaled", [False, True])
+@pytest.mark.parametrize("change", [to_unit_norm, clamped, averaged])
+def test_clipping_by_hand_before_the_scale_is_taken_out(either, change, unscaled):
+    model, scaler = either.wrap(Around()), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(8):
+        optimizer.zero_grad()
+        scaler.scale((20 + step) * model(healthy(step)).square().mean()).backward()
+        if unscaled:
+            scaler.unscale_(optimizer)
+        change([each.grad for each in model.parameters()])
+        scaler.step(optimizer)
+        scaler.update()
+    found = [(x.kind, "# fault" in source_of(x.cause.site)) for x in alarms(either)]
+    assert found == [("wrong_gradient", True)] * (change is not averaged and not unscaled)
 
 
 @pytest.mark.parametrize(("weight", "alarmed"), [(2e-7, True), (1.0, False)])
@@ -215,7 +259,11 @@ def test_losses_that_are_split_over_ranks(torchrun, tmp_path):
         "own_loss_of_a_gather": [["wrong_gradient", "gather"]],
         "own_loss_of_a_sum": [["wrong_gradient", "sum"]],
         "token_means": [["wrong_gradient", "mean"]],
+        "one_loss_and_a_local_term": [["wrong_gradient", "gather"]],
+        "head_after_a_gather": [["wrong_gradient", "gather"]],
+        "masked_means": [["wrong_gradient", "mean"]],
         "clip_by_shard": [["wrong_gradient", "clip"]],
+        "clip_by_hand": [["wrong_gradient", "clip"]],
     }
 
 

@@ -153,6 +153,9 @@ class Detector:
     def gradients_clipped(self, model: AuditedModel, clip: Clip) -> None:
         """By one of the functions of `torch.nn.utils`."""
 
+    def gradients_written(self, model: AuditedModel, still_scaled: bool) -> None:
+        """The script's own code may have changed them since backward. The verdict has come."""
+
     def gradients_made_nonfinite(self, model: AuditedModel, names: list[str]) -> Fault | None:
         """They were finite after backward, and the script has made them otherwise."""
 
@@ -188,6 +191,7 @@ EVERY_STEP: frozenset[Event] = frozenset(
         Detector.after_forward,
         Detector.gradients_cleared,
         Detector.gradients_clipped,
+        Detector.gradients_written,
         Detector.before_backward,
         Detector.before_measurement,
         Detector.after_backward,

@@ -2,6 +2,7 @@
 
 from gradaudit.detectors.base.detector import Detector
 from gradaudit.detectors.wrong_gradient.clipping import Clipping
+from gradaudit.detectors.wrong_gradient.clipping_by_hand import ClippingByHand
 from gradaudit.detectors.wrong_gradient.compiled import CompiledCode
 from gradaudit.detectors.wrong_gradient.functions import CustomFunctions
 from gradaudit.detectors.wrong_gradient.gathers import Gathers
@@ -20,6 +21,7 @@ CHECKS: list[type[Detector]] = [
     TokenMeans,
     LostBatches,
     Clipping,
+    ClippingByHand,
     Underflow,
     OldWeights,
     Unseen,

@@ -2,8 +2,10 @@
 unequal numbers. A token of a short batch then weighs more than it would in one large batch."""
 
 import functools
+import linecache
 import math
 import statistics
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,10 +26,13 @@ from gradaudit.model.audited import AuditedModel
 from gradaudit.record.held_values import is_plain
 from gradaudit.sites import Place
 from gradaudit.tensors import graph
+from gradaudit.torch_internals.tensors import node_of
 
 # The mean error of so many steps decides, since that of one is a matter of luck.
 _STEPS = 4
 _WARNED, _MENTIONED = 0.2, 0.1
+_REDUCTIONS = ("cross_entropy", "nll_loss", "sum")
+_Upstream = Sequence[Tensor | None]
 
 
 class _Part(NamedTuple):
@@ -37,6 +42,22 @@ class _Part(NamedTuple):
     # Of all its tokens together.
     weight: float
     gradient: list[float]
+    # Equal for parts that one line computes, with the same parameters. Others are other tasks.
+    task: int
+    # Its loss is known to be one over tokens: a cross-entropy, or a sum with masked terms.
+    has_tokens: bool
+
+
+class _Term(NamedTuple):
+    """A loss that the backward under way has reached."""
+
+    tokens: int
+    weight: float
+    place: Place
+    is_cross_entropy: bool
+    masked: bool
+    # Its tokens have weights of their own.
+    uneven: bool = False
 
 
 @dataclass(eq=False)
@@ -60,8 +81,9 @@ class TokenMeans(Check):
         self._step: _Step | None = None
         self._waiting: list[_Step] = []
         self._has_loss = False
-        # For the backward under way: each loss's tokens and weight, and the sum of its sketches.
-        self._terms: list[tuple[float, float]] = []
+        # For the backward under way: its losses, and the parameters with the sum of their sketches.
+        self._terms: list[_Term] = []
+        self._reached: set[str] = set()
         self._gradient: Tensor | None = None
         self._handles: list[Any] = []
         self._audited: dict[AuditedModel, int] = defaultdict(int)
@@ -75,34 +97,49 @@ class TokenMeans(Check):
         self._step = None
 
     def after_operation(self, operation: Operation, outputs: list[Tensor], result: Any) -> None:
-        step, inputs = self._step, operation.inputs
-        if (
-            step is None
-            or self.audit is None
-            or operation.name not in ("cross_entropy", "nll_loss")
-        ):
+        name, inputs = operation.name, operation.inputs
+        if self._step is None or self.audit is None or name not in _REDUCTIONS:
             return
-        if len(inputs) != 2 or inputs[1].is_floating_point() or not is_plain(inputs[1]):
+        if not isinstance(result, Tensor) or (node := node_of(result)) is None:
             return
-        if isinstance(result, Tensor) and result.requires_grad and is_plain(result):
+        if not all(map(is_plain, (result, *inputs))):
+            return
+        if name == "sum" and inputs[0].ndim and not result.ndim:
+            terms = inputs[0].detach().count_nonzero(), inputs[0].numel()
+            hook = self._hook(self._note_sum, self.audit.place(), *terms)
+        elif name != "sum" and len(inputs) == 2 and not inputs[1].is_floating_point():
             counted = inputs[1] != operation.kwargs.get("ignore_index", -100)
-            step.place, self._has_loss = step.place or self.audit.place(), True
             is_mean = operation.kwargs.get("reduction", "mean") == "mean"
-            result.register_hook(self._hook(self._note_weights, step, counted, is_mean))
+            hook = self._hook(self._note_cross_entropy, self.audit.place(), counted, is_mean)
+        else:
+            return
+        self._has_loss = True
+        node.register_prehook(hook)
 
     def _hook(self, function: Any, *args: Any) -> Any:
         return functools.partial(handle, self.guarded, function, *args)
 
-    def _note_weights(self, step: _Step, counted: Tensor, is_mean: bool, upstream: Tensor) -> None:
-        weights = upstream.detach().double().expand(counted.shape)[counted]
-        weights = weights[weights != 0]
-        step.masked |= len(weights) < counted.numel()
-        if len(weights):
-            step.unclear |= not math.isclose(weights.min(), weights.max(), rel_tol=0.01)
-            self._terms.append((len(weights), float(weights.mean() if is_mean else weights.sum())))
+    def _note_cross_entropy(
+        self, place: Place, counted: Tensor, is_mean: bool, upstream: _Upstream
+    ) -> None:
+        if upstream[0] is None:
+            return
+        weights = upstream[0].detach().double().expand(counted.shape)[counted]
+        if tokens := len(weights := weights[weights != 0]):
+            weight = float(weights.mean() if is_mean else weights.sum())
+            uneven = not math.isclose(weights.min(), weights.max(), rel_tol=0.01)
+            self._terms.append(_Term(tokens, weight, place, True, tokens < counted.numel(), uneven))
+
+    def _note_sum(self, place: Place, counted: Tensor, size: int, upstream: _Upstream) -> None:
+        """As in `(losses * mask).sum() / mask.sum()`, where each term that is not 0 is a token."""
+        is_news = sum(not each.is_cross_entropy for each in self._terms) < 2
+        if is_news and upstream[0] is not None and (tokens := int(counted)):
+            weight = tokens * float(upstream[0].detach().abs())
+            self._terms.append(_Term(tokens, weight, place, False, tokens < size))
 
     def before_backward(self, backward: Backward) -> None:
         has_loss, self._has_loss, self._terms, self._gradient = self._has_loss, False, [], None
+        self._reached = set()
         if self._step is None or not has_loss:
             return
         for node in graph.nodes_behind(backward.roots):
@@ -117,6 +154,7 @@ class TokenMeans(Check):
     def _add_gradient(self, name: str, gradients: Sequence[Tensor | None]) -> None:
         if (gradient := gradients[0]) is not None and gradient.layout == torch.strided:
             own = sketch(gradient, name)
+            self._reached.add(name)
             self._gradient = (
                 own if self._gradient is None else self._gradient + own.to(self._gradient)
             )
@@ -124,9 +162,17 @@ class TokenMeans(Check):
     def backward_ended(self, backward: Backward) -> None:
         while self._handles:  # A parameter's node may outlive the step.
             self._handles.pop().remove()
-        if self._step is not None and self._terms and self._gradient is not None:
-            self._step.unclear |= len(self._terms) > 1
-            self._step.parts.append(_Part(*self._terms[0], self._gradient.tolist()))
+        step, terms = self._step, [x for x in self._terms if x.is_cross_entropy] or self._terms
+        if step is not None and terms and self._gradient is not None:
+            term, gradient = terms[0], self._gradient.tolist()
+            step.place = step.place or term.place
+            step.masked |= term.masked
+            step.unclear |= len(terms) > 1 or term.uneven
+            # Their text, since scripts repeat the same lines with and without `no_sync`.
+            lines = [linecache.getline(x.file, x.number).strip() for x in term.place.stack]
+            task = zlib.crc32(repr((lines, sorted(self._reached))).encode())
+            has_tokens = term.is_cross_entropy or term.masked
+            step.parts.append(_Part(term.tokens, term.weight, gradient, task, has_tokens))
 
     def gradients_cleared(self, model: AuditedModel) -> None:
         if self._step is not None and self._step.model is model and model.step == self._step.number:
@@ -214,8 +260,10 @@ def _replicas(model: AuditedModel) -> Sequence[int]:
 
 
 def _error_of(parts: Sequence[_Part]) -> float:
-    """0 unless the parts weigh the same. Otherwise the script has chosen their weights."""
+    """0 unless the parts are of one task and weigh the same. Otherwise their weights are meant."""
     weights = [each.weight for each in parts]
+    if len({each.task for each in parts}) > 1 or not any(each.has_tokens for each in parts):
+        return 0.0
     if not math.isclose(min(weights), max(weights), rel_tol=0.01):
         return 0.0
     gradients = torch.tensor([each.gradient for each in parts], device="cpu").view(-1, WIDTH)
