@@ -8,7 +8,7 @@ from torch.autograd.graph import Node
 # They pick, arrange or cast their operands' values, and compute none.
 _MOVES = frozenset(
     "View UnsafeView ReshapeAlias Squeeze Unsqueeze T Transpose Permute Expand Slice Select Index"
-    " IndexSelect Split SplitWithSizes Unbind Cat Stack Clone ToCopy Alias".split()
+    " IndexSelect Split SplitWithSizes Unbind Cat Stack Clone ToCopy Alias _DDPSink".split()
 )
 
 

@@ -12,6 +12,7 @@ LABELS, TARGETS = torch.tensor([0, 1, 2, 3, 0, 1]), torch.linspace(0, 1, 6)
 MISTAKES = {
     "softmax": lambda out, x: F.cross_entropy(out.softmax(1), LABELS),
     "softmax in a module": lambda out, x: nn.CrossEntropyLoss()(out.softmax(1).view(6, 4), LABELS),
+    "softmax by hand": lambda out, x: F.cross_entropy(F.normalize(out.exp(), p=1), LABELS),
     "sigmoid": lambda out, x: nn.BCEWithLogitsLoss()(out.sigmoid()[:, 0], TARGETS),
     "softmax for nll_loss": lambda out, x: F.nll_loss(out.softmax(1), LABELS),
     "shapes": lambda out, x: F.mse_loss(out[:, :1], TARGETS),
@@ -37,6 +38,14 @@ def test_a_mistake_is_named_with_the_call_of_the_loss(either, name):
     assert f'"{name}":' in source_of(finding.cause.site)
     assert name.split()[0] in finding.summary
     assert finding.evidence.fix
+
+
+def test_a_sigmoid_is_seen_through_ddps_search_for_unused_parameters(solo):
+    model = solo.wrap(
+        nn.Sequential(Around(), nn.Sigmoid()), {"find_unused_parameters": True}, deep_every=1000
+    )
+    train(model, lambda out, x: F.binary_cross_entropy_with_logits(out[:, 0], TARGETS))
+    assert "result of a sigmoid" in solo.only_finding().summary
 
 
 @pytest.mark.parametrize("name", FINE)
