@@ -279,3 +279,19 @@ def test_skip_under_a_scaler_ends_as_a_script_that_leaves_the_step_out(either):
         results.append((net.state_dict(), optimizer.state_dict()["state"], scaler.get_scale()))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert (either.only_finding().step, either.only_finding().evidence.action) == (AT, "skip")
+
+
+@pytest.mark.parametrize("then", ["end", "training", "update"])
+def test_a_backward_from_other_lines_is_a_spike_only_if_an_update_applies_it(either, then):
+    model = either.wrap(Net())
+    optimizer = train(model)
+    optimizer.zero_grad()
+    (1e4 * model(data(0)[0]).sum()).backward()
+    if then == "update":
+        optimizer.step()
+    if then == "training":
+        optimizer.zero_grad()
+        model(data(0)[0]).mean().backward()
+        optimizer.step()
+    found = [(each.kind, each.severity) for each in either.findings()]
+    assert found == [("gradient_spike", "warning" if then == "update" else "info")]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch.optim import Optimizer
 
 from gradaudit.detectors.base.context import Context
-from gradaudit.detectors.base.detector import Detector, Fault
+from gradaudit.detectors.base.detector import Backward, Detector, Fault
 from gradaudit.detectors.base.divergence import explain_divergence
 from gradaudit.detectors.base.token_bucket import TokenBucket
 from gradaudit.detectors.gradient_spike.diagnosing import Diagnoser, Suspect
@@ -56,7 +56,8 @@ class _History:
 
 
 class GradientSpike(Detector):
-    follows = (Detector.after_backward, Detector.after_update)
+    follows_at_rest = (Detector.after_backward, Detector.after_update)
+    follows = (*follows_at_rest, Detector.gradients_cleared, Detector.before_backward)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -64,6 +65,8 @@ class GradientSpike(Detector):
         self._diagnoser = Diagnoser(context)
         self._unexplained: list[Suspect] = []
         self._unpublished: list[Suspect] = []
+        # A spike from lines that no ordinary step runs, and its model's count of updates then.
+        self._unapplied: dict[AuditedModel, tuple[Finding, int]] = {}
 
     def after_backward(self, step: MeasuredStep) -> Fault | None:
         history, norm = self._histories.get(step.model) or self._begin(step.model), step.norm
@@ -104,12 +107,29 @@ class GradientSpike(Detector):
             if moves := (self._histories.get(model) or self._begin(model)).updates.moves:
                 moves.note(model.updates.count)
 
+    def gradients_cleared(self, model: AuditedModel) -> None:
+        self._excuse_unapplied(model)
+        self.rest(model)
+
+    def before_backward(self, backward: Backward) -> None:
+        """A late verdict may have come after the gradients were cleared."""
+        for model in list(self._unapplied):
+            if not model.network.gradients():
+                self.gradients_cleared(model)
+
+    def _excuse_unapplied(self, model: AuditedModel) -> None:
+        """A backward for a saliency map or an attack has a gradient of any size, and no update."""
+        finding, updates = self._unapplied.pop(model, (None, None))
+        if updates == model.updates.count:
+            self._take_back(finding, "No update has applied this gradient, so it is")
+
     def model_converted(self, model: AuditedModel) -> None:
         if (history := self._histories.get(model)) is not None:
             history.updates = UpdateLog(model)
 
     def model_removed(self, model: AuditedModel) -> None:
         if (history := self._histories.pop(model, None)) is not None:
+            self._excuse_unapplied(model)
             self._confirm(history, before=math.inf)
 
     def _confirm(self, history: _History, before: float) -> None:
@@ -170,6 +190,9 @@ class GradientSpike(Detector):
         usual_lines = usual_lines and not history.ordinary.has_other_settings(entries)
         own_path = None if usual_lines else code_path(entries)
         history.recurrence.spikes.append(Spike(step.number, spiked, finding, own_path))
+        if own_path and model.updates.count:
+            self._unapplied[model] = finding, model.updates.count
+            self.wake(model)
         self._suspect(Suspect(model, finding, spiked))
         if model.backend.borrows_weights:
             self._explain()
@@ -248,6 +271,7 @@ class GradientSpike(Detector):
                 self._take_back(spike.finding, "Steps like it recur, so they are")
             finding = suspect.finding
             may_go = Spike(finding.step, suspect.spiked, finding).may_be_a_task()
+            may_go |= any(each is finding for each, _ in self._unapplied.values())
             finding.provisional = may_go and finding.evidence.action != "skip"
             history.provisional += [finding] * finding.provisional
             self.findings.publish(finding)
