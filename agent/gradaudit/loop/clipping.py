@@ -13,7 +13,7 @@ from gradaudit.hooks.patching import hide
 from gradaudit.hooks.route import ROUTE, handle
 from gradaudit.loop.backward import Backwards
 from gradaudit.loop.parts import Handlers, Parts
-from gradaudit.torch_internals.optimizers import has_unscaled, norms_reported
+from gradaudit.torch_internals.optimizers import has_yet_to_unscale, norms_reported
 
 
 class Clips(Handlers):
@@ -75,6 +75,6 @@ class Clips(Handlers):
         scaler, scale = self._backwards.scaler, self._backwards.loss_scale
         clipped = [each for each in parameters if each.grad is not None]
         for model in self._models.by_parameter.get(id(clipped[0]), ())[:1] if clipped else ():
-            scaled = model.progress.loss_scale and scaler is not None and not has_unscaled(scaler)
+            scaled = model.progress.loss_scale and scaler is not None and has_yet_to_unscale(scaler)
             clip = Clip(limit, order, norm, len(clipped), scale if scaled else None)
             self._detectors.tell_about((model,), Detector.gradients_clipped, model, clip)

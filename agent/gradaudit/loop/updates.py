@@ -69,7 +69,7 @@ class Updates(Handlers):
         optimizer, before = args[1] if len(args) > 1 else kwargs["optimizer"], self._updates
         if not _is_followed():
             return None
-        if self._log.phase.touched and not internals.has_unscaled(args[0]):
+        if self._log.phase.touched and internals.has_yet_to_unscale(args[0]):
             for model in self._known(getattr(optimizer, "optimizer", optimizer)).models:
                 self._were_written(model, still_scaled=True)
         _set_updating(True)

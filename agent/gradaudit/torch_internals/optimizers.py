@@ -42,9 +42,11 @@ def is_in_a_step() -> bool:
     return frame is not None
 
 
-def has_unscaled(scaler: Any) -> bool:
-    """Whether it has, for any optimizer, since its last `update`."""
-    return any(each["stage"].name != "READY" for each in scaler._per_optimizer_states.values())
+def has_yet_to_unscale(scaler: Any) -> bool:
+    """Whether it is enabled, and has unscaled for no optimizer since its last `update`."""
+    return bool(scaler.is_enabled()) and all(
+        each["stage"].name == "READY" for each in scaler._per_optimizer_states.values()
+    )
 
 
 @contextmanager
