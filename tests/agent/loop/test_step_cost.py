@@ -28,7 +28,8 @@ def trainer(wrap, layers, *, clipped=True, dtype=torch.float32):
     optimizer = torch.optim.AdamW(parameters, 1e-5, fused=True)
 
     def step():
-        F.cross_entropy(model(x).float(), y).backward()
+        logits = model(x) if dtype == torch.float32 else model(x).float()
+        F.cross_entropy(logits, y).backward()
         if clipped:
             nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
