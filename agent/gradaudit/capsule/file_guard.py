@@ -72,7 +72,9 @@ class FileGuard:
                 self._patch(os, name, handler)
         for writer in _LIBRARY_WRITERS:
             when_imported(writer[0], functools.partial(self._patch_writer, *writer))
-        sys.addaudithook(self._audit)
+        audits = _active_audits()
+        audits.append(self._audit)
+        self._undo.callback(audits.remove, self._audit)
 
     def end(self) -> None:
         self._active = False
@@ -163,8 +165,6 @@ class FileGuard:
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         """Refuse what has gone around the patches, as a function that was imported earlier does."""
-        if not self._active:
-            return
         if event == "open" and not isinstance(args[0], int) and args[2] & _WRITES:
             path = os.path.realpath(os.fsdecode(args[0]))
             if os.path.isfile(path) and not args[2] & os.O_EXCL and self._is_the_users(path):
@@ -227,6 +227,19 @@ def files_guarded() -> Iterator[None]:
         finally:
             guard.end()
             guard.remove_new_files()
+
+
+@functools.cache
+def _active_audits() -> list[Function]:
+    """An audit hook cannot be removed and slows the whole process, so all guards share one."""
+    audits: list[Function] = []
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        for audit in audits:
+            audit(event, args)
+
+    sys.addaudithook(hook)
+    return audits
 
 
 def _place(path: Any) -> str:
