@@ -162,6 +162,13 @@ def test_a_real_fault_among_the_overflows_is_an_error(either, action):
     assert (finding.step, finding.count, finding.cause.op) == (16, 1, "SqrtBackward0")
 
 
+def test_an_infinite_derivative_is_named_while_the_scale_still_settles(either):
+    net = Around(lambda h, x: h + (h - h.detach() + x.abs()).sqrt())
+    train_scaled(either.wrap(net), 3, lambda step: batch(step, zero_at=0), 2.0**5)
+    finding = either.only_finding()
+    assert (finding.kind, finding.step, finding.cause.op) == ("nonfinite", 0, "SqrtBackward0")
+
+
 def test_a_fault_from_the_first_step_on_is_named_once_the_scale_has_fallen(either):
     train_scaled(
         either.wrap(Around(lambda h, x: (h * x).abs().sqrt())), 20, lambda _: batch(2), 2**16

@@ -17,6 +17,6 @@ def is_routine(step: MeasuredStep) -> bool:
         return False
     largest = max(filter(math.isfinite, norms), default=0.0)
     if scale > step.model.healthy_scale:  # It is still settling, or has just grown.
-        return any(map(math.isinf, norms)) or not 0 < largest < _FAR_FROM_THE_LIMIT
+        return not 0 < largest < _FAR_FROM_THE_LIMIT
     # A derivative that is undefined nearly always leaves a NaN somewhere.
     return largest >= _FAR_FROM_THE_LIMIT and not any(map(math.isnan, norms))
