@@ -23,8 +23,8 @@ CHECKS = (
     Check("recomputation", "checkpoints recompute the same values", "no checkpoint was seen"),
     Check("gathers", "collectives pass their gradient back", "none has a gradient"),
     Check("token_means", "all tokens weigh the same", "no step has its loss in parts"),
-    Check("accumulation", "every micro-batch reaches the update", "no step has several"),
-    Check("clipping", "clipping uses the true norm", "no clipping was seen"),
+    Check("accumulation", "every micro-batch reaches the update", "no accumulation was seen"),
+    Check("clipping", "clipping uses the true norm", "clip_grad_norm_ was not called"),
     Check("underflow", "float16 gradients do not underflow", "no float16 runs without a scaler"),
     Check("current_weights", "the forward uses the updated weights", "no second step was seen"),
 )

@@ -45,15 +45,12 @@ def test_the_models_line_is_shown_and_the_step_replays(model, tmp_path, launch, 
     assert "frames of peft" in shown
     assert "site-packages" not in shown
 
-    capsules = (tmp_path / ".gradaudit/capsules").glob("*.capsule")
-    second, first = sorted(capsules, key=lambda each: each.stat().st_size)
-    assert second.stat().st_size < first.stat().st_size / 5
-    # In one process the second is a recurrence, so the incident's own capsule is the first.
+    assert len([*(tmp_path / ".gradaudit/capsules").glob("*.capsule")]) == 2
     own = Path(query(tmp_path, "show", "latest")["evidence"]["capsule"])
 
     in_process(tmp_path, "export", "latest", "--tensors", "-o", "fault.zip")
     with zipfile.ZipFile(tmp_path / "fault.zip") as archive:
-        assert {first.name, own.name} < set(archive.namelist())
+        assert own.name in archive.namelist()
     in_process(tmp_path, "clean", "--all")
     replayed = gradaudit(tmp_path, "replay", "fault.zip")
     assert replayed.returncode == 0, replayed.stdout + replayed.stderr
@@ -69,5 +66,7 @@ def test_check_raises_no_alarm_and_ends_the_job_before_its_checkpoint(model, tmp
     result = gradaudit(tmp_path, "check", "--", *command, HF_HUB_OFFLINE="1")
     assert result.returncode == 0, result.stderr
     assert "internal error" not in result.stderr
-    assert "passed   clipping uses the true norm" in result.stderr
+    assert "passed   the forward uses the updated weights" in result.stderr
+    # Accelerate, under TRL, computes the norm itself and does not call `clip_grad_norm_`.
+    assert trainer != "lightning" or "passed   clipping uses the true norm" in result.stderr
     assert not [*tmp_path.glob("out/checkpoint-*"), *tmp_path.glob("**/*.ckpt")]

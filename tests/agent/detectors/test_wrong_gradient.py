@@ -177,6 +177,13 @@ def to_unit_norm(gradients):
         each.div_(norm.clamp(min=1))  # fault
 
 
+def with_a_given_norm(gradients):
+    holders = [torch.empty_like(each) for each in gradients]
+    for holder, each in zip(holders, gradients, strict=True):
+        holder.grad = each
+    nn.utils.clip_grads_with_norm_(holders, 1.0, nn.utils.get_total_norm(gradients))  # fault
+
+
 def clamped(gradients):
     for each in gradients:
         each.data.clamp_(-1, 1)  # fault
@@ -188,7 +195,7 @@ def averaged(gradients):
 
 
 @pytest.mark.parametrize("unscaled", [False, True])
-@pytest.mark.parametrize("change", [to_unit_norm, clamped, averaged])
+@pytest.mark.parametrize("change", [to_unit_norm, with_a_given_norm, clamped, averaged])
 def test_clipping_by_hand_before_the_scale_is_taken_out(either, change, unscaled):
     model, scaler = either.wrap(Around()), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
