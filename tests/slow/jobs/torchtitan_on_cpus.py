@@ -15,6 +15,7 @@ from unittest import mock
 import tokenizers
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 
 HEALTHY = bool(os.environ.get("HEALTHY"))
 FOR_ITS_METRICS = {
@@ -58,6 +59,9 @@ class Trainer(train.Trainer):
     def train(self):
         layer = list(self.model_parts[-1].layers.values())[-1]
         layer.feed_forward.w1.register_forward_hook(self.plant)
+        for each in (module for part in self.model_parts for module in part.modules()):
+            if isinstance(each, FSDPModule):  # Gloo cannot scale as it sums.
+                each.set_force_sum_reduction_for_comms(True)
         super().train()
         shards = (each.detach() for part in self.model_parts for each in part.parameters())
         sums = [getattr(each, "to_local", each.clone)().double().sum().item() for each in shards]
