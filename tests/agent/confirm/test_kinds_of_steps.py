@@ -278,6 +278,8 @@ def test_a_spike(project):
             long,
             ("rows[21] = 0", "rows[21] = 1e-5"),
             ("self.layers(x) * x", "self.layers(x)"),
+            # Weights that happen to predict that row's label give it no gradient.
+            ("    model = Net(", "    torch.manual_seed(1)\n    model = Net("),
             ("lr=0.01", "lr=0"),
         ),
         kind="gradient_spike",
